@@ -11,7 +11,7 @@ VARIANTS = {"train": TrainPlanSettings, "dlrm": DlrmPlanSettings, "gpt": GptPlan
 
 
 def run(settings: PlanSettings, as_json: bool) -> None:
-    from forerun.report.plan_text import describe_plans
+    from forerun.reporting.plan_text import describe_plans
     from forerun.workflows.plan.plan import plan
 
     plans = plan(settings)

@@ -6,7 +6,7 @@ SETTINGS = ProfileSettings
 
 def run(settings: ProfileSettings, as_json: bool) -> None:
     from forerun.planning.profile_file import from_json
-    from forerun.report.plan_text import describe_profile
+    from forerun.reporting.plan_text import describe_profile
     from forerun.workflows.profile import profile
 
     content = profile(settings)

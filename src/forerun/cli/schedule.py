@@ -1,7 +1,7 @@
 import logging
 
 from forerun.cli.output import print_result
-from forerun.report.schedule_text import describe
+from forerun.reporting.schedule_text import describe
 from forerun.settings.schedule import ScheduleSettings
 from forerun.workflows.schedule import schedule
 

@@ -19,7 +19,7 @@ def run(settings: SimulateSettings, as_json: bool) -> None:
         print(json.dumps(result.to_json()))
         return
 
-    from forerun.report.simulation_text import describe
+    from forerun.reporting.simulation_text import describe
 
     print(describe(result))
     for path in filter(None, (settings.csv, settings.trace, settings.plot)):

@@ -37,7 +37,7 @@ def schedule(settings: ScheduleSettings) -> Preview:
         sizes = preview.columns()["batch_size"]
         tell_of_rate_factors(batching, min(sizes), max(sizes), run.size)
     if settings.plot:
-        from forerun.report.schedule_plot import write_schedule_plot
+        from forerun.reporting.schedule_plot import write_schedule_plot
 
         write_schedule_plot(settings.plot, run.preview(run.spread(_PARTS_DRAWN)))
     return preview

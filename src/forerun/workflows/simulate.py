@@ -24,14 +24,14 @@ def simulate(settings: SimulateSettings) -> Result:
     scenario = Scenario(settings)
     result = scenario.run(settings)
     if settings.csv:
-        from forerun.report.simulation_csv import write_astra_csv, write_simai_csv
+        from forerun.reporting.simulation_csv import write_astra_csv, write_simai_csv
 
         if scenario.uses_bus:
             write_simai_csv(settings.csv, result, settings.workload.stem, settings.num_passes)
         else:
             write_astra_csv(settings.csv, result, settings.workload.stem)
     if settings.trace:
-        from forerun.report.trace import write_trace
+        from forerun.reporting.trace import write_trace
 
         write_trace(settings.trace, result.timeline)
     return result
@@ -55,11 +55,11 @@ def sweep(settings: SimulateSettings) -> Sweep:
             raise UserError(f"{error.cause} (at {point})", error.path, error.line) from None
     result = Sweep(tuple(axes), points)
     if settings.csv:
-        from forerun.report.simulation_csv import write_sweep_csv
+        from forerun.reporting.simulation_csv import write_sweep_csv
 
         write_sweep_csv(settings.csv, result)
     if settings.plot:
-        from forerun.report.sweep_plot import write_sweep_plot
+        from forerun.reporting.sweep_plot import write_sweep_plot
 
         write_sweep_plot(settings.plot, result, settings.workload.name)
     return result

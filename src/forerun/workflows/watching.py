@@ -11,7 +11,7 @@ from forerun.files.atomic import write_text
 from forerun.parallel.context import ParallelContext
 from forerun.planning.measuring.device import peak_bytes
 from forerun.planning.recording import Pace, Recorder, wrap
-from forerun.report.trace import write_trace
+from forerun.reporting.trace import write_trace
 from forerun.settings.training import RunSettings
 from forerun.simulator.model import Layer, Model, Step
 from forerun.simulator.results import Span

@@ -11,7 +11,7 @@ from pathlib import Path
 from forerun.console.messages import show_messages
 from forerun.files.errors import UserError
 from forerun.planning.plans import Candidate, Limits, Plan, ranked
-from forerun.report.trace import write_trace
+from forerun.reporting.trace import write_trace
 from forerun.settings.planning import (
     DlrmPlanSettings,
     GptPlanSettings,

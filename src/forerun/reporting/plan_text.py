@@ -7,7 +7,7 @@ from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import wire_bytes
 from forerun.planning.plans import Plan
 from forerun.planning.profile import Links, Profile
-from forerun.report.tables import table
+from forerun.reporting.tables import table
 from forerun.simulator.units import format_size
 
 _BEST_SHOWN = 5

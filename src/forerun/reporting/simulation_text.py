@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from forerun.console.messages import printable
-from forerun.report.tables import table
+from forerun.reporting.tables import table
 from forerun.simulator.results import Result, StageTimes, Sweep
 from forerun.simulator.units import format_size, format_time
 

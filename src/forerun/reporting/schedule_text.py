@@ -1,7 +1,7 @@
 """A preview of the schedules, for a terminal."""
 
 from forerun.efficiency.preview import Preview
-from forerun.report.tables import table
+from forerun.reporting.tables import table
 
 _COLUMNS = {
     "random_ltd": ("kept tokens", ",d"),
