@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 from safetensors.numpy import load_file
 
@@ -67,6 +68,17 @@ def contents(store):
 
 def train(settings, **changes):
     return forerun.train(forerun.TrainSettings(**settings | changes))
+
+
+def call(name, settings, **changes):
+    """`train`, `finetune` or `dlrm`."""
+    kind = getattr(forerun, f"{name.title()}Settings")
+    return getattr(forerun, name)(kind(**settings | changes))
+
+
+def files_in(folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 def command(name, settings, **changes):

@@ -189,7 +189,9 @@ def _read(
     done = sum(source.size for source in sources[:first_source])
     for index, source in enumerate(sources[first_source:], first_source):
         for count, block in islice(enumerate(read_blocks(source, settings), 1), skip, None):
+            source.require_unchanged()
             yield _Place(index, count, (done + block.bytes_read) / total, block.format), block
+        source.require_unchanged()
         done, skip = done + source.size, 0
 
 

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
+from forerun.files.checksums import digest_at, file_digest, stamp_of
 from forerun.files.compression import COMPRESSION_SUFFIXES
 from forerun.files.errors import UserError, from_os_error
 
@@ -31,6 +30,13 @@ class Source:
         """The suffix under that of the compression, in lower case."""
         name = Path(self.path.name.lower())
         return (name.with_suffix("") if name.suffix in COMPRESSION_SUFFIXES else name).suffix
+
+    def require_unchanged(self) -> None:
+        """What was read of the file is about to be stored under its digest."""
+        stamp = stamp_of(self.path)
+        if stamp != self.stamp and digest_at(self.path, stamp) != self.digest:
+            cause = "changed while it was being read; run the command again once it is complete"
+            raise UserError(cause, self.path)
 
 
 def find_sources(
@@ -93,17 +99,8 @@ def _describe(path: Path, named: bool, known_digests: Mapping[str, str]) -> Sour
         status = path.stat()
         if not path.is_file():
             raise UserError("is a pipe or a device; the corpus must be in files", path)
-        # ctime, unlike mtime, cannot be set back by the program that edits the file.
-        stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        stamp = stamp_of(path)
         digest = known_digests.get(stamp) or file_digest(path)
     except OSError as error:
         raise from_os_error(error, path) from error
     return Source(path, named, status.st_size, stamp, digest)
-
-
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import xxhash
 
-from forerun.corpus.sources import file_digest
 from forerun.efficiency.metrics import BUILT_IN, LENGTH, Measurer
 from forerun.efficiency.ranking import Ranking, index_tables, read_ranking
+from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError, suggestion
 from forerun.formats.indexed_rows import table_files
 from forerun.settings.data_efficiency import METRICS_PATH, Metric

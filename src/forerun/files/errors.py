@@ -29,6 +29,8 @@ def from_os_error(error: OSError, path: str | os.PathLike[str] | None = None) ->
     cause = (error.strerror or str(error)).lower()
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         cause = "the disk is full; free some space and run the same command again"
+    elif error.errno in (errno.EACCES, errno.EROFS):
+        cause += "; change that, or choose another path"
     return UserError(cause, path or error.filename)
 
 

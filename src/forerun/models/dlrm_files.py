@@ -12,7 +12,7 @@ from forerun.files.atomic import staged_files, write_json
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json, read_versioned_json
 from forerun.models.dlrm import DenseLayers, DlrmConfig, table_name
-from forerun.models.tensor_files import StoredTensors, serialized
+from forerun.models.tensor_files import StoredTensors, serialized, verify_weights
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, MODEL_TYPE = "config.json", "model.safetensors", "dlrm"
@@ -47,6 +47,7 @@ class SavedDlrm:
 
     def load(self) -> tuple[DenseLayers, list[Tensor]]:
         """An exported model's tables are memory-mapped, so only the rows that are used are read."""
+        verify_weights(self._folder)
         weights = {name: self.weights[name] for name in self._shapes if name in self.weights}
         for name, shape in self._shapes.items():
             if name not in weights or weights[name].shape != shape:

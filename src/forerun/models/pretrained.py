@@ -23,7 +23,7 @@ from forerun.models.config_file import as_transformers_config, read_bert_config
 from forerun.models.encoder import Encoder
 from forerun.models.initialization import initialize
 from forerun.models.names import NAMINGS, current_spelling, to_transformers, transformers_names
-from forerun.models.tensor_files import read_tensors, write_tensors
+from forerun.models.tensor_files import read_tensors, verify_weights, write_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,7 @@ class Pretrained:
     ) -> Encoder:
         """The model. A head that it lacks is an error, or is drawn from `new_heads`."""
         path = self._tf_prefix or self.files.require(*WEIGHT_FILES)
+        verify_weights(path.parent)
         tensors = _read_tensorflow(path) if self._tf_prefix else read_tensors(path)
         kind = self.config.model_type
         if "embeddings.words.weight" in tensors:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from forerun.files.checksums import CHECKSUMS, verify
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json
 
@@ -141,6 +142,12 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         raise UserError(f"is missing or damaged ({error})", path) from None
+
+
+def verify_weights(folder: Path) -> None:
+    """A checkpoint's, against its checksums. An exported model has none."""
+    if (folder / CHECKSUMS).exists():
+        verify(folder, prefix="model.")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

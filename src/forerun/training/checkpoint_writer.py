@@ -19,6 +19,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from forerun.files.atomic import atomic_folder, remove_folder, sync
+from forerun.files.checksums import file_digest, write_checksums
 from forerun.files.errors import from_os_error
 from forerun.files.hub import checkpoint_folders
 from forerun.models.tensor_files import key_of_rows, serialized, write_index, write_tensors
@@ -122,13 +123,15 @@ class CheckpointWriter:
             )
             names = team.gather(own and own.name)
             staging = target.with_name(names[self._group[0]]) if self._group else None
+            digests: dict[str, str] = {}
             for file, share in shares.items():
-                self._write_file(staging and staging / file, share, target)
+                digests |= self._write_file(staging and staging / file, share, target)
 
             def publish() -> None:
                 if own:
                     describe(own)
                     (own / STATE).write_text(json.dumps(state, indent=2) + "\n")
+                    write_checksums(own, digests)
                     publishing.close()
 
             team.together(publish)
@@ -137,22 +140,25 @@ class CheckpointWriter:
                 if old.name != f"step-{state['best_step']}":
                     remove_folder(old)
 
-    def _write_file(self, path: Path | None, share: _Share, target: Path) -> None:
-        """As `path` itself if one rank has it all, and otherwise as parts and an index."""
+    def _write_file(self, path: Path | None, share: _Share, target: Path) -> dict[str, str]:
+        """As `path` itself if one rank has it all, and otherwise as parts and an index. Gives the
+        digests of what this disk's ranks wrote, so that no one of them has to read it all."""
         team = self._team
         keys = team.gather([list(share.dealt), list(share.rows)])
         in_one_file = len(self._group) == 1 and not any(rows for _, rows in keys)
 
-        def write_own() -> None:
-            if path and (in_one_file or share.dealt or share.rows):
-                own = path if in_one_file else _part(path, team.rank)
-                try:
-                    write_tensors(own, share.dealt | share.rows)
-                    sync(own)
-                except OSError as error:
-                    raise from_os_error(error, target) from error
+        def write_own() -> tuple[str, str] | None:
+            if not (path and (in_one_file or share.dealt or share.rows)):
+                return None
+            own = path if in_one_file else _part(path, team.rank)
+            try:
+                write_tensors(own, share.dealt | share.rows)
+                sync(own)
+                return own.name, file_digest(own)
+            except OSError as error:
+                raise from_os_error(error, target) from error
 
-        team.together(write_own)
+        written = team.gather(team.together(write_own))
         for group in self._groups:
             for sender, (_, rows) in enumerate(keys):
                 if rows and sender not in group and team.rank == sender:
@@ -168,6 +174,7 @@ class CheckpointWriter:
                 for rank, (dealt, rows) in enumerate(keys)
             }
             write_index(path, parts)
+        return dict(written[rank] for rank in self._group if written[rank])
 
 
 def _part(path: Path, rank: int) -> Path:

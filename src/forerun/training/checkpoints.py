@@ -1,12 +1,15 @@
-"""Checkpoints: safetensors and JSON, complete or absent."""
+"""Checkpoints: safetensors and JSON, complete or absent, and checked before they are used."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from forerun.files.checksums import Damaged, verify
 from forerun.files.errors import UserError
+from forerun.files.hub import checkpoint_folders
 from forerun.files.structured import read_versioned_json
 from forerun.models.tensor_files import StoredTensors
 from forerun.parallel.shards import Rows
@@ -18,7 +21,34 @@ STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safete
 _LARGEST_SOUND_WEIGHT = 1e6
 
 
+class Survey(NamedTuple):
+    newest_whole: Path | None
+    damaged: dict[Path, Damaged]
+    """Those that are newer, the newest first."""
+
+
+def survey(run: Path) -> Survey:
+    damaged = {}
+    for checkpoint in reversed(checkpoint_folders(run)):
+        try:
+            verify(checkpoint)
+        except Damaged as error:
+            damaged[checkpoint] = error
+        else:
+            return Survey(checkpoint, damaged)
+    return Survey(None, damaged)
+
+
+def require_whole(checkpoint: Path) -> None:
+    try:
+        verify(checkpoint)
+    except Damaged as error:
+        way = "restore it, or give another checkpoint to --resume_from or `forerun export`"
+        raise UserError(f"{error.cause}; {way}", error.path) from None
+
+
 def read_state(checkpoint: Path) -> TrainingState:
+    require_whole(checkpoint)
     content = read_versioned_json(checkpoint / STATE, FORMAT_VERSION)
     del content["format_version"]
     try:

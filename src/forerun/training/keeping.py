@@ -13,11 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from forerun.corpus.sources import file_digest
+from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
 from forerun.parallel.disks import Disks, copy_entries
 from forerun.parallel.team import Team
 from forerun.training.checkpoints import read_state
+from forerun.training.falling_back import newest_whole_checkpoint
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 
@@ -41,21 +42,22 @@ class Keeping:
 
 @contextmanager
 def kept(path: Path, team: Team) -> Iterator[Keeping]:
-    """Hold the run's folder on every disk, with the same newest checkpoint in each."""
+    """Hold the run's folder on every disk, with the same newest whole checkpoint in each."""
     disks = Disks.find(team, path)
     hosts = team.gather(socket.gethostname())
     first, *others = disks.groups
     groups = first, *sorted(others, key=lambda group: hosts[group[0]] == hosts[0])[: COPIES - 1]
     run = RunFolder(path, writes=any(team.rank == group[0] for group in groups))
     with ExitStack() as stack:
-        team.together(lambda: stack.enter_context(run.held()), here=team.rank in disks.firsts)
+        holds = team.rank in disks.firsts
+        team.together(lambda: stack.enter_context(run.held()), here=holds)
+        newest = newest_whole_checkpoint(run, team, holds=holds)
         if len(disks.groups) > 1:
-            _level(run, team)
-        yield Keeping(run, groups, holds=team.rank in disks.firsts)
+            _level(run, team, newest)
+        yield Keeping(run, groups, holds)
 
 
-def _level(run: RunFolder, team: Team) -> None:
-    newest = run.newest_checkpoint()
+def _level(run: RunFolder, team: Team, newest: Path | None) -> None:
     state = team.together(lambda: read_state(newest) if newest else None) or TrainingState()
     digest = file_digest(run.record_file) if newest or run.model.exists() else None
     view = state.step, state.best_step, digest, socket.gethostname()

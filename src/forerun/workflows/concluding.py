@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.files.atomic import write_json
 from forerun.files.errors import UserError
+from forerun.training.checkpoints import require_whole
 from forerun.training.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def conclude(
     summary = {"finished": True, **metrics, **progress, **paths}
 
     def write() -> None:
+        if step != state.step:
+            require_whole(run.checkpoint(step))
         export(step, metrics)
         write_json(run.summary_file, summary)
 

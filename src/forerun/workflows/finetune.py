@@ -11,8 +11,8 @@ from forerun.batching.labelled import LabelledExamples
 from forerun.batching.packing import ByCount, Cursor
 from forerun.console.messages import show_messages, warnings_muted
 from forerun.corpus.labelled import read_labelled
-from forerun.corpus.sources import file_digest
 from forerun.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json
 from forerun.models.classifier import Classifier

@@ -1,5 +1,6 @@
 """What every kind of run puts in `run.json`, and how a later command is compared with that."""
 
+import logging
 import platform
 from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import version
@@ -13,8 +14,10 @@ from forerun.files.errors import UserError
 from forerun.parallel.context import ParallelContext
 from forerun.settings.base import Settings, declarations
 from forerun.settings.training import RunSettings, WatchSettings
-from forerun.training.checkpoints import STATE
+from forerun.training.checkpoints import STATE, require_whole, survey
 from forerun.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 Record = Mapping[str, Any]
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -49,6 +52,9 @@ def read_record(run: RunFolder, command: str) -> dict[str, Any] | None:
     record = run.read_record()
     if record and (theirs := record.get("command", "train")) != command:
         raise UserError(f"holds a run of `forerun {theirs}`, not of `forerun {command}`", run.path)
+    for key in ("settings", "given", "data", "parent"):
+        if record and key not in record:
+            raise UserError(f"is damaged: it has no {key}; restore it", run.record_file)
     return record
 
 
@@ -126,7 +132,7 @@ def find_parent(
     own, own_checkpoint = read_record(child, command), child.newest_checkpoint()
     if own and own_checkpoint and is_branch_of(own, path):
         return own_checkpoint, child, own  # it has all that it inherited
-    is_checkpoint = (path / STATE).is_file()
+    is_checkpoint = (path / STATE).is_file() or path.resolve().match("checkpoints/step-*")
     run = RunFolder(path.resolve().parent.parent if is_checkpoint else path)
     if run.path.resolve() == child.path.resolve():
         raise UserError("--resume_from needs a new --output_dir; without it, a run resumes")
@@ -134,10 +140,21 @@ def find_parent(
     if record is None:
         hint = "; for weights alone use --init_checkpoint" * (command == "train")
         raise UserError(f"is not a run or one of its checkpoints{hint}", path)
-    checkpoint = path if is_checkpoint else run.newest_checkpoint()
-    if checkpoint is None:
-        raise UserError("this run has no checkpoint yet", path)
+    if not path.exists():
+        raise UserError("no such checkpoint; --keep_checkpoint_max decides how many stay", path)
+    checkpoint = path if is_checkpoint else _newest_to_branch_from(path)
+    require_whole(checkpoint)
     return checkpoint, run, record
+
+
+def _newest_to_branch_from(run: Path) -> Path:
+    """The run is another's, and is left as it is."""
+    newest, damaged = survey(run)
+    if newest is None:
+        raise next(iter(damaged.values()), UserError("this run has no checkpoint yet", run))
+    for error in damaged.values():
+        logger.warning("%s; going on from %s instead", error, newest.name)
+    return newest
 
 
 def is_branch_of(record: Record, path: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from forerun.corpus.sources import file_digest
+from forerun.files.checksums import file_digest
 from forerun.models.config import BertConfig
 from forerun.parallel.context import ParallelContext
 from forerun.settings.base import declarations

@@ -80,6 +80,8 @@ def _store(
             remove_leftovers(parent, of=folder.name)
             with atomic_folder(folder) as staging:
                 figures = _write_hashed(staging, sources, columns)
+                for source in sources:
+                    source.require_unchanged()
                 features = find_features(staging)
                 features.save(staging)
                 _replace_hashes(staging, features)
