@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 
 from forerun.files.errors import UserError
@@ -45,11 +46,17 @@ class ModelFiles:
         wanted = " or ".join(names)
         if self.folder:
             raise UserError(f"has no {wanted}", self.folder)
-        cause = (
-            f"no such folder, and the Hugging Face hub gave no {wanted} under this name; "
-            "check the name, the network and, for a private model, HF_TOKEN"
-        )
-        raise UserError(cause, self.name)
+        if self._network_fault:
+            cause = (
+                f"the Hugging Face hub cannot be reached ({self._network_fault}) for its {wanted}; "
+                "check the network, or download the model elsewhere and give its folder"
+            )
+        else:
+            cause = (
+                f"the Hugging Face hub gave no {wanted} under this name; "
+                "check the name and, for a private model, HF_TOKEN"
+            )
+        raise UserError(f"no such folder, and {cause}", self.name)
 
     def download(self) -> Path:
         """Fetch all that forerun reads of a model, and give the folder that holds it."""
@@ -61,10 +68,30 @@ class ModelFiles:
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
 
+        cache, is_offline = self._cache_dir, bool(self._network_fault)
         try:
-            return Path(hf_hub_download(self.name, name, cache_dir=self._cache_dir))
+            path = hf_hub_download(self.name, name, cache_dir=cache, local_files_only=is_offline)
         except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
             return None
+        except OSError:
+            raise
+        except Exception as error:  # which HTTP library's it is depends on the hub's version
+            cause = f"the download of {name} broke off ({error}); run the same command again"
+            raise UserError(cause, self.name) from error
+        return Path(path)
+
+    @cached_property
+    def _network_fault(self) -> str | None:
+        """Asked once, since the library would retry each file that it lacks for half a minute."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json"))
+        except (errors.HfHubHTTPError, errors.HFValidationError):
+            return None
+        except Exception as error:
+            return str(error) or type(error).__name__
+        return None
 
 
 def _is_tf_checkpoint(path: Path) -> bool:
