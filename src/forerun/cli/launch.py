@@ -2,10 +2,9 @@ import importlib
 import sys
 
 from forerun.cli.arguments import HelpWanted, parse_arguments
-from forerun.cli.main import COMMANDS, EXIT_USAGE
+from forerun.cli.main import COMMANDS, wrong_usage
 from forerun.cli.output import print_result
 from forerun.files.errors import UserError
-from forerun.launching.endings import Ending
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings, LaunchSettings
 from forerun.workflows.launch import launch, log_folder
@@ -31,7 +30,7 @@ def _for_own_command(settings: LaunchSettings, name: str, *flags: str) -> Launch
     except HelpWanted:
         return settings
     except UserError as error:
-        raise Ending("user_error", str(error), EXIT_USAGE).as_exception() from None
+        raise wrong_usage(error) from None
     if not isinstance(inner, ClusterSettings):
         return settings
     if timeout := settings.given.get("peer_timeout_seconds"):

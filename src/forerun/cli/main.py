@@ -8,17 +8,18 @@ imported, so those that need no torch start at once.
 import importlib
 import io
 import logging
-import os
-import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
+from functools import partial
 
 from forerun import __version__
 from forerun.cli.arguments import HelpWanted, parse_arguments, pick_variant
-from forerun.console.messages import printable, show_messages
-from forerun.files.errors import UserError, from_os_error, suggestion
-from forerun.launching.reports import has_launcher, report
+from forerun.cli.ending import exit_status_of
+from forerun.console.messages import show_messages
+from forerun.files.errors import UserError, suggestion
+from forerun.launching.endings import Ending, Status
+from forerun.launching.reports import has_launcher
 from forerun.settings.base import Settings
 from forerun.settings.cluster import ClusterSettings
 
@@ -37,38 +38,35 @@ COMMANDS = {
     "profile": "Measure this machine or cluster, or describe another, for `plan`.",
     "plan": "Predict the time and memory of `train`, `dlrm` or a GPT; rank the ways to run it.",
     "simulate": "Simulate an ASTRA-sim or SimAI workload on a network.",
+    "completion": "Print a script that makes the Tab key complete commands, flags and choices.",
 }
-EXIT_FAILURE, EXIT_USAGE = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    try:
-        status = _run(arguments)
-        sys.stdout.flush()
-    except UserError as error:
-        return _fail(error, getattr(error, "exit_status", EXIT_FAILURE))
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        return 0
-    except OSError as error:
-        return _fail(from_os_error(error), EXIT_FAILURE)
-    except KeyboardInterrupt as interrupt:
-        return _fail(interrupt, 128 + getattr(interrupt, "signal_number", signal.SIGINT))
-    return status
+    return int(exit_status_of(partial(_run, sys.argv[1:] if arguments is None else arguments)))
 
 
-def _run(arguments: Sequence[str]) -> int:
-    if not arguments or arguments[0] in ("-h", "--help", "help"):
-        print(_overview())
-        return 0 if arguments else EXIT_USAGE
-    name, *flags = arguments
-    if name == "--version":
-        print(f"forerun {__version__}")
-        return 0
+def _run(arguments: Sequence[str]) -> None:
+    match arguments:
+        case []:
+            raise wrong_usage(UserError(f"a command is needed\n{_overview()}"))
+        case ["help", name, *_]:
+            _run([name, "--help"])
+        case ["help" | "-h" | "--help", *_]:
+            print(_overview())
+        case ["--version", *_]:
+            print(f"forerun {__version__}")
+        case ["--complete", *words]:
+            from forerun.cli.completion import complete
+
+            sys.stdout.writelines(f"{word}\t{line}\n" for word, line in complete(words).items())
+        case [name, *flags]:
+            _run_command(name, flags)
+
+
+def _run_command(name: str, flags: Sequence[str]) -> None:
     if name not in COMMANDS:
-        return _fail(UserError(f"unknown command {name!r}{suggestion(name, COMMANDS)}"), EXIT_USAGE)
-
+        raise wrong_usage(UserError(f"unknown command {name!r}{suggestion(name, COMMANDS)}"))
     command = importlib.import_module(f"forerun.cli.{name}")
     show_messages()
     kind = command.SETTINGS
@@ -81,13 +79,23 @@ def _run(arguments: Sequence[str]) -> int:
 
         usage = f"{name} [{'|'.join(variants)}]" if variants else name
         print(command_help(usage, COMMANDS[name], kind))
-        return 0
+        return
     except UserError as error:
-        return _fail(error, EXIT_USAGE)
+        raise wrong_usage(error) from None
     logging.getLogger("forerun").setLevel(logging.WARNING if quiet else logging.INFO)
     with redirect_stdout(io.StringIO()) if _another_prints_it(name, settings) else nullcontext():
         command.run(settings, as_json)
-    return 0
+
+
+def wrong_usage(error: UserError) -> BaseException:
+    """Every rank of a job has the same command line, so one of them speaks for the rest."""
+    from forerun.cluster.discovery import discover
+
+    is_repeat = False
+    with suppress(UserError):
+        cluster = discover()
+        is_repeat = cluster.is_follower or bool(cluster.is_worker and cluster.local_rank)
+    return Ending("user_error", str(error), Status.WRONG_USAGE).as_exception(is_repeat=is_repeat)
 
 
 def _another_prints_it(command: str, settings: Settings) -> bool:
@@ -101,16 +109,9 @@ def _another_prints_it(command: str, settings: Settings) -> bool:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: forerun COMMAND [flags]\n\n{commands}\n\n"
         "To start:  forerun train --input_files corpus/ --output_dir runs/mine --max_minutes 10\n"
         "`forerun COMMAND --help` lists a command's flags."
     )
-
-
-def _fail(error: UserError | KeyboardInterrupt, status: int) -> int:
-    message = printable(str(error)) or "interrupted"
-    if not (report(error, message, status) or getattr(error, "is_repeat", False)):
-        print(f"error: {message}" if isinstance(error, UserError) else message, file=sys.stderr)
-    return status

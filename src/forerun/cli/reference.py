@@ -14,7 +14,17 @@ _INTRODUCTION = """\
 `make docs` writes this page from the settings' declarations. Each name is also a key in a
 `--config` file and a keyword in Python. Flags take underscores or dashes. A boolean takes `--x`,
 `--x=True`, `--x false` or `--nox`. A list takes commas or spaces. Flags win over the config file,
-and that over the recipe."""
+and that over the recipe.
+
+For the Tab key to complete commands, flags and choices, put one line in your shell's start-up file:
+
+| shell | line |
+|---|---|
+| bash | `eval "$(forerun completion bash)"` |
+| zsh, after `compinit` | `eval "$(forerun completion zsh)"` |
+| fish | `source (forerun completion fish \\| psub)` |
+
+`forerun --version` prints the version."""
 
 
 def reference() -> str:

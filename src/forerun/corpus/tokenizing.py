@@ -147,7 +147,8 @@ _worker_encoder: Encoder
 
 def _start_worker(definition: str, text_column: str | None, parent: int) -> None:
     global _worker_encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    for number in (signal.SIGINT, signal.SIGTERM):  # these are for the parent to handle
+        signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     _worker_encoder = Encoder(Vocabulary(definition), text_column)

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 class UserError(Exception):
     """Bad input or a bad state of affairs, told as `path:line: cause`."""
 
+    is_repeat = False  # whether another process of the job shows it on the same terminal
+
     def __init__(
         self, cause: str, path: str | os.PathLike[str] | None = None, line: int | None = None
     ) -> None:

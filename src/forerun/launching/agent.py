@@ -26,7 +26,7 @@ from torch.distributed.elastic.agent.server import (
 
 from forerun.cluster.description import Cluster
 from forerun.files.errors import from_os_error
-from forerun.launching.endings import Ending
+from forerun.launching.endings import Ending, Status
 from forerun.launching.messages import Idle, Start, Verdict
 from forerun.launching.rendezvous import Rendezvous
 from forerun.launching.signals import Signals, collected_signals
@@ -100,7 +100,7 @@ class _Agent(SimpleElasticAgent):
             for worker in worker_group.workers:
                 self._processes.append(self._spawn(worker.global_rank))
         except OSError as error:
-            self._meeting.send(Ending("user_error", str(from_os_error(error))))
+            self._meeting.send(Ending("user_error", str(from_os_error(error)), Status.BAD_INPUT))
         return {index: process.pid for index, process in enumerate(self._processes)}
 
     def _spawn(self, rank: int) -> WorkerProcess:

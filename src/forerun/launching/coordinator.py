@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from forerun.cluster.description import Cluster, named
 from forerun.cluster.network import is_loopback
-from forerun.launching.endings import Ending, cause_among
+from forerun.launching.endings import Ending, Status, cause_among
 from forerun.launching.messages import Idle, Member, Message, Pulse, Start, Verdict
 from forerun.launching.placement import place
 from forerun.settings.cluster import ClusterSettings
@@ -90,7 +90,7 @@ class Coordinator:
 
     def _admit(self, seat: Seat, member: Member) -> None:
         if refusal := self._refusal(seat, member):
-            seat.send(Verdict(Ending("user_error", refusal), is_final=True))
+            seat.send(Verdict(Ending("user_error", refusal, Status.BAD_INPUT), is_final=True))
         elif self._final:
             seat.send(self._final)
         else:

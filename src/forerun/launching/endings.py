@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal
 
 from forerun.files.errors import PeerFailure, UserError
@@ -20,11 +21,20 @@ Kind = Literal[
 ]
 
 
+class Status(IntEnum):
+    """What a command exits with, unless a signal stopped it. The high ones are sysexits.h's."""
+
+    SUCCESS = 0
+    BAD_INPUT = 1
+    WRONG_USAGE = 2
+    CRASH = 70
+    LOST_PEER = 75  # the same command may well succeed
+
+
 class WorkerFailure(UserError):
     """A launched job failed. `exit_status` is that of the worker at fault."""
 
-    exit_status = 1
-    is_repeat = False  # whether another launcher shows it on the same terminal
+    exit_status: int = Status.BAD_INPUT
 
 
 class LostWorker(WorkerFailure, PeerFailure):
@@ -42,7 +52,7 @@ class Stopped(KeyboardInterrupt):
 class Ending:
     kind: Kind
     message: str
-    status: int = 1  # for the launcher to exit with
+    status: int = Status.LOST_PEER  # for the launcher to exit with
     details: str = ""  # the worker's last words
 
     @classmethod
@@ -71,6 +81,12 @@ class Ending:
             error.exit_status = self.status
         error.is_repeat = is_repeat
         return error
+
+
+def status_of(error: UserError) -> int:
+    if isinstance(error, WorkerFailure):
+        return error.exit_status
+    return Status.LOST_PEER if isinstance(error, PeerFailure) else Status.BAD_INPUT
 
 
 def cause_among(endings: Sequence[Ending]) -> Ending:

@@ -1,7 +1,6 @@
 """A launcher's dealings with the coordinator, in the form that torch's elastic agent expects."""
 
 import socket
-import time
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -13,14 +12,13 @@ from torch.distributed.elastic.rendezvous import (
 
 from forerun.cluster import machine, network
 from forerun.cluster.description import Cluster
-from forerun.cluster.endpoints import endpoint
 from forerun.files.errors import UserError
 from forerun.launching.coordinator import Coordinator, tick_seconds
 from forerun.launching.endings import Ending
 from forerun.launching.messages import Member, Message, Start, Verdict
 from forerun.launching.signals import Signals
 from forerun.launching.wire import Line, Server
-from forerun.parallel.store import host_store
+from forerun.parallel.store import host_store, reach_first_rank
 from forerun.settings.cluster import LOOPBACK, ClusterSettings
 
 _POLL_SECONDS = 0.05
@@ -139,20 +137,7 @@ class Rendezvous(RendezvousHandler):
 
     def _connect(self) -> Line:
         timeout = self._settings.peer_timeout_seconds
-        deadline = time.monotonic() + timeout
-        while True:
-            self._heed_signals()
-            try:
-                connection = socket.create_connection((self.host, self._port), min(timeout, 5))
-                return Line(connection, timeout)
-            except (OSError, UnicodeError) as error:  # a pod's name resolves only once it runs
-                if time.monotonic() > deadline:
-                    raise Ending(
-                        "absent",
-                        f"rank 0 did not arrive within {timeout:g} s: nothing answers at "
-                        f"{endpoint(self.host, self._port)} ({error})",
-                    ).as_exception() from None
-            time.sleep(2 * _POLL_SECONDS)
+        return Line(reach_first_rank(self.host, self._port, timeout, self._heed_signals), timeout)
 
     def _heed_signals(self) -> None:
         if self._signals.received:

@@ -1,8 +1,8 @@
-"""Collecting the signals that a launcher passes on to its workers."""
+"""The signals that ask a process to stop: a launcher passes them on, and a command obeys them."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -24,9 +24,28 @@ class Signals:
 @contextmanager
 def collected_signals() -> Iterator[Signals]:
     signals = Signals()
+    with _handled_by(signals.received.append):
+        yield signals
+
+
+@contextmanager
+def interrupting_signals() -> Iterator[Signals]:
+    """Each acts as Ctrl-C does, so that helper processes end and staged files are cleared away."""
+    signals = Signals()
+
+    def interrupt(number: int) -> None:
+        signals.received.append(number)
+        raise KeyboardInterrupt(f"Stopped by {signal.Signals(number).name}.")
+
+    with _handled_by(interrupt):
+        yield signals
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                previous = signal.signal(number, lambda number, _: signals.received.append(number))
+                previous = signal.signal(number, lambda number, _: handler(number))
                 restore.callback(signal.signal, number, previous)
-        yield signals
+        yield

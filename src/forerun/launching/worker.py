@@ -120,7 +120,8 @@ class WorkerProcess:
             return None
         rank, log = f"rank {self._rank}", f"(its log is {self._log_file})"
         if status < 0:
-            return Ending("death", f"{rank} was killed by {_name(-status)} {log}", 1, last_words)
+            message = f"{rank} was killed by {_name(-status)} {log}"
+            return Ending("death", message, details=last_words)
         if status - 128 in STOP_SIGNALS:
             return replace(Ending.by_signal(status - 128), kind="stopped")
         if refusal := _UNCAUGHT_USER_ERROR.search(last_words):

@@ -181,6 +181,10 @@ class ParallelContext:
         """Turns a failure of any collective within into a `PeerFailure` that names the rank."""
         return self._peers.blamed() if self._peers else nullcontext()
 
+    def is_first_with(self, news: str) -> bool:
+        """Whether no other rank has asked this before. Unlike a collective, it waits for none."""
+        return not self._peers or self._peers.is_first_with(news)
+
     def sum_later(self, tensor: Tensor, ring_id: int) -> Future[Tensor]:
         """All-reduce in place, in the form that a DDP communication hook returns."""
         self._count()

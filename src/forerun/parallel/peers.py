@@ -96,6 +96,9 @@ class Peers:
     def count_collective(self) -> None:
         self._collectives += 1
 
+    def is_first_with(self, news: str) -> bool:
+        return self._store.add(f"news/{news}", 1) == 1
+
     def wait_for(self, ranks: Sequence[int], occasion: str) -> None:
         """Until these ranks have called this too, however long that takes, so long as they live."""
         done = f"done/{occasion}"

@@ -2,10 +2,12 @@
 
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from forerun.cluster.endpoints import endpoint
 from forerun.cluster.network import listen
 from forerun.files.errors import PeerFailure
 from forerun.parallel.strategy import launcher_hosts_store
@@ -17,7 +19,8 @@ def open_store(host: str, port: int, *, is_first: bool, timeout_seconds: float) 
     """Rank 0 hosts it, unless a launcher does."""
     if is_first and not launcher_hosts_store():
         return host_store(host, port)
-    _await_listener(host, port, timeout_seconds)
+    # torch would wait too, but in long pauses and with a stack trace for each.
+    reach_first_rank(host, port, timeout_seconds).close()
     return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_seconds))
 
 
@@ -30,17 +33,19 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     )
 
 
-def _await_listener(host: str, port: int, timeout_seconds: float) -> None:
-    """torch would wait too, but in long pauses and with a stack trace for each."""
+def reach_first_rank(
+    host: str, port: int, timeout_seconds: float, meanwhile: Callable[[], None] = lambda: None
+) -> socket.socket:
+    """Knock until it listens. `meanwhile` is called before each knock, and may raise."""
     deadline = time.monotonic() + timeout_seconds
     while True:
+        meanwhile()
         try:
-            socket.create_connection((host, port), timeout=min(timeout_seconds, 5)).close()
-            return
-        except OSError as error:
+            return socket.create_connection((host, port), timeout=min(timeout_seconds, 5))
+        except (OSError, UnicodeError) as error:  # a pod's name resolves only once it runs
             if time.monotonic() > deadline:
                 raise PeerFailure(
-                    f"rank 0 did not arrive within {timeout_seconds:g} s: "
-                    f"nothing answers at {host}:{port} ({error.strerror or error})"
+                    f"rank 0 did not arrive within {timeout_seconds:g} s: nothing answers at "
+                    f"{endpoint(host, port)} ({getattr(error, 'strerror', None) or error})"
                 ) from None
         time.sleep(_SECONDS_BETWEEN_KNOCKS)

@@ -129,10 +129,10 @@ class CheckpointWriter:
 
             def publish() -> None:
                 if own:
-                    describe(own)
-                    (own / STATE).write_text(json.dumps(state, indent=2) + "\n")
-                    write_checksums(own, digests)
-                    publishing.close()
+                    with publishing.pop_all():  # which also names it in a failure
+                        describe(own)
+                        (own / STATE).write_text(json.dumps(state, indent=2) + "\n")
+                        write_checksums(own, digests)
 
             team.together(publish)
         if self._holds:  # only now that every copy of the new one is whole

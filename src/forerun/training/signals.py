@@ -11,6 +11,8 @@ from forerun.cluster.machine import STOP_SIGNALS
 class Interrupted(KeyboardInterrupt):
     """A run was asked to stop, and has saved itself."""
 
+    is_repeat = False
+
     def __init__(self, signal_number: int, step: int) -> None:
         super().__init__(f"Stopped and saved at step {step}. The same command goes on from there.")
         self.signal_number, self.step = signal_number, step

@@ -4,17 +4,20 @@ import logging
 import os
 import typing
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
+from forerun.cluster.description import Cluster
 from forerun.cluster.discovery import discover
-from forerun.files.errors import UserError
+from forerun.files.errors import PeerFailure, UserError
+from forerun.launching.reports import has_launcher
 from forerun.parallel.context import ParallelContext
-from forerun.parallel.strategy import ParallelStrategy
+from forerun.parallel.strategy import ParallelStrategy, launcher_hosts_store
 from forerun.parallel.team import Team
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings
+from forerun.training.signals import Interrupted
 
 _MAY_DIFFER = {"device", "device_ids", "prepare_workers", *declarations(ClusterSettings)}
 
@@ -34,11 +37,24 @@ def joined(
     level = logger.level
     logger.setLevel(logging.ERROR if strategy.local_rank else level)
     try:
-        with ParallelContext(strategy, device) as context:
+        with ParallelContext(strategy, device) as context, _told_once(context, cluster):
             _check_same_flags(settings, context.team)
             yield context
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def _told_once(context: ParallelContext, cluster: Cluster) -> Iterator[None]:
+    """torchrun merges the output of a node's ranks, and most errors are raised on all of them.
+    Its store outlives them, and so can tell who was first."""
+    try:
+        yield
+    except (UserError, Interrupted) as error:
+        if launcher_hosts_store() and not has_launcher() and not isinstance(error, PeerFailure):
+            with suppress(RuntimeError):  # without a store, every rank speaks
+                error.is_repeat = not context.is_first_with(f"{cluster.node_rank}/{error}")
+        raise
 
 
 def _check_same_flags(settings: ClusterSettings, team: Team) -> None:

@@ -25,6 +25,7 @@ from forerun.settings.functions import Functions
 logger = logging.getLogger(__name__)
 
 _FORERUN = sys.executable, "-P", "-m", "forerun"
+_FOR_MANY_RANKS = "train", "finetune", "dlrm", "profile", "cluster"
 
 
 def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, Any]:
@@ -44,9 +45,19 @@ def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, 
             "RANK and LOCAL_RANK are set, so a launcher has already started this process; "
             "give it the command without `forerun launch`",
         )
+    _refuse_copies(settings.command, cluster)
     show_warnings(cluster)
     stdout = None if cluster.is_follower else stdout or sys.stdout
     return _run(command, cluster, settings, settings.log_dir or Path("log"), devices, stdout)
+
+
+def _refuse_copies(command: Sequence[str], cluster: Cluster) -> None:
+    """Every rank would do all of the work, and write to the same files."""
+    match command:
+        case ["forerun", name, *_] if name not in _FOR_MANY_RANKS and cluster.world_size != 1:
+            cause = f"`forerun {name}` is not shared among ranks; run it once, without `launch`"
+            hint = ". It uses every core, and `train` copies its store to the other nodes"
+            raise UserError(cause + hint * (name == "prepare"))
 
 
 def in_workers(
