@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from forerun.settings.planning import GptPlanSettings as GptPlanSettings
     from forerun.settings.planning import ProfileSettings as ProfileSettings
     from forerun.settings.planning import TrainPlanSettings as TrainPlanSettings
+    from forerun.settings.report import ReportSettings as ReportSettings
     from forerun.settings.schedule import ScheduleSettings as ScheduleSettings
     from forerun.settings.simulation import SimulateSettings as SimulateSettings
     from forerun.training.signals import Interrupted as Interrupted
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from forerun.workflows.plan.plan import plan as plan
     from forerun.workflows.prepare import prepare as prepare
     from forerun.workflows.profile import profile as profile
+    from forerun.workflows.report import report as report
     from forerun.workflows.schedule import schedule as schedule
     from forerun.workflows.simulate import simulate as simulate
     from forerun.workflows.simulate import sweep as sweep
@@ -70,6 +72,7 @@ _EXPORTS = {
     "settings.commands": [
         *("EvalSettings", "ExportSettings", "InspectSettings", "PrepareSettings", "TrainSettings")
     ],
+    "settings.report": ["ReportSettings"],
     "settings.schedule": ["ScheduleSettings"],
     "settings.dlrm": ["DlrmSettings", "ScoreSettings"],
     "planning.plans": ["Plan"],
@@ -90,6 +93,7 @@ _EXPORTS = {
     "workflows.plan.plan": ["plan"],
     "workflows.prepare": ["prepare"],
     "workflows.profile": ["profile"],
+    "workflows.report": ["report"],
     "workflows.schedule": ["schedule"],
     "workflows.simulate": ["simulate", "sweep"],
     "workflows.train": ["train"],

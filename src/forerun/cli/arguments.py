@@ -58,6 +58,8 @@ def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invoc
                     for item in declaration.check(each) or ()
                 ]
             values[declaration.name] = given
+        elif positionals and _is_list(positionals[0]):
+            values.setdefault(positionals[0].name, []).append(word)
         elif positionals:
             values[positionals.popleft().name] = word
         else:

@@ -33,6 +33,7 @@ COMMANDS = {
     "finetune": "Train a model to classify or score sentences or pairs, and report its accuracy.",
     "dlrm": "Train a DLRM on click logs, its tables spread over the ranks. Run again, it resumes.",
     "score": "Give a trained DLRM's click probability for each row of a log.",
+    "report": "Write one page on one run or several: losses, speed, guesses, what differs.",
     "cluster": "Show the nodes and ranks that the environment describes, connecting to nothing.",
     "launch": "Run a forerun command or any script on every rank, and restart it if one dies.",
     "profile": "Measure this machine or cluster, or describe another, for `plan`.",

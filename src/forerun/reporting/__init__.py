@@ -1,1 +1,1 @@
-"""Results for people: summaries, tables, plots and timelines."""
+"""Results for people: summaries, pages, plots, timelines and trackers."""

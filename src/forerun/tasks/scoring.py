@@ -68,7 +68,7 @@ def evaluate(
     label_counts = np.zeros(model.config.vocab_size, np.int64)
     words: list[_Tally] = []
     pairs: list[_Tally] = []
-    with _evaluating(model, execution):
+    with evaluating(model, execution):
         for batch, parts in _batches(model, masked, evaluation, execution, own):
             np.add.at(label_counts, batch.masked_labels, 1)
             _score(model, parts, words, pairs if paired is masked else None)
@@ -91,7 +91,7 @@ def _of_all_ranks(own: list[_Tally], team: Team) -> list[_Tally]:
 
 
 @contextmanager
-def _evaluating(model: Encoder, execution: Execution) -> Iterator[None]:
+def evaluating(model: Encoder, execution: Execution) -> Iterator[None]:
     """Evaluation's shapes are its own, and too few steps have them to repay compiling."""
     was_training = model.training
     model.eval()

@@ -72,7 +72,7 @@ def _level(run: RunFolder, team: Team, newest: Path | None) -> None:
     if source:
         logger.info("The newest checkpoint, of step %d, is on %s.", steps[source], hosts[source])
     files = run.record_file, run.clock_file, run.metrics_file, run.evaluations_file
-    copy_entries(team, run.path, [file.name for file in files], source=source)
+    copy_entries(team, run.path, [file.name for file in (*files, run.attempts_file)], source=source)
     for checkpoint in map(run.checkpoint, filter(None, (best_steps[source], steps[source]))):
         takes_part = team.rank == source or not checkpoint.exists()
         copy_entries(

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from forerun.training.learning_rate import Schedule
 from forerun.training.reporter import Reporter
 from forerun.training.signals import Interrupted, StopRequest
 from forerun.training.state import TrainingState
+from forerun.training.stopwatch import Phase, Stopwatch
 from forerun.training.task import StepBatch, Task
 from forerun.training.updater import Outcome, Updater
 
@@ -34,16 +35,24 @@ MAX_SKIPPED_STEPS, SKIP_WINDOW_STEPS = 5, 100
 
 
 def train_step(
-    task: Task[Any], updater: Updater, batch: StepBatch[Any], rate: float, key: Key
+    task: Task[Any],
+    updater: Updater,
+    batch: StepBatch[Any],
+    rate: float,
+    key: Key,
+    during: Callable[[Phase], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Tensor, Outcome]:
     """One update, from a global batch. It gives this rank's share of the loss."""
     losses = []
     for index, micro_batch in enumerate(batch.micro_batches):
         with updater.accumulating(more_to_come=index + 1 < len(batch.micro_batches)):
-            loss = task.loss(micro_batch, int(draw(key, index)))
-            updater.backward(loss)
+            with during("forward"):
+                loss = task.loss(micro_batch, int(draw(key, index)))
+            with during("backward"):
+                updater.backward(loss)
         losses.append(loss.detach())
-    return torch.stack(losses).sum(), updater.step(rate)
+    with during("update"):
+        return torch.stack(losses).sum(), updater.step(rate)
 
 
 @dataclass
@@ -64,19 +73,21 @@ class Loop:
     """What the display calls the things that a batch counts."""
     saves_in_background: bool = True
 
-    def train(self) -> dict[str, float] | None:
-        """Train to the end and give the last evaluation; or None, if told to stop before it."""
-        state, signal_number = self.state, None
+    def train(self, stopwatch: Stopwatch, on_start: Callable[[], None]) -> dict[str, float] | None:
+        """Train to the end and give the last evaluation; or None, if told to stop before it.
+        `on_start` is called once the logs hold only what will not be done again."""
+        state, signal_number, self._during = self.state, None, stopwatch.during
         with self._set_up() as batches:
+            on_start()
             cadence, agreement = self._cadence, self._agreement
             while not (cadence.finished or cadence.paused or signal_number):
                 asked_at = time.monotonic()
-                batch = next(batches)
-                state.data_wait_seconds += time.monotonic() - asked_at
+                with self._during("data"):
+                    batch = next(batches)
 
                 rate = self.schedule(state.step, batch.cursor.layer_tokens) * batch.rate_factor
                 key = make_key(self.settings.seed, Purpose.DROPOUT, state.step, self.context.rank)
-                share, outcome = train_step(self.task, self.updater, batch, rate, key)
+                share, outcome = train_step(self.task, self.updater, batch, rate, key, self._during)
                 loss, reading = agreement.stepped(share, time.monotonic() - asked_at)
                 step_seconds, state.seconds, signal_number = reading
                 state.step, state.cursor = state.step + 1, batch.cursor
@@ -95,7 +106,8 @@ class Loop:
 
             if cadence.has_unsaved_steps:
                 self._save()
-            self._writer.wait()
+            with self._during("saving"):
+                self._writer.wait()
             signal_number = agreement.now().signal_number
         if signal_number:
             raise Interrupted(signal_number, state.step)
@@ -126,7 +138,9 @@ class Loop:
     def _evaluate(self) -> dict[str, float]:
         self.updater.flush()
         self._reporter.catch_up()
-        if metrics := self.task.evaluate():
+        with self._during("evaluation"):
+            metrics = self.task.evaluate()
+        if metrics:
             self._reporter.evaluated(metrics)
             self._cadence.evaluated(metrics)
         return metrics
@@ -134,11 +148,12 @@ class Loop:
     def _save(self) -> None:
         self.updater.flush()
         self._reporter.catch_up()
-        weights = self.task.weights()
-        if self.context.team.sum([not are_sound(weights)])[0]:
-            raise self._diverged("the weights have blown up")
-        self.state.seconds = self._agreement.now().seconds
-        self._writer.save(weights, self.updater.state(), self.state, self.task.describe)
+        with self._during("saving"):
+            weights = self.task.weights()
+            if self.context.team.sum([not are_sound(weights)])[0]:
+                raise self._diverged("the weights have blown up")
+            self.state.seconds = self._agreement.now().seconds
+            self._writer.save(weights, self.updater.state(), self.state, self.task.describe)
         self._cadence.saved()
 
     def _count_skipped_step(self) -> None:

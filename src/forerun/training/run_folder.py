@@ -28,6 +28,9 @@ class RunFolder:
         self.clock_file = path / "clock.json"
         self.summary_file = path / "summary.json"
         self.results_file = path / "eval_results.txt"
+        self.attempts_file = path / "attempts.json"
+        self.guesses_file = path / "guesses.json"
+        self.report_file = path / "report.html"
         self.trace_file = path / "trace.json"
         self.workload_file = path / "workload.txt"
         self.checkpoints = path / "checkpoints"
@@ -39,7 +42,8 @@ class RunFolder:
     def results(self) -> list[Path]:
         """All that training writes."""
         logs = self.metrics_file, self.evaluations_file, self.clock_file, self.summary_file
-        return [*logs, self.trace_file, self.workload_file, self.checkpoints, self.model]
+        shown = self.attempts_file, self.guesses_file, self.report_file
+        return [*logs, *shown, self.trace_file, self.workload_file, self.checkpoints, self.model]
 
     @contextmanager
     def held(self) -> Iterator[None]:

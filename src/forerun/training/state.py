@@ -14,7 +14,7 @@ class TrainingState:
     cursor: Cursor = field(default_factory=Cursor)
     tokens: int = 0
     seconds: float = 0.0
-    data_wait_seconds: float = 0.0
+    phase_seconds: dict[str, float] = field(default_factory=dict)
     skipped_steps: list[int] = field(default_factory=list)
     # Since the last line of metrics.jsonl.
     loss_sum: float = 0.0

@@ -26,7 +26,7 @@ def conclude(
         "step": step,
         loop.unit: state.tokens,
         "seconds": round(state.seconds, 3),
-        "data_wait_seconds": round(max(team.gather(state.data_wait_seconds)), 3),
+        "data_wait_seconds": round(max(team.gather(state.phase_seconds.get("data", 0))), 3),
         "skipped_steps": len(state.skipped_steps),
         **more,
     }

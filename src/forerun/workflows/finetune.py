@@ -74,13 +74,12 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         team = context.team
         material = team.together(lambda: _read(settings))
         assert material
-        with kept(settings.output_dir, team) as keeping:
+        with kept(settings.output_dir, team) as keeping, Watch(settings, context) as watch:
             run = keeping.run
             if summary := team.from_first(lambda: _check_or_record(settings, run, context)):
                 logger.info("This run is finished.")
                 return dict(summary)
             copy_entries(team, run.path, [run.record_file.name])
-            watch = Watch(settings, context)
             loop = _assemble(settings, material, keeping, context)
             export = partial(_export, material, run, settings.max_seq_length)
             metrics = watch.train(loop)

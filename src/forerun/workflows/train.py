@@ -11,13 +11,18 @@ import torch
 
 from forerun.console.messages import show_messages
 from forerun.efficiency.notices import warn_of_left_out
+from forerun.files.atomic import write_json
+from forerun.models.encoder import Encoder
 from forerun.models.pretrained import Pretrained, export_model
 from forerun.settings.commands import TrainSettings
+from forerun.tasks.guessing import fill_masks
 from forerun.tasks.masked_lm import MaskedLM
 from forerun.training.hardware import failures_explained
 from forerun.training.keeping import kept, tell_of_safety
 from forerun.training.loop import Loop
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 from forerun.workflows.assembly import assemble
+from forerun.workflows.chronicle import dispensable
 from forerun.workflows.concluding import conclude
 from forerun.workflows.devices import gpus_for_workers, open_device
 from forerun.workflows.evaluate import write_results
@@ -52,14 +57,13 @@ def train(settings: TrainSettings) -> dict[str, Any]:
     ):
         team, request = context.team, Request(settings, context)
         team.by_one(request.check)
-        with kept(settings.output_dir, team) as keeping:
+        with kept(settings.output_dir, team) as keeping, Watch(settings, context) as watch:
             if answer := team.from_first(request.answer_without_training):
                 return dict(answer)
             tell_of_safety(keeping, team)
             scored_on = team.from_first(request.evaluation_digest)
             setup = hand_out(team.by_one(request.set_up), settings, keeping.run, team)
             warn_if_it_cannot_fit(setup, context)
-            watch = Watch(settings, context)
             loop, task = assemble(setup, keeping, context)
             setup_limit = _MOST_SETUP_SHARE * 60 * (setup.settings.max_minutes or math.inf)
             loop.state.seconds += min(time.monotonic() - started_at, setup_limit)
@@ -83,6 +87,8 @@ def _conclude(
         more["left_out_examples"] = sum(left_out)
         warn_of_left_out(batching, *left_out, "the examples that this run has drawn")
     model = task.whole_model()
+    if metrics is None and run.writes:
+        _write_guesses(run, model, task)
 
     def export(step: int, metrics: Mapping[str, float]) -> None:
         if metrics.get("masked_lm_loss", 0) > 2 * metrics.get("unigram_loss", math.inf):
@@ -91,7 +97,15 @@ def _conclude(
             )
         best = model if step == state.step else Pretrained(run.checkpoint(step)).load()
         export_model(run.model, best, task.vocabulary, task.max_seq_length)
+        _write_guesses(run, best.to(task.execution.device), task)
         if metrics and settings.do_eval:
             write_results(run, metrics, step, settings.recipe)
 
     return conclude(loop, metrics, export, evaluation_digest=scored_on, **more)
+
+
+def _write_guesses(run: RunFolder, model: Encoder, task: MaskedLM) -> None:
+    if task.evaluation and task.vocabulary:
+        with dispensable(run.guesses_file):
+            passages = fill_masks(model, task.evaluation.masked, task.vocabulary, task.execution)
+            write_json(run.guesses_file, {"format_version": FORMAT_VERSION, "passages": passages})

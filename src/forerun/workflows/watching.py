@@ -1,13 +1,16 @@
-"""Watching a run, for `--trace` and to set a plan's prediction beside what happened."""
+"""Watching a run: for its report and trackers, for `--trace`, and to set a plan's prediction
+beside what happened."""
 
 import logging
 import statistics
 from collections.abc import Callable
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 from torch import nn
 
 from forerun.files.atomic import write_text
+from forerun.files.errors import UserError
 from forerun.parallel.context import ParallelContext
 from forerun.planning.measuring.device import peak_bytes
 from forerun.planning.recording import Pace, Recorder, wrap
@@ -19,7 +22,11 @@ from forerun.simulator.workload_text import workload_text
 from forerun.tasks.classification import Classification
 from forerun.tasks.dlrm.task import ClickPrediction
 from forerun.tasks.masked_lm import MaskedLM
+from forerun.training.attempts import Ending
 from forerun.training.loop import Loop
+from forerun.training.stopwatch import Stopwatch
+from forerun.workflows.chronicle import Chronicle
+from forerun.workflows.timing import time_buckets, time_collectives
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +35,31 @@ _STEPS_BEFORE_COMPARING = 30
 
 
 class Watch:
-    """Made before the loop is put together, which takes hold of the context's collectives."""
+    """Made before the loop is put together, which takes hold of the context's collectives.
+    However a run ends that has begun to train, leaving the block writes its report."""
 
     def __init__(self, settings: RunSettings, context: ParallelContext) -> None:
         self._settings, self._context = settings, context
         self._recorder = Recorder(context) if settings.trace else None
         self.findings: dict[str, Any] = {}
         """For the run's summary."""
+        self._stopwatch = Stopwatch(context.device)
+        time_collectives(context, self._stopwatch)
+        self._chronicle: Chronicle | None = None
+        self._ending: Ending | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._close("interrupted")
+        elif error:
+            self._close("failed", str(error) if isinstance(error, UserError) else repr(error))
+        elif ending := self._ending:
+            self._context.team.together(lambda: self._close(ending))
 
     def train(self, loop: Loop) -> dict[str, float] | None:
         settings, first_step = self._settings, loop.state.step
@@ -43,12 +68,21 @@ class Watch:
         if settings.predicted_step_seconds or settings.predicted_memory_bytes:
             pace = Pace(loop.updater)
             self._tell_early(loop, pace)
-        metrics = loop.train()
+        time_buckets(loop, self._stopwatch)
+        if loop.keeping.run.writes:
+            self._chronicle = Chronicle(loop.keeping.run, loop.state, self._context.nranks)
+        with self._stopwatch.running(loop.state.phase_seconds):
+            metrics = loop.train(self._stopwatch, lambda: None)
+        self._ending = "stopped" if metrics is None else "finished"
         if as_model and loop.state.step > first_step:
             self._write_trace(loop, as_model())
         if pace and pace.settled:
             self._compare(pace)
         return metrics
+
+    def _close(self, ending: Ending, cause: str | None = None) -> None:
+        if self._chronicle:
+            self._chronicle.close(ending, cause, self.findings)
 
     def _tell_early(self, loop: Loop, pace: Pace) -> None:
         """While there is still time to stop a run that is far slower than was planned."""

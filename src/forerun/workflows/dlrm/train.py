@@ -41,14 +41,13 @@ def dlrm(settings: DlrmSettings) -> dict[str, Any]:
     ):
         team = context.team
         request = team.by_one(lambda: Request(settings))
-        with kept(settings.output_dir, team) as keeping:
+        with kept(settings.output_dir, team) as keeping, Watch(settings, context) as watch:
             plan = team.from_first(lambda: request and request.plan(context))
             scored_on = plan["stores"][-1]
             if summary := team.from_first(lambda: _finished_summary(keeping.run, scored_on)):
                 logger.info("This run is finished. --resume_from extends it in a new folder.")
                 return dict(summary)
             tell_of_safety(keeping, team)
-            watch = Watch(settings, context)
             loop = assemble(plan, settings, keeping, context)
             metrics, export = watch.train(loop), partial(_export, keeping.run)
             return conclude(loop, metrics, export, evaluation_digest=scored_on, **watch.findings)

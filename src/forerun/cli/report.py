@@ -1,0 +1,11 @@
+from forerun.cli.output import print_result
+from forerun.settings.report import ReportSettings
+
+SETTINGS = ReportSettings
+
+
+def run(settings: ReportSettings, as_json: bool) -> None:
+    from forerun.workflows.report import report
+
+    result = report(settings)
+    print_result(result, as_json, f"The report is in {result['report']}")

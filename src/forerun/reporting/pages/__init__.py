@@ -1,0 +1,1 @@
+"""Self-contained HTML pages, and the parts that they are made of."""

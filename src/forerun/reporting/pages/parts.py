@@ -1,0 +1,137 @@
+"""What a page can show. Each class has a macro of its name in `parts.html`, and every text is
+plain: only the template makes markup."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Figure(NamedTuple):
+    title: str
+    value: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    figures: Sequence[Figure]
+
+
+class Line(NamedTuple):
+    name: str
+    colour: int
+    xs: Mapping[str, Sequence[float]]
+    """On each axis that the chart can have."""
+    ys: Sequence[float]
+    style: Literal["solid", "faint", "dotted"] = "solid"
+    """A dotted line has a dot on each point."""
+
+
+class Level(NamedTuple):
+    """A dashed line across a chart, to compare with."""
+
+    name: str
+    y: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: Sequence[Line]
+    levels: Sequence[Level] = ()
+    note: str = ""
+    from_zero: bool = False
+    is_main: bool = False
+
+
+class Bar(NamedTuple):
+    name: str
+    amounts: Mapping[str, float]
+    total: str
+
+
+@dataclass(frozen=True)
+class Bars:
+    """Stacked, and all to one scale."""
+
+    title: str
+    colours: Mapping[str, int]
+    bars: Sequence[Bar]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    alignment: str = ""
+    """A < or > for each column; the last holds for any further ones."""
+    note: str = ""
+    is_folded: bool = False
+
+
+class Block(NamedTuple):
+    name: str
+    kind: str
+    start: float
+    end: float
+
+
+class Track(NamedTuple):
+    name: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    title: str
+    colours: Mapping[str, int]
+    tracks: Sequence[Track]
+    end: float
+    unit: str
+    note: str = ""
+
+
+class Guess(NamedTuple):
+    token: str
+    probability: float
+    is_right: bool
+
+
+class Blank(NamedTuple):
+    answer: str
+    guesses: Sequence[Guess]
+
+
+@dataclass(frozen=True)
+class Passages:
+    title: str
+    passages: Sequence[Sequence[str | Blank]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Command:
+    title: str
+    text: str
+    note: str = ""
+
+
+Part = Tiles | Chart | Bars | Table | Timeline | Passages | Command
+
+
+class Section(NamedTuple):
+    """Without parts, it is left out."""
+
+    title: str
+    parts: Sequence[Part]
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    sections: Sequence[Section]
+    axes: Sequence[str] = ()
+    """Up to three that the reader can plot every chart against."""

@@ -1,0 +1,176 @@
+"""What a run's folder tells, be the run finished, stopped, dead or under way."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forerun.files.errors import UserError
+from forerun.files.structured import read_json, read_versioned_json
+from forerun.reporting.pages.parts import Blank, Guess
+from forerun.settings.blocks import leaves
+from forerun.training.attempts import Attempt, read_attempts
+from forerun.training.logs import Figures, numbers_in, sample_log
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
+
+_LINES_READ = 2000
+
+
+class Kind(NamedTuple):
+    """What the runs of one command count and are judged by."""
+
+    title: str
+    unit: str
+    loss: str
+    scores: Sequence[str]
+    """The evaluation's keys, the telling ones first."""
+
+
+KINDS = {
+    "train": Kind(
+        "Pre-training", "tokens", "masked_lm_loss", ("masked_lm_loss", "masked_lm_accuracy")
+    ),
+    "finetune": Kind("Fine-tuning", "tokens", "loss", ("accuracy", "pearson", "loss")),
+    "dlrm": Kind("DLRM", "rows", "log_loss", ("auc", "log_loss")),
+}
+BASELINES = {
+    "masked_lm_loss": ("unigram_loss", "guessing by frequency"),
+    "log_loss": ("base_log_loss", "guessing the click rate"),
+    "accuracy": ("majority_accuracy", "guessing the commonest class"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    folder: Path
+    command: str
+    settings: Mapping[str, Any]
+    """Flat, and with what was chosen or found: the model's shape, the device, the versions."""
+    given: Sequence[str]
+    metrics: Sequence[Figures]
+    evaluations: Sequence[Figures]
+    is_thinned: bool
+    attempts: Sequence[Attempt]
+    summary: Figures
+    """Empty unless it is finished."""
+    timed: Figures
+    """The totals and `phase_seconds.*`, at its end or else at its newest checkpoint."""
+    passages: Sequence[Sequence[str | Blank]]
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.command]
+
+    @property
+    def status(self) -> str:
+        if self.attempts:
+            return self.attempts[-1].ending or "unfinished"
+        return "finished" if self.summary else "unfinished"
+
+    @property
+    def totals(self) -> Figures:
+        latest = max([self.timed, *self.metrics[-1:]], key=lambda each: each.get("step", 0))
+        return {key: latest.get(key, 0) for key in ("step", "tokens", "seconds")}
+
+    @property
+    def scores(self) -> Figures:
+        """Those of the exported model, which early stopping may take from an earlier step."""
+        latest = self.evaluations[-1] if self.evaluations else {}
+        return {key: self.summary.get(key, latest[key]) for key in latest if key != "step"}
+
+    @property
+    def phase_seconds(self) -> Figures:
+        pairs = ((key.partition("."), value) for key, value in self.timed.items())
+        return {name: value for (group, _, name), value in pairs if group == "phase_seconds"}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "output_dir": str(self.folder),
+            "command": self.command,
+            "status": self.status,
+            **self.totals,
+            "evaluation": self.scores,
+            "phase_seconds": self.phase_seconds,
+            "restart_steps": [attempt.step for attempt in self.attempts[1:]],
+        }
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each is named by as much of its path as tells them apart. A folder counts once."""
+    by_place = {folder.resolve(): folder for folder in folders}
+    paths = [Path(os.path.abspath(folder)) for folder in by_place.values()]  # noqa: PTH100
+    depths = range(1, max(len(path.parts) for path in paths) + 1)
+    namings = ([str(Path(*path.parts[-depth:])) for path in paths] for depth in depths)
+    names = next((each for each in namings if len(set(each)) == len(each)), map(str, paths))
+    return [
+        _read(RunFolder(each), name) for each, name in zip(by_place.values(), names, strict=True)
+    ]
+
+
+def differing_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """A setting of one command's is no difference from a run of another."""
+    found = {}
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
+        commands = {run.command for run in runs if name in run.settings}
+        first, *others = (run.settings.get(name) for run in runs if run.command in commands)
+        if name != "output_dir" and any(each != first for each in others):
+            found[name] = [run.settings.get(name) for run in runs]
+    return found
+
+
+def _read(run: RunFolder, name: str) -> Run:
+    if (record := run.read_record()) is None:
+        cause = "is not a run's folder: it has no run.json"
+        raise UserError(cause if run.path.exists() else "no such folder", run.path)
+    command, given = str(record.get("command", "train")), record.get("given")
+    if not (command in KINDS and isinstance(record.get("settings"), dict) and type(given) is list):
+        raise UserError("is damaged: it lacks the run's command or settings", run.record_file)
+    found = {key: record.get(key) for key in ("model", "device", "ranks", "threads", "versions")}
+    metrics, evaluations = (
+        sample_log(log, _LINES_READ) for log in (run.metrics_file, run.evaluations_file)
+    )
+    attempts = read_attempts(run)
+    return Run(
+        name=name,
+        folder=run.path,
+        command=command,
+        settings=dict(leaves(record["settings"]))
+        | {key: value for key, value in leaves(found) if value is not None},
+        given=list(map(str, given)),
+        metrics=[each for each in metrics.lines if {"tokens", "seconds"} <= each.keys()],
+        evaluations=evaluations.lines,
+        is_thinned=metrics.is_thinned or evaluations.is_thinned,
+        attempts=attempts,
+        summary=numbers_in(read_json(run.summary_file)) if run.summary_file.is_file() else {},
+        timed=_timed(run, attempts),
+        passages=_passages(run.guesses_file),
+    )
+
+
+def _timed(run: RunFolder, attempts: Sequence[Attempt]) -> Figures:
+    if attempts and attempts[-1].ending:
+        return {"step": attempts[-1].last_step or 0, **attempts[-1].figures}
+    try:
+        checkpoint = run.newest_checkpoint()
+        return numbers_in(read_json(checkpoint / "state.json")) if checkpoint else {}
+    except (UserError, OSError):
+        return {}  # a run that is under way deletes its old checkpoints
+
+
+def _passages(path: Path) -> list[list[str | Blank]]:
+    def blank(stored: Mapping[str, Any]) -> Blank:
+        first, *others = (Guess(str(a), float(b), bool(c)) for a, b, c in stored["guesses"])
+        return Blank(str(stored["answer"]), [first, *others])
+
+    if not path.is_file():
+        return []
+    try:
+        return [
+            [each if isinstance(each, str) else blank(each) for each in passage]
+            for passage in read_versioned_json(path, FORMAT_VERSION, limit=1 << 22)["passages"]
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"is damaged ({type(error).__name__}: {error}); delete it", path) from None

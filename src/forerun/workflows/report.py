@@ -1,0 +1,35 @@
+"""`forerun report`."""
+
+from pathlib import Path
+from typing import Any
+
+from forerun.files.errors import UserError, from_os_error
+from forerun.reporting.pages.render import is_own_page, write_page
+from forerun.reporting.runs.page import runs_page
+from forerun.reporting.runs.reading import differing_settings, read_runs
+from forerun.settings.report import ReportSettings
+from forerun.training.run_folder import RunFolder
+
+
+def report(settings: ReportSettings) -> dict[str, Any]:
+    """Write one page for one run or several, finished or not. It needs neither torch nor a model.
+
+    Returns the page's path as `report`, each run's figures as `runs`, and `differing_settings`.
+    """
+    try:
+        runs = read_runs(settings.runs)
+        path = (
+            settings.output or RunFolder(runs[0].folder if len(runs) == 1 else Path()).report_file
+        )
+        if path.exists() and not path.is_file():
+            raise UserError("is not a file that can be replaced", path)
+        if path.exists() and not (settings.overwrite or is_own_page(path)):
+            raise UserError("is not forerun's; choose another --output, or add --overwrite", path)
+    except OSError as error:
+        raise from_os_error(error) from error
+    write_page(path, runs_page(runs))
+    return {
+        "report": str(path),
+        "runs": [run.to_json() for run in runs],
+        "differing_settings": differing_settings(runs),
+    }
