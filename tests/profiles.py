@@ -46,3 +46,25 @@ def cpu_profile(nodes=2, ranks_per_node=1, name="a made-up processor", **places)
         timings=[timings(1), timings(2)],
     )
     return Profile(device=device, nodes=nodes, ranks_per_node=ranks_per_node, **places)
+
+
+def printed_by_nccl_tests(rows, ranks=4, hosts=1, program="all_reduce", redop="sum", root="-1"):
+    """As nccl-tests prints it. Releases differ in whether they name the program, and in columns."""
+    factor = (ranks - 1) / ranks * (2 if program == "all_reduce" or program is None else 1)
+    lines = [f"# Collective test starting: {program}_perf"] * bool(program) + ["# Using devices"]
+    lines += [
+        f"#  Rank {rank:2} Group  0 Pid {900 + rank} on node-{rank * hosts // ranks} device "
+        f"{rank % 8} [0x{rank:02x}] NVIDIA A100-SXM4-40GB"
+        for rank in range(ranks)
+    ]
+    lines += [
+        f"#  size  count  type  redop  {'root' * bool(root)}" + "  time  algbw  busbw #wrong" * 2,
+        "#   (B)  (elements)   (us)  (GB/s)  (GB/s)   (us)  (GB/s)  (GB/s)",
+        "node-0:900:900 [0] NCCL INFO Connected all rings",
+    ]
+    for size, us in rows:
+        rates = f"{size / us / 1e3:.2f}  {factor * size / us / 1e3:.2f}"
+        lines.append(
+            f" {size} {size // 4} float {redop} {root}  {us} {rates} 0  {2 * us} {rates} N/A"
+        )
+    return "\n".join([*lines, "# Avg bus bandwidth    : 1.0", ""])

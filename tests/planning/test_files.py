@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from profiles import cpu_profile, links
+from profiles import printed_by_nccl_tests as printed
 
 from forerun import ProfileSettings, UserError, profile
 from forerun.planning import hardware
@@ -14,30 +15,6 @@ from forerun.settings.planning import Duration
 
 PATH = Path("out.txt")
 CONTENT = json.loads(json.dumps(to_json(cpu_profile(between=links(1e9)))))
-
-
-def printed(rows, ranks=4, hosts=1, program="all_reduce", redop="sum", root="-1"):
-    """As nccl-tests prints it. Releases differ in whether they name the program, and in columns."""
-    factor = (ranks - 1) / ranks * (2 if program == "all_reduce" or program is None else 1)
-    lines = [f"# Collective test starting: {program}_perf"] * bool(program) + ["# Using devices"]
-    lines += [
-        f"#  Rank {rank:2} Group  0 Pid {900 + rank} on node-{rank * hosts // ranks} device "
-        f"{rank % 8} [0x{rank:02x}] NVIDIA A100-SXM4-40GB"
-        for rank in range(ranks)
-    ]
-    lines += [
-        f"#  size  count  type  redop  {'root' * bool(root)}" + "  time  algbw  busbw #wrong" * 2,
-        "#   (B)  (elements)   (us)  (GB/s)  (GB/s)   (us)  (GB/s)  (GB/s)",
-        "node-0:900:900 [0] NCCL INFO Connected all rings",
-    ]
-    for size, us in rows:
-        rates = f"{size / us / 1e3:.2f}  {factor * size / us / 1e3:.2f}"
-        lines.append(
-            f" {size} {size // 4} float {redop} {root}  {us} {rates} 0  {2 * us} {rates} N/A"
-        )
-    return "\n".join([*lines, "# Avg bus bandwidth    : 1.0", ""])
-
-
 ROWS = [(0, 9.5), (1024, 20.5), (1 << 20, 60.0), (1 << 30, 8000.0)]
 
 

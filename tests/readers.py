@@ -1,0 +1,166 @@
+"""Every reader of users' text files, with a clean file for it. The fuzzer starts from these too."""
+
+import csv
+import io
+import json
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import samples
+from profiles import cpu_profile, links, printed_by_nccl_tests
+
+from forerun.batching.stop_words import StopWords
+from forerun.corpus.blocks import read_blocks
+from forerun.corpus.clicks.columns import choose_columns
+from forerun.corpus.clicks.rows import read_rows
+from forerun.corpus.labelled import read_labelled
+from forerun.corpus.sources import find_sources
+from forerun.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.formats.tf_checkpoint import find_checkpoint
+from forerun.models.config_file import read_bert_config
+from forerun.planning.nccl_tests import read_tests
+from forerun.planning.profile_file import read_profile, to_json
+from forerun.settings.commands import TrainSettings
+from forerun.settings.config_file import read_config
+from forerun.settings.corpus import ReadingSettings
+from forerun.settings.deepspeed import read_deepspeed_config
+from forerun.settings.dlrm import ColumnSettings
+from forerun.settings.finetune import LabelSettings
+from forerun.simulator import read_busbw, read_model, read_network, read_system
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+class Reader(NamedTuple):
+    read: Callable[[Path], object]
+    """Gives what the file means, with nothing of its name or its line numbers."""
+    clean: str
+
+
+def corpus(path):
+    (source,) = find_sources([str(path)])
+    blocks = read_blocks(source, ReadingSettings())
+    return [document for block in blocks for document in block.documents(None) if document]
+
+
+def vocabulary(path):
+    found = load_vocabulary(path)
+    return found.tokens, found.lower_case
+
+
+@cache
+def small_vocabulary():
+    return Vocabulary.from_tokens(samples.TOKENS, lower_case=True)
+
+
+def stop_words(path):
+    ids = np.arange(len(samples.TOKENS))
+    found = StopWords(path, small_vocabulary())(ids, np.ones(len(ids), bool))
+    return [samples.TOKENS[index] for index in ids[found]]
+
+
+def labelled(path):
+    found = read_labelled(path, LabelSettings(train_file=path, eval_file=path))
+    return found.texts, found.targets(found.classes("auto"))
+
+
+def click_log(path):
+    columns, _ = choose_columns(path, ColumnSettings())
+    return [
+        [each.tolist() for each in (rows.labels, rows.dense, rows.counts, rows.ids)]
+        for rows, _ in read_rows(path, columns)
+    ]
+
+
+def config(path):
+    return dict(sorted(read_config(path, TrainSettings).items()))
+
+
+def checkpoint_state(path):
+    for step in (10, 20):
+        path.with_name(f"model.ckpt-{step}.index").touch()
+    found = find_checkpoint(path)
+    return found and found.name
+
+
+def nccl_tests(path):
+    return [(test.kind, test.ranks, test.nodes, test.points()) for test in read_tests(path)]
+
+
+def table(rows, delimiter=","):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def json_lines(rows):
+    records = (dict(zip(rows[0], row, strict=True)) for row in rows[1:])
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def example(name):
+    return (EXAMPLES / name).read_text()
+
+
+_SENTENCES = [
+    ["The café’s owner said “good morning”, twice.", "Then she closed the door."],
+    ['A naïve "critic" wrote a résumé; nobody read it.', "It rained all day."],
+    ["They met at the château.", "The soirée went on until dawn."],
+]
+_TEXTS = [" ".join(each) for each in _SENTENCES]
+_DOCUMENTS = [("id", "text"), *enumerate(_TEXTS, 1)]
+_REVIEWS = [("sentence", "label"), *zip(_TEXTS, [1, 0, 1], strict=True)]
+_PAIRS = [
+    ("sentence1", "sentence2", "score"),
+    *((*pair, score) for pair, score in zip(_SENTENCES, [0.5, 3.25, 4.0], strict=True)),
+]
+_CLICKS = [
+    ("label", "price", "age", "user_id", "city", "tags"),
+    (1, 12.5, 31, 7, "Zürich", "a|b"),
+    (0, -0.25, "", 8, "São Paulo", ""),
+    (0, 1250.75, 45, 7, "Orléans", "b"),
+    (1, 3.0, 19, 9, "Málaga", "c|a"),
+]
+_CRITEO = [[row % 2, *range(row, row + 13), *[f"68fd1e6{row}"] * 26] for row in range(4)]
+_SETTINGS = {"output_dir": "runs/café", "learning_rate": 0.0005, "num_train_steps": 2000}
+
+READERS = {
+    "sentences.txt": Reader(corpus, "\n\n".join(map("\n".join, _SENTENCES)) + "\n"),
+    "documents.txt": Reader(corpus, "\n".join(_TEXTS) + "\n"),
+    "corpus.jsonl": Reader(corpus, json_lines(_DOCUMENTS)),
+    "corpus.csv": Reader(corpus, table(_DOCUMENTS)),
+    "corpus.tsv": Reader(corpus, table(_DOCUMENTS, "\t")),
+    "vocab.txt": Reader(vocabulary, "\n".join([*samples.TOKENS, "café", "naïve", "été", ""])),
+    "tokenizer.json": Reader(vocabulary, small_vocabulary().tokenizer.to_str(pretty=True)),
+    "stop_words.txt": Reader(stop_words, "the\nand\nnear\ncafé\n"),
+    "reviews.tsv": Reader(labelled, table(_REVIEWS, "\t")),
+    "pairs.csv": Reader(labelled, table(_PAIRS)),
+    "reviews.jsonl": Reader(labelled, json_lines(_REVIEWS)),
+    "clicks.csv": Reader(click_log, table(_CLICKS)),
+    "criteo.tsv": Reader(click_log, table(_CRITEO, "\t")),
+    "config.json": Reader(config, json.dumps(_SETTINGS, indent=2, ensure_ascii=False) + "\n"),
+    "config.toml": Reader(config, "".join(f"{k} = {v!r}\n" for k, v in _SETTINGS.items())),
+    "config.yaml": Reader(config, "".join(f"{k}: {v}\n" for k, v in _SETTINGS.items())),
+    "ds_config.json": Reader(read_deepspeed_config, example("ds_config.json")),
+    "bert_config.json": Reader(read_bert_config, json.dumps(samples.SMALL_BERT, indent=2)),
+    "checkpoint": Reader(checkpoint_state, 'model_checkpoint_path: "model.ckpt-20"\n'),
+    "dlrm.txt": Reader(read_model, example("simulator/dlrm.txt")),
+    "moe.txt": Reader(read_model, example("simulator/moe.txt")),
+    "network.json": Reader(
+        lambda path: read_network(path).dimensions, example("simulator/network.json")
+    ),
+    "system.txt": Reader(
+        lambda path: read_system(path)._replace(origins={}), example("simulator/system.txt")
+    ),
+    "busbw.yaml": Reader(
+        lambda path: read_busbw(path).bytes_per_ns, example("simulator/busbw.yaml")
+    ),
+    "profile.json": Reader(read_profile, json.dumps(to_json(cpu_profile(between=links(1e9))))),
+    "nccl.txt": Reader(nccl_tests, printed_by_nccl_tests([(1024, 20.5), (1 << 20, 60.0)])),
+    "nccl.csv": Reader(
+        nccl_tests,
+        "size,count,type,time,busbw\n1200,300,float,20.5,0.1\n6000000,1500000,float,100.0,100.0\n",
+    ),
+}
