@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import forerun
 from forerun.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -207,3 +208,12 @@ def test_no_heavy_library_is_loaded():
     command = [sys.executable, "-c", script, "simulate", *ASTRA.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout[:11]) == (0, "HYBRID_DLRM")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("ranks", "8"), ("chunks", "2"), ("bandwidth", "5GB/s"), ("latency", "1us")]
+)
+def test_a_sweep_does_not_override_a_flag(name, value):
+    values = {"workload": "unread.txt", name: value, "sweep": f"{name}={value}"}
+    with pytest.raises(forerun.UserError, match=f"--{name} and --sweep {name}= both set it"):
+        forerun.sweep(forerun.SimulateSettings(**values))

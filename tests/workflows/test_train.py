@@ -140,11 +140,11 @@ def test_a_public_model_continues_gently_with_its_own_tokenizer(public_model, ma
     assert "bert.pooler.dense.weight" in weights(tmp_path)
 
 
-def test_a_prepared_store_trains_like_its_text(job, store, tmp_path):
+def test_a_prepared_store_trains_like_its_text(job, store, tmp_path, caplog):
     train(job)
-    train(
-        job, output_dir=tmp_path / "other", input_files=(), vocab_file=None, data_dir=store.folder
-    )
+    prepared = {"input_files": (), "vocab_file": None, "data_dir": store.folder}
+    train(job | prepared, output_dir=tmp_path / "other", vocab_size=500)
+    assert "--vocab_size 500 has no effect" in caplog.text
     assert same_weights(job["output_dir"], tmp_path / "other")
     reordered = write_vocabulary(tmp_path / "vocab.txt", TOKENS[::-1])
     with pytest.raises(UserError, match="prepared with another vocabulary"):

@@ -40,6 +40,7 @@ def simulate(settings: SimulateSettings) -> Result:
 def sweep(settings: SimulateSettings) -> Sweep:
     """A run for each combination of the values in `settings.sweep`."""
     axes = _parse_axes(settings.sweep)
+    _refuse_overridden_flags(settings, axes)
     _check_outputs(settings)
     variants = {
         values: _variant(settings, dict(zip(axes, values, strict=True)))
@@ -63,6 +64,13 @@ def sweep(settings: SimulateSettings) -> Sweep:
 
         write_sweep_plot(settings.plot, result, settings.workload.name)
     return result
+
+
+def _refuse_overridden_flags(settings: SimulateSettings, axes: dict[str, list[str]]) -> None:
+    for name, values in axes.items():
+        multiplies = name in ("bandwidth", "latency") and any(v[-1] in "xX" for v in values)
+        if getattr(settings, name) and not multiplies:
+            raise UserError(f"--{name} and --sweep {name}= both set it; give one")
 
 
 def _variant(settings: SimulateSettings, point: dict[str, str]) -> SimulateSettings:

@@ -198,6 +198,9 @@ def _prepared_store(
             "give --input_files to prepare it again"
         )
         raise UserError(cause, folder)
+    if len(own) < (settings.vocab_size or 0):  # no fault: a small corpus fills fewer entries
+        message = "--vocab_size %d has no effect: %s was prepared with %d entries"
+        logger.warning(message, settings.vocab_size, folder, len(own))
     warn_of_misfit(store)
     _introduce(store, "Corpus", folder)
     return store
