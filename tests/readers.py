@@ -69,10 +69,10 @@ def labelled(path):
 
 def click_log(path):
     columns, _ = choose_columns(path, ColumnSettings())
-    return [
-        [each.tolist() for each in (rows.labels, rows.dense, rows.counts, rows.ids)]
-        for rows, _ in read_rows(path, columns)
+    blocks = [
+        (rows.labels, rows.dense, rows.counts, rows.ids) for rows, _ in read_rows(path, columns)
     ]
+    return [np.concatenate(parts).tolist() for parts in zip(*blocks, strict=True)]
 
 
 def config(path):
@@ -132,7 +132,9 @@ READERS = {
     "corpus.jsonl": Reader(corpus, json_lines(_DOCUMENTS)),
     "corpus.csv": Reader(corpus, table(_DOCUMENTS)),
     "corpus.tsv": Reader(corpus, table(_DOCUMENTS, "\t")),
-    "vocab.txt": Reader(vocabulary, "\n".join([*samples.TOKENS, "café", "naïve", "été", ""])),
+    "vocab.txt": Reader(
+        vocabulary, "\n".join([*samples.TOKENS, "café", "très", "façon", "être", ""])
+    ),
     "tokenizer.json": Reader(vocabulary, small_vocabulary().tokenizer.to_str(pretty=True)),
     "stop_words.txt": Reader(stop_words, "the\nand\nnear\ncafé\n"),
     "reviews.tsv": Reader(labelled, table(_REVIEWS, "\t")),

@@ -222,6 +222,16 @@ def test_rows_to_score_need_no_labels(write):
         assert (rows.labels, rows.ids.tolist()) == (None, hashed("3", "a", "b"))
 
 
+def test_a_row_of_empty_cells_is_scored_unless_the_file_has_labels(write, caplog):
+    text = "price,age,user_id,city,tags\n1,2,3,a,b\n,,,,\n\n4,5,6,c,d\n"
+    ((rows, _),) = read_rows(write(text), COLUMNS, needs_labels=False)
+    assert rows.ids.tolist() == hashed("3", "a", "b", "", "", "", "6", "c", "d")
+    with pytest.raises(UserError, match=":5: column 'age' holds 'old'"):
+        list(read_rows(write(text.replace("5", "old")), COLUMNS, needs_labels=False))
+    ((rows, _),) = read_rows(write(CLEAN + ",,,,,\n"), COLUMNS, needs_labels=False)
+    assert len(rows) == 4 and "1 rows of empty cells get no probability" in caplog.text
+
+
 def test_criteos_layout_under_a_title_or_with_a_last_tab(write):
     expected = [(1, list(map(scaled, range(13))), [hashed(cell) for cell in CRITEO_ROW[14:]])]
     assert read(write("Day 0\n" + criteo(CRITEO_ROW))) == expected

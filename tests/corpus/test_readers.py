@@ -108,13 +108,6 @@ def test_bad_files_are_refused_with_their_line(tmp_path, name, content, message)
         read(tmp_path / name)
 
 
-def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
-    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "' + "a" * 2000)
-    with pytest.raises(UserError, match=r"a\.jsonl:2: the line is longer than the limit"):
-        read(tmp_path / "a.jsonl")
-
-
 def test_folders_and_globs(tmp_path, vocab_file, caplog):
     corpus = tmp_path / "my corpus"
     (corpus / "deep").mkdir(parents=True)

@@ -95,7 +95,7 @@ def test_scores_are_those_of_the_evaluation(job, tmp_path):
 
     output = tmp_path / "scores.csv"
     settings = ScoreSettings(model=job.output_dir, input_files=job.eval_files, output_file=output)
-    forerun.score(settings)
+    assert forerun.score(settings) == {k: v for k, v in scored.items() if k != "probabilities"}
     assert np.loadtxt(output, skiprows=1) == pytest.approx(scored["probabilities"], rel=1e-6)
     (tmp_path / "few.csv").write_text("price,age,user_id,item,day\n1,2,3,a,b\n")
     for change, cause in [

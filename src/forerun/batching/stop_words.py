@@ -1,5 +1,6 @@
 """Words that are never masked."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ from forerun.corpus.vocabulary import Vocabulary
 from forerun.files.errors import UserError
 from forerun.files.text import read_text
 
-MAX_FILE_CHARACTERS = 1 << 24
+MAX_FILE_CHARACTERS = 1 << 22
 MAX_TOKENS_IN_ENTRY = 64
+_CELLS = re.compile(r"\w[\"']?[,;\t]")
 
 
 class StopWords:
@@ -21,15 +23,21 @@ class StopWords:
     in `the ##ory`. It may be several words, as `don't` is."""
 
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
-        lines = read_text(path, limit=MAX_FILE_CHARACTERS).split("\n")
-        spellings = [line.strip() for line in lines]
+        lines = [line.strip() for line in read_text(path, limit=MAX_FILE_CHARACTERS).split("\n")]
+        words = list(dict.fromkeys(filter(None, lines)))
+        if not words:
+            raise UserError("is empty: it holds no stop words", path)
+        if 2 * len(rows := list(filter(_CELLS.search, words))) > len(words):
+            cause = "is a list or a table; the file must have a word per line"
+            raise UserError(cause, path, lines.index(rows[0]) + 1)
+        spellings = list(words)
         if vocabulary.scheme == "bytes":  # there a word after a space is other tokens
-            spellings += [each and f" {each}" for each in spellings]
+            spellings += [f" {each}" for each in words]
         ids, lengths = Encoder(vocabulary).encode(spellings)
         self._longest = int(lengths.max())
         if self._longest > MAX_TOKENS_IN_ENTRY:
             cause = f"has over {MAX_TOKENS_IN_ENTRY} tokens; the file must have a word per line"
-            raise UserError(cause, path, int(lengths.argmax()) % len(lines) + 1)
+            raise UserError(cause, path, lines.index(words[lengths.argmax() % len(words)]) + 1)
         if not self._longest:
             raise UserError("is empty: it holds no stop words", path)
         entries = np.split(ids.astype(np.int64), np.cumsum(lengths)[:-1])

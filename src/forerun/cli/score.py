@@ -14,7 +14,7 @@ def run(settings: ScoreSettings, as_json: bool) -> None:
     from forerun.workflows.dlrm.score import as_csv, score
 
     result = score(settings)
-    probabilities = result.pop("probabilities")
+    probabilities = result.pop("probabilities", None)
     if settings.output_file:
         written = f"{result['rows']:,} probabilities are in {settings.output_file}"
         print_result(result, as_json, *scores(result), written)

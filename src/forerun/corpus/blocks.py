@@ -10,7 +10,7 @@ from forerun.corpus import plain_text, records
 from forerun.corpus.sentences import split_sentences
 from forerun.corpus.sources import Source
 from forerun.files.errors import UserError
-from forerun.files.text import NotTextError, TextFile
+from forerun.files.text import NotTextError, TextFile, whole_lines
 from forerun.settings.corpus import ReadingSettings
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def _blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
     if kind == "auto":
         kind = "jsonl" if records.looks_like_jsonl(head) else plain_text.detect_layout(first)
     if kind == "jsonl":
-        for lines, first_line in records.whole_lines(chunks, path):
+        for lines, first_line in whole_lines(chunks, records.MAX_RECORD_CHARACTERS, path):
             yield Block(path, kind, [lines], file.bytes_read, first_line)
     elif kind == "csv":
         for texts in _grouped(

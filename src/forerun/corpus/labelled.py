@@ -1,26 +1,28 @@
 """Labelled sentences or pairs, from GLUE's files and their like. They are held in memory."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
-from forerun.corpus.clicks.delimited import Dialect, Row
+from forerun.corpus.dialect import DELIMITERS, MAX_ROW_CHARACTERS, Dialect, Row
 from forerun.corpus.records import (
-    DELIMITERS,
     find_column,
     looks_like_jsonl,
     parse_record,
-    uses_quotes,
     without_lone_surrogates,
 )
 from forerun.files.errors import UserError
-from forerun.files.text import read_text
+from forerun.files.text import TextFile, split_lines
 from forerun.settings.finetune import LabelSettings
 
+logger = logging.getLogger(__name__)
+
 MAX_CHARACTERS, MAX_CLASSES = 1 << 30, 10_000
-_HEAD_CHARACTERS, _HEAD_ROWS = 1 << 18, 20
+_HEAD_CHARACTERS, _HEAD_ROWS = 1 << 20, 20
 _TEXTS = [
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -46,6 +48,8 @@ class Labelled:
         """None for a regression."""
         numbers = {label: _number(label) for label in self.labels}
         is_numeric = None not in numbers.values()
+        if problem == "auto" and not is_numeric:
+            self._refuse_a_word_among_numbers(numbers)
         has_fractions = is_numeric and any(each % 1 for each in filter(None, numbers.values()))
         if problem == "regression" or (problem == "auto" and has_fractions):
             return None
@@ -54,6 +58,16 @@ class Labelled:
             cause = f"has {len(names):,} different labels, where 2 to {MAX_CLASSES:,} are needed"
             raise UserError(cause, self.path)
         return sorted(names.values(), key=lambda label: (numbers[label] or 0, label.casefold()))
+
+    def _refuse_a_word_among_numbers(self, numbers: dict[str, float | None]) -> None:
+        """One `n/a` would otherwise become a class, and make a class of every score."""
+        words = [row for row, label in enumerate(self.labels) if numbers[label] is None]
+        if 2 * len(words) < len(self.labels):
+            cause = (
+                f"the label {self.labels[words[0]][:40]!r} is not a number, as most are; "
+                "mend it, or make it a class with --problem classification"
+            )
+            raise UserError(cause, self.path, self.lines[words[0]])
 
     def targets(self, classes: Sequence[str] | None) -> list[float]:
         """Each label's number, or its place among `classes`."""
@@ -69,23 +83,47 @@ class Labelled:
 
 
 def read_labelled(path: Path, settings: LabelSettings) -> Labelled:
-    text = read_text(path, limit=MAX_CHARACTERS)
-    read = _from_jsonl if looks_like_jsonl(text) or text.lstrip()[:2] == "[{" else _from_table
-    result = Labelled(path, [], [], [])
-    for line, (*texts, label) in read(text, path, settings):
-        if not label.strip():
+    file = TextFile(path)
+    file.check_length(MAX_CHARACTERS)
+    head = next(file.chunks(_HEAD_CHARACTERS), "")
+    lines = split_lines(file.chunks(), MAX_ROW_CHARACTERS, path)
+    is_json = (
+        path.suffix.lower() == ".jsonl" or looks_like_jsonl(head) or re.match(r"\s*\[\s*{", head)
+    )
+    rows = (
+        _from_jsonl(lines, path, settings) if is_json else _from_table(lines, head, path, settings)
+    )
+    result, without_text = Labelled(path, [], [], []), []
+    for line, fields in rows:
+        *texts, label = map(str.strip, fields)
+        if not any(texts):
+            without_text.append(line)
+            continue
+        if not label:
             raise UserError("this row has no label", path, line)
-        result.texts.append(tuple(map(str.strip, texts)))
-        result.labels.append(label.strip())
+        result.texts.append(tuple(texts))
+        result.labels.append(label)
         result.lines.append(line)
     if not result.labels:
         raise UserError("holds no examples", path)
+    if without_text:
+        message = "%s:%d: this row has no text, and is passed over (%d such rows)"
+        logger.warning(message, path, without_text[0], len(without_text))
+    if _ends_with_a_total(result):
+        raise UserError("this row is the total of those above; remove it", path, result.lines[-1])
     return result
 
 
-def _from_jsonl(text: str, path: Path, settings: LabelSettings) -> Iterator[Row]:
+def _ends_with_a_total(found: Labelled) -> bool:
+    if "".join(found.texts[-1]).casefold().rstrip(":") not in ("total", "grand total", "sum"):
+        return False
+    *others, last = (_number(label) or 0 for label in found.labels)
+    return last > max(others, default=last) and math.isclose(last, sum(others))
+
+
+def _from_jsonl(lines: Iterable[str], path: Path, settings: LabelSettings) -> Iterator[Row]:
     keys: list[str] = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         record = parse_record(line, path, number)
@@ -100,37 +138,32 @@ def _from_jsonl(text: str, path: Path, settings: LabelSettings) -> Iterator[Row]
         yield Row(number, [without_lone_surrogates(str(record[key])) for key in keys])
 
 
-def _from_table(text: str, path: Path, settings: LabelSettings) -> Iterator[Row]:
-    delimiter, header_line, width, places = _find_header(text[:_HEAD_CHARACTERS], path, settings)
-
-    def body(quoted: bool) -> list[Row]:
-        return [row for row in Dialect(delimiter, quoted).rows(text, 1) if row.line > header_line]
-
-    rows = body(quoted=uses_quotes(text, delimiter))
-    if delimiter == "\t" and '"' in text:  # in GLUE two stray quotes may seem to enclose rows
-        plain = body(quoted=False)
-        if len(plain) > len(rows) and all(len(row.fields) == width for row in plain):
-            rows = plain
-    for line, fields in rows:
-        if len(fields) <= max(places) or any(map(str.strip, fields[width:])):
-            raise UserError(f"the row has {len(fields)} fields, where {width} belong", path, line)
-        yield Row(line, [fields[place] for place in places])
+def _from_table(
+    lines: Iterable[str], head: str, path: Path, settings: LabelSettings
+) -> Iterator[Row]:
+    dialect, header_line, width, places = _find_header(head, path, settings)
+    for row in dialect.rows(lines, 1, path):
+        if row.line <= header_line or not row.filled:
+            continue
+        if len(row.fields) <= max(places) or any(map(str.strip, row.fields[width:])):
+            raise UserError(f"the row has {row.width}, where {width} belong", path, row.line)
+        yield Row(row.line, [row.fields[place] for place in places])
 
 
-def _find_header(head: str, path: Path, settings: LabelSettings) -> tuple[str, int, int, list[int]]:
-    """The delimiter, the header's line and width, and the places of the texts and the label."""
-    samples = {
-        mark: list(islice(Dialect(mark, uses_quotes(head, mark)).rows(head, 1), _HEAD_ROWS))
-        for mark in DELIMITERS
-    }
+def _find_header(
+    head: str, path: Path, settings: LabelSettings
+) -> tuple[Dialect, int, int, list[int]]:
+    """The dialect, the header's line and width, and the places of the texts and the label."""
+    dialects = {mark: Dialect.of(head, mark) for mark in DELIMITERS}
+    samples = {mark: dialect.sample(head, _HEAD_ROWS) for mark, dialect in dialects.items()}
     for mark, rows in samples.items():
         for line, names in rows:
             if places := _places(names, settings):
-                return mark, line, len(names), places
+                return dialects[mark], line, len(names), places
     tabbed = samples["\t"]
     is_cola = all(len(row.fields) == 4 and row.fields[1] in ("0", "1") for row in tabbed)
     if tabbed and is_cola and (places := _places(_COLA, settings)):  # which has no header
-        return "\t", 0, len(_COLA), places
+        return dialects["\t"], 0, len(_COLA), places
     if not tabbed:
         raise UserError("is empty", path)
     line, names = max((rows[0] for rows in samples.values() if rows), key=lambda r: len(r.fields))
@@ -160,7 +193,7 @@ def _no_columns(names: Sequence[str], path: Path, line: int) -> UserError:
 
 def _number(label: str) -> float | None:
     try:
-        number = float(label.replace(",", "."))
+        number = float(unicodedata.normalize("NFKC", label).replace(",", ".").replace("−", "-"))
     except ValueError:
         return None
     return number if math.isfinite(number) else None

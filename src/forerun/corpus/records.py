@@ -1,39 +1,23 @@
 """The text column of JSONL, CSV and Parquet files."""
 
-import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
+from forerun.corpus.dialect import DELIMITERS, MAX_ROW_CHARACTERS, Dialect
 from forerun.files.compression import open_decompressed
 from forerun.files.errors import UserError
+from forerun.files.text import split_lines
 
 MAX_RECORD_CHARACTERS = 1 << 28
 _USUAL_COLUMNS = ("text", "content", "body", "article", "document", "sentence")
-DELIMITERS = (",", ";", "\t", "|")
 _HEADER_SEARCH_LINES = 20
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _PARQUET_BATCH_ROWS = 256
-
-
-def whole_lines(chunks: Iterable[str], path: Path) -> Iterator[tuple[str, int]]:
-    """The chunks cut again at line ends, each with the number of its first line."""
-    pending: list[str] = []
-    line = 1
-    for chunk in chunks:
-        head, newline, tail = chunk.rpartition("\n")
-        if newline:
-            yield "".join([*pending, head]), line
-            line += chunk.count("\n")
-            pending = []
-        pending.append(tail)
-        if sum(map(len, pending)) > MAX_RECORD_CHARACTERS:
-            cause = f"the line is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
-            raise UserError(cause, path, line)
-    if last := "".join(pending):
-        yield last, line
 
 
 def find_column(names: Sequence[str], wanted: str | None) -> int | None:
@@ -79,6 +63,7 @@ def without_lone_surrogates(text: str) -> str:
 
 def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
     expected = "each line must hold one JSON object"
+    line = line.removeprefix("\ufeff")  # where files were joined end to end
     if line.lstrip().startswith("["):
         raise UserError(
             f"{expected}, but this is an array; `jq -c '.[]'` converts it", path, number
@@ -86,7 +71,8 @@ def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
-        cause = f"broken JSON at column {error.colno} ({error.msg}); {expected}"
+        found = repr(line[error.pos :][:20]) if error.pos < len(line) else "the line's end"
+        cause = f"broken JSON at column {error.colno}, {found} ({error.msg}); {expected}"
         raise UserError(cause, path, number) from None
     except (RecursionError, ValueError):
         raise UserError(
@@ -99,28 +85,15 @@ def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
 
 def csv_texts(chunks: Iterable[str], head: str, column: str | None, path: Path) -> Iterator[str]:
     header_line, delimiter, header, index = _find_header(head, column, path)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = (line + "\n" for text, _ in whole_lines(chunks, path) for line in text.split("\n"))
-    rows = csv.reader(
-        islice(lines, header_line, None),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if uses_quotes(head, delimiter) else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=len(header) > 1,
-    )
-    line = header_line + 1
-    try:
-        for row in rows:
-            if len(header) == 1:
-                yield delimiter.join(row)
-            elif any(map(str.strip, row)):
-                if len(row) <= index or any(map(str.strip, row[len(header) :])):
-                    cause = f"the row has {len(row)} fields, but the header has {len(header)}"
-                    raise UserError(cause, path, line)
-                yield row[index]
-            line = header_line + rows.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"a quoted field is not closed properly ({error})", path, line) from None
+    lines = islice(split_lines(chunks, MAX_ROW_CHARACTERS, path), header_line, None)
+    for row in Dialect.of(head, delimiter).rows(lines, header_line + 1, path):
+        if len(header) == 1:
+            yield delimiter.join(row.fields)
+        elif any(map(str.strip, row.fields)):
+            if len(row.fields) <= index or any(map(str.strip, row.fields[len(header) :])):
+                cause = f"the row has {row.width}, but the header has {len(header)}"
+                raise UserError(cause, path, row.line)
+            yield row.fields[index]
 
 
 def _find_header(head: str, column: str | None, path: Path) -> tuple[int, str, list[str], int]:
@@ -137,22 +110,9 @@ def _find_header(head: str, column: str | None, path: Path) -> tuple[int, str, l
 
 
 def _split_widest(line: str) -> tuple[str, list[str]]:
-    splits = (
-        (mark, next(csv.reader([line[:100_000]], delimiter=mark, skipinitialspace=True), []))
-        for mark in DELIMITERS
-    )
+    samples = ((mark, Dialect(mark, True).sample(line[:100_000], 1)) for mark in DELIMITERS)
+    splits = ((mark, rows[0].fields if rows else []) for mark, rows in samples)
     return max(splits, key=lambda split: len(split[1]))
-
-
-def uses_quotes(head: str, delimiter: str) -> bool:
-    """Tab-separated files come both with quoted fields and with quotes as ordinary text."""
-    if delimiter != "\t":
-        return True
-    try:
-        list(csv.reader(head.splitlines(keepends=True), delimiter="\t", strict=True))
-    except csv.Error as error:
-        return "end of data" in str(error) and re.search(r'"[\t\n]', head) is not None
-    return re.search(r'(^|[\t\n])"', head) is not None
 
 
 def is_parquet(path: Path) -> bool:
@@ -160,25 +120,35 @@ def is_parquet(path: Path) -> bool:
         return stream.read(5) == b"PAR1\x15"
 
 
-def parquet_texts(path: Path, column: str | None) -> Iterator[tuple[list[str], float]]:
-    """Batches of texts, each with the share of the file that has been read."""
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
-        with open_decompressed(path) as (stream, _):
+    with open_decompressed(path) as (stream, _):
+        try:
             file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            names = file.schema_arrow.names
-            index = find_column(names, column)
-            if index is None:
-                raise _no_column(names, column, path, None)
-            rows = 0
-            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=[names[index]]):
-                texts = batch.column(0).to_pylist()
-                for rows, text in enumerate(texts, rows + 1):  # noqa: B020
-                    if not isinstance(text, str | None):
-                        cause = f"row {rows}: {names[index]!r} holds {str(text)[:40]}, not text"
-                        raise UserError(cause, path)
-                yield list(filter(None, texts)), rows / file.metadata.num_rows
-    except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"is not a readable Parquet file ({error})", path) from None
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                if group.total_byte_size > MAX_RECORD_CHARACTERS * max(group.num_rows, 1):
+                    cause = f"its rows are larger than the limit of {MAX_RECORD_CHARACTERS:,} bytes"
+                    raise UserError(cause, path)
+            yield file
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"is not a readable Parquet file ({error})", path) from None
+
+
+def parquet_texts(path: Path, column: str | None) -> Iterator[tuple[list[str], float]]:
+    """Batches of texts, each with the share of the file that has been read."""
+    with open_parquet(path) as file:
+        names = file.schema_arrow.names
+        index = find_column(names, column)
+        if index is None:
+            raise _no_column(names, column, path, None)
+        rows = 0
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=[names[index]]):
+            texts = batch.column(0).to_pylist()
+            for rows, text in enumerate(texts, rows + 1):  # noqa: B020
+                if not isinstance(text, str | None):
+                    cause = f"row {rows}: {names[index]!r} holds {str(text)[:40]}, not text"
+                    raise UserError(cause, path)
+            yield list(filter(None, texts)), rows / max(file.metadata.num_rows, rows, 1)

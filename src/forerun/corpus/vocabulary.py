@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from forerun.corpus.word_boundaries import Boundaries, Scheme, boundaries
 from forerun.files.errors import UserError
 from forerun.files.hub import TOKENIZER_FILES, ModelFiles
-from forerun.files.structured import parse_mapping, read_json
+from forerun.files.structured import read_json
 from forerun.files.text import read_text
 
 logger = logging.getLogger(__name__)
@@ -173,10 +173,9 @@ def load_vocabulary(name: str | Path, lower_case: bool | None = None) -> Vocabul
     if lower_case is None and isinstance(config.get("do_lower_case"), bool):
         lower_case = config["do_lower_case"]
 
-    text = read_text(path, limit=MAX_FILE_CHARACTERS)
     if path.suffix.lower() == ".json":
-        return _from_tokenizer_json(text, path, lower_case)
-    tokens = _entries(text, path)
+        return _from_tokenizer_json(path, lower_case)
+    tokens = _entries(path)
     return Vocabulary.from_tokens(
         tokens,
         lower_case=not has_capitals(tokens) if lower_case is None else lower_case,
@@ -185,13 +184,21 @@ def load_vocabulary(name: str | Path, lower_case: bool | None = None) -> Vocabul
     )
 
 
-def _entries(text: str, path: Path) -> list[str]:
-    # Not splitlines(): real vocabularies have entries such as U+2028.
-    tokens = [line.strip(" \t") for line in text.rstrip("\n \t").split("\n", MAX_ENTRIES)]
-    if len(tokens) > MAX_ENTRIES:
+def _entries(path: Path) -> list[str]:
+    """Only the file's own line end ends an entry: real ones hold U+2028, and a stray CR."""
+    text = read_text(path, limit=MAX_FILE_CHARACTERS, keep_line_ends=True).rstrip("\r\n \t")
+    line_end = "\r" if text.count("\r") > 2 * text.count("\n") else "\n"
+    if text.count(line_end) >= MAX_ENTRIES:
         raise UserError(f"has more than the limit of {MAX_ENTRIES:,} entries", path)
+    tokens = [line.strip("\r\n \t").replace("\r", " ") for line in text.split(line_end)]
     _check_special_tokens(tokens, path)
+    if '""""' in tokens and '"' not in tokens:
+        cause = "was saved by a spreadsheet, which quotes and alters entries; use the original"
+        raise UserError(cause, path, tokens.index('""""') + 1)
     odd = [line for line, token in enumerate(tokens, 1) if not token or " " in token]
+    if odd[:1] == [1] or len(odd) >= len(tokens) // 2:
+        cause = "ids are line numbers, so a title or blank lines would shift them all; remove those"
+        raise UserError(cause, path, odd[0])
     if odd:
         logger.warning(
             "%s:%d: this line is blank or has a space in it (%d such lines). Ids are line "
@@ -201,15 +208,19 @@ def _entries(text: str, path: Path) -> list[str]:
     return tokens
 
 
-def _from_tokenizer_json(text: str, path: Path, lower_case: bool | None) -> Vocabulary:
-    content = parse_mapping(text, "json", path) | {"truncation": None, "padding": None}
+def _from_tokenizer_json(path: Path, lower_case: bool | None) -> Vocabulary:
+    content = read_json(path, limit=MAX_FILE_CHARACTERS) | {"truncation": None, "padding": None}
     normalizer = content.get("normalizer")
     if lower_case is not None and isinstance(normalizer, dict) and "lowercase" in normalizer:
         normalizer["lowercase"] = lower_case
     try:
         tokenizer = Tokenizer.from_str(json.dumps(content))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise UserError(f"is not a tokenizer.json ({error})", path) from None
+        cause = str(error).partition(" at line 1 column")[0]  # a place in what was dumped here
+        raise UserError(f"is not a tokenizer.json ({cause})", path) from None
+    ids = tokenizer.get_vocab()
+    if max(ids.values(), default=0) >= MAX_ENTRIES:  # before to_str(), which visits every id
+        raise UserError(f"has ids past the limit of {MAX_ENTRIES:,}", path)
     if isinstance(tokenizer.model, models.BPE):
         tokenizer.model.dropout = None  # or the same text would get other ids each time
     vocabulary = Vocabulary(tokenizer.to_str())
@@ -217,11 +228,8 @@ def _from_tokenizer_json(text: str, path: Path, lower_case: bool | None) -> Voca
     if vocabulary.scheme is None:
         cause = "only WordPiece, byte-level BPE and SentencePiece's kinds are supported"
         raise UserError(f"is a {type(tokenizer.model).__name__} tokenizer; {cause}", path)
-    ids = tokenizer.get_vocab()
     if vocabulary.scheme == "wordpiece" or not ids.keys() >= set(_ROBERTA_SPECIAL_TOKENS):
         _check_special_tokens(list(ids), path)
-    if max(ids.values()) >= MAX_ENTRIES:
-        raise UserError(f"has ids past the limit of {MAX_ENTRIES:,}", path)
     if lower_case not in (None, vocabulary.lower_case):
         raise UserError("has a normalizer of its own, which do_lower_case cannot change", path)
     return vocabulary

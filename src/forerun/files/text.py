@@ -9,7 +9,8 @@ import codecs
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 from forerun.files.compression import open_decompressed
@@ -39,12 +40,18 @@ class TextFile:
     """A text file of any size, read in chunks."""
 
     def __init__(
-        self, path: Path, encoding: str | None = None, *, replace_bad_bytes: bool = False
+        self,
+        path: Path,
+        encoding: str | None = None,
+        *,
+        replace_bad_bytes: bool = False,
+        keep_line_ends: bool = False,
     ) -> None:
         self.path = path
         self.bytes_read = 0  # of the file on disk, for progress
         self._encoding_is_guessed = encoding is None
         self._replace_bad_bytes = replace_bad_bytes
+        self._newline = "" if keep_line_ends else None
         self.encoding = self._detect(encoding)
 
     def chunks(self, size: int = 1 << 20) -> Iterator[str]:
@@ -69,8 +76,15 @@ class TextFile:
             delivered += 1
             all_ascii = all_ascii and chunk.isascii()
 
+    def check_length(self, limit: int) -> None:
+        """In characters, after decompression. Nothing is kept, so refusing takes no memory."""
+        if any(length > limit for length in accumulate(map(len, self.chunks()))):
+            raise UserError(f"is larger than the limit of {limit:,} characters", self.path)
+
     def _detect(self, named: str | None) -> str:
-        with open_decompressed(self.path) as (stream, _):
+        with open_decompressed(self.path) as (stream, raw):
+            if not raw.seekable():
+                raise UserError("is a pipe, which can be read only once; give a file", self.path)
             head = stream.read(_HEAD_BYTES)
         if kind := container_kind(head):
             raise NotTextError(f"is {kind}", self.path)
@@ -83,7 +97,7 @@ class TextFile:
     def _decode(self, size: int, skip_chunks: int = 0) -> Iterator[str]:
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
         with open_decompressed(self.path) as (stream, raw):
-            text = io.TextIOWrapper(stream, encoding, "forerun.mark")  # type: ignore[type-var]
+            text = io.TextIOWrapper(stream, encoding, "forerun.mark", self._newline)  # type: ignore[type-var]
             for _ in range(skip_chunks):
                 text.read(size)
             try:
@@ -101,16 +115,38 @@ class TextFile:
         if encoding is None or encoding == "utf-8":
             return False
         self.encoding = encoding
-        logger.warning("%s is not UTF-8; reading it as %s", self.path, encoding)
+        message = "%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8"
+        logger.warning(message, self.path, encoding)
         return True
 
 
-def read_text(path: Path, *, limit: int) -> str:
-    """The whole of a small file. `limit` is in characters, after decompression."""
-    parts, length = [], 0
-    for chunk in TextFile(path).chunks():
-        length += len(chunk)
-        if length > limit:
-            raise UserError(f"is larger than the limit of {limit:,} characters", path)
-        parts.append(chunk)
-    return "".join(parts)
+def read_text(path: Path, *, limit: int, keep_line_ends: bool = False) -> str:
+    """The whole of a file of at most `limit` characters."""
+    file = TextFile(path, keep_line_ends=keep_line_ends)
+    file.check_length(limit)
+    return "".join(file.chunks())
+
+
+def whole_lines(chunks: Iterable[str], limit: int, path: Path) -> Iterator[tuple[str, int]]:
+    """The chunks cut again at line ends, each with the number of its first line. `limit` is for
+    a line, and no less than a chunk."""
+    pending: list[str] = []
+    line = 1
+    for chunk in chunks:
+        head, newline, tail = chunk.rpartition("\n")
+        if sum(map(len, pending)) + (chunk.index("\n") if newline else len(chunk)) > limit:
+            raise UserError(
+                f"the line is longer than the limit of {limit:,} characters", path, line
+            )
+        if newline:
+            yield "".join([*pending, head]), line
+            line += chunk.count("\n")
+            pending = []
+        pending.append(tail)
+    if last := "".join(pending):
+        yield last, line
+
+
+def split_lines(chunks: Iterable[str], limit: int, path: Path) -> Iterator[str]:
+    for text, _ in whole_lines(chunks, limit, path):
+        yield from text.split("\n")

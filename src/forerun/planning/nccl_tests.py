@@ -1,5 +1,6 @@
 """The output of NVIDIA's nccl-tests, as printed or as a CSV table of its columns."""
 
+import csv
 import math
 import re
 import statistics
@@ -24,7 +25,8 @@ _PROGRAM = re.compile(r"\b([a-z_]{1,30})_perf\b")
 _RANK = re.compile(r"Rank\s+(\d{1,6})\s+(?:Group\s+(\d{1,6})\s+)?Pid\s+\d+\s+on\s+(\S+)(.*)")
 _LAUNCHERS_PREFIX = re.compile(r"^\s*(\[\d+,\d+\]<stdout>:|\d+:\s)")  # of mpirun and srun
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_SEPARATOR = re.compile(r"[\s,;\"]+")
+_DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)(?!\d{3}\b)")  # 1,234 is left, to be refused
+_SIZE = re.compile(r"\d+([.,]\d{3})*|[\d.]+e\+\d+")  # also as a spreadsheet spoils one
 _SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3}
 
 
@@ -91,9 +93,7 @@ def parse_tests(text: str, path: Path) -> list[Test]:
     usable = [test for test in tests if test.program.replace("_", "") in ("", *_KINDS)]
     tests = [test for test in usable or tests if test.points()]  # a whole suite has others too
     if not tests:
-        cause = (
-            "has no table of nccl-tests, whose rows start with a size and a count in plain digits"
-        )
+        cause = "has no table of nccl-tests, with columns for size, count and time"
         raise UserError(cause, path)
     return tests
 
@@ -102,9 +102,9 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
     test = Test(path)
     for number, line in enumerate(text.split("\n"), 1):
         line = _LAUNCHERS_PREFIX.sub("", _COLOUR.sub("", line[:1000]))
-        words = [word for word in _SEPARATOR.split(line.lower()) if word.strip("#")]
+        words = _words(line)
         program, rank = _PROGRAM.search(line), _RANK.search(line)
-        is_header = len(words) > 3 and words[0].lstrip("#").startswith("size") and "count" in words
+        is_header = len(words) > 3 and {"size", "count"} <= set(map(_name, words))
         if test.seconds and (program or rank or is_header):
             yield test
             test = Test(path)
@@ -116,20 +116,40 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
             test.columns = words
         elif "NCCL INFO" in line:
             continue  # it may have landed in the midst of a row
-        elif test.columns and len(words) > 1 and words[0].isdecimal() and words[1].isdecimal():
+        elif _is_row(words, test.columns):
             try:
                 _add_row(test, words)
             except (ValueError, IndexError, StopIteration, OverflowError):
-                cause = "this row is cut short, or its cells do not match the header's columns"
+                cause = (
+                    "this row is cut short, or its cells are not the plain numbers of its header"
+                )
                 raise UserError(cause, path, number) from None
     yield test
+
+
+def _words(line: str) -> list[str]:
+    separator = next((mark for mark in ";\t" if mark in line), ",")
+    cells = next(csv.reader([line.lower()], delimiter=separator, skipinitialspace=True), [])
+    text = _DECIMAL_COMMA.sub(".", " ".join(cells)).replace(" (", "(")
+    return [word.removesuffix(".0") for word in text.split() if word.strip("#")]
+
+
+def _name(title: str) -> str:
+    return title.lstrip("#").partition("(")[0]
+
+
+def _is_row(words: Sequence[str], columns: Sequence[str]) -> bool:
+    numbers = {
+        _name(title) for title, word in zip(columns, words, strict=False) if _SIZE.fullmatch(word)
+    }
+    return {"size", "count"} <= numbers
 
 
 def _add_row(test: Test, words: list[str]) -> None:
     """The first time is taken, which is the one out of place."""
     columns = [each for each in test.columns if each != "redop"]
-    if "redop" in test.columns and words[3].isalpha():  # the column may be blank
-        test.reduces = words.pop(3) != "none"
+    if "redop" in test.columns and words[at := test.columns.index("redop")].isalpha():
+        test.reduces = words.pop(at) != "none"  # the column may be blank
     if "type" in columns and words[columns.index("type")].isdecimal():
         raise ValueError  # a number in groups of digits has shifted the cells
     if len(words) < len(columns):
@@ -137,7 +157,7 @@ def _add_row(test: Test, words: list[str]) -> None:
     cells = list(zip(columns, words, strict=False))
     title, time = next(each for each in cells if each[0].startswith(("time", "cputime")))
     seconds = float(time) * _SECONDS_IN.get(title.partition("(")[2].rstrip(")"), 1e-6)
-    size = int(words[0])
+    size = int(next(cell for title, cell in cells if _name(title) == "size"))
     if not (math.isfinite(seconds) and 0 < seconds < 1e6 and size < 1 << 60):
         raise ValueError
     if size:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from forerun.files.errors import UserError, suggestion
-from forerun.files.structured import parse_commented_json
+from forerun.files.structured import parse_mapping
 from forerun.settings.values import convert, without_none
 
 LARGEST = 2**53  # schedules are worked out in doubles
@@ -40,7 +40,7 @@ class JsonObject(dict[str, Any]):
     def from_value(cls, value: object) -> Self:
         if isinstance(value, str):
             try:
-                value = parse_commented_json(value, None)
+                value = parse_mapping(value, "json", None)
             except UserError as error:
                 raise ValueError(error.cause) from None
         if not isinstance(value, Mapping):

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from forerun.files.errors import UserError
-from forerun.files.structured import LIMIT_CHARACTERS, parse_commented_json
-from forerun.files.text import read_text
+from forerun.files.structured import read_json
 from forerun.settings.blocks import (
     JsonObject,
     KeyFault,
@@ -103,7 +102,7 @@ def read_deepspeed_config(
     file = None if source is None or isinstance(source, Mapping) else Path(source)
     content = source if isinstance(source, Mapping) else {}
     if file:
-        content = parse_commented_json(read_text(file, limit=LIMIT_CHARACTERS), file)
+        content = read_json(file)
     changes = changes or {}
     try:
         config = _read(as_object(merged(content, changes), ""))

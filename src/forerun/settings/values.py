@@ -66,7 +66,7 @@ def _means_none(value: object, kind: Any) -> bool:
 
 def _choice(value: object, choices: tuple[str, ...]) -> str:
     for choice in choices:
-        if isinstance(value, str) and choice.lower() == value.lower():
+        if isinstance(value, str) and choice.lower() == value.strip().lower():
             return choice
     raise ValueError(f"expected one of {', '.join(choices)}, got {reprlib.repr(value)}")
 

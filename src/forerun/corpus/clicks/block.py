@@ -22,6 +22,7 @@ class Block:
     """A row's line in the file or, if the file has none, its number."""
     has_lines: bool
     bytes_read: int
+    skipped_rows: int = 0
 
     def column(self, name: str) -> pa.Array:
         cells = self.cells[name].combine_chunks()
@@ -41,5 +42,5 @@ class LogFile(Protocol):
     names: list[str]
     header_line: int | None
 
-    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+    def blocks(self, names: Sequence[str], *, keep_empty_rows: bool = False) -> Iterator[Block]:
         """These columns of every row. No block is empty."""

@@ -4,16 +4,12 @@ Arrow splits a block of text into cells. Where it cannot, and to tell which line
 block is read again by the `csv` module, which is slower but counts lines.
 """
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,54 +17,15 @@ import pyarrow.csv
 
 from forerun.corpus.clicks.block import Block, NoRows
 from forerun.corpus.clicks.numbers import is_number
-from forerun.corpus.records import DELIMITERS, uses_quotes, whole_lines
+from forerun.corpus.dialect import DELIMITERS, Dialect, Row, unclosed_quote
 from forerun.files.errors import UserError
-from forerun.files.text import TextFile
+from forerun.files.text import TextFile, whole_lines
 
 CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
 _CRITEO = ["label", *CRITEO_DENSE, *CRITEO_CATEGORICAL]
-MAX_FIELD_CHARACTERS = 1 << 22
+MAX_ROW_CHARACTERS = 1 << 22
 _BLOCK_CHARACTERS, _HEAD_CHARACTERS, _HEAD_ROWS = 1 << 22, 1 << 20, 50
-
-
-class Row(NamedTuple):
-    line: int
-    fields: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return list(filter(None, map(str.strip, self.fields)))
-
-
-@dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-    quoted: bool
-
-    def rows(self, text: str, first_line: int) -> Iterator[Row]:
-        """All but the blank ones."""
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        reader = csv.reader(
-            io.StringIO(text),
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-        )
-        line = first_line
-        for fields in reader:
-            if any(map(str.strip, fields)):
-                yield Row(line, fields)
-            line = first_line + reader.line_num
-
-    def open_quote(self, text: str) -> int | None:
-        """Where a quoted field starts that `text` does not close."""
-        if not self.quoted or '"' not in text:
-            return None
-        ordinary = f"[^{re.escape(self.delimiter)}\\n]"
-        closed = f'(?:[^"]++|(?<={ordinary})"|"(?:[^"]++|"")*+")*+'
-        found = re.match(closed, text)
-        return found.end() if found and found.end() < len(text) else None
 
 
 class DelimitedLog:
@@ -76,8 +33,8 @@ class DelimitedLog:
         """`expected` are names, in folded case, by which to tell the header from a title."""
         self.path, self._file = path, TextFile(path)
         head = next(self._file.chunks(_HEAD_CHARACTERS), "")
-        dialects = [Dialect(mark, uses_quotes(head, mark)) for mark in DELIMITERS]
-        samples = {each: list(islice(each.rows(head, 1), _HEAD_ROWS)) for each in dialects}
+        dialects = [Dialect.of(head, mark) for mark in DELIMITERS]
+        samples = {each: each.sample(head, _HEAD_ROWS) for each in dialects}
         self._dialect = max(dialects, key=lambda each: _regularity(samples[each]))
         rows = samples[self._dialect]
         if not rows:
@@ -94,21 +51,29 @@ class DelimitedLog:
             first = next((row for row in rows if _is_data(row)), rows[0])
             self.names, self._first_line = _criteo_names(first, width, path), first.line
 
-    def blocks(self, names: Sequence[str]) -> Iterator[Block]:
+    def blocks(self, names: Sequence[str], *, keep_empty_rows: bool = False) -> Iterator[Block]:
         wanted = [self.names.index(name) for name in names]
         for text, line in self._whole_rows():
             cells = self._split_quickly(text) or self._split_carefully(text, line)
+            rows = len(cells)
+            if not keep_empty_rows:
+                filled = reduce(pc.or_, (pc.not_equal(each, "") for each in cells.columns))
+                cells = cells.filter(filled)
             if len(cells):
-                cells = cells.select(wanted).rename_columns(list(names))
-                place = partial(self._line_of, text, line)
                 yield Block(
-                    self.path, cells, place, has_lines=True, bytes_read=self._file.bytes_read
+                    self.path,
+                    cells.select(wanted).rename_columns(list(names)),
+                    partial(self._line_of, text, line, keep_empty_rows),
+                    has_lines=True,
+                    bytes_read=self._file.bytes_read,
+                    skipped_rows=rows - len(cells),
                 )
 
     def _whole_rows(self) -> Iterator[tuple[str, int]]:
         """The text below the header, cut outside quotes, each part with its first line."""
         held, held_line, quote = "", 0, None
-        for text, line in whole_lines(self._file.chunks(_BLOCK_CHARACTERS), self.path):
+        chunks = self._file.chunks(_BLOCK_CHARACTERS)
+        for text, line in whole_lines(chunks, MAX_ROW_CHARACTERS, self.path):
             if line < self._first_line:
                 text = "".join(text.split("\n", self._first_line - line)[self._first_line - line :])
                 line = self._first_line
@@ -118,15 +83,14 @@ class DelimitedLog:
             if quote is None:
                 yield text, line
                 continue
-            *_, last = self._dialect.rows(text[:quote] + "x", 0)
-            *whole, held = text.split("\n", last.line)
-            held_line = line + last.line
+            *_, last = self._rows(text[:quote] + "x", line)
+            *whole, held = text.split("\n", last.line - line)
+            held_line = last.line
             yield "\n".join(whole), line
-            if len(held) > MAX_FIELD_CHARACTERS:
+            if len(held) > MAX_ROW_CHARACTERS:
                 break
         if quote is not None:
-            cause = f"a quote in this row is not closed within {MAX_FIELD_CHARACTERS:,} characters"
-            raise UserError(cause, self.path, held_line)
+            raise unclosed_quote(MAX_ROW_CHARACTERS, self.path, held_line)
 
     def _split_quickly(self, text: str) -> pa.Table | None:
         delimiter, data = self._dialect.delimiter, text.encode()
@@ -148,30 +112,36 @@ class DelimitedLog:
             )
         except pa.ArrowInvalid:
             return None
-        cells = pa.table(list(map(pc.utf8_trim_whitespace, cells.columns)), numbered)
-        return cells.filter(reduce(pc.or_, (pc.not_equal(each, "") for each in cells.columns)))
+        if self._dialect.quoted and '"' in text and len(cells) <= text.count("\n"):
+            return None  # a stray quote may have joined rows
+        return pa.table(list(map(pc.utf8_trim_whitespace, cells.columns)), numbered)
 
     def _split_carefully(self, text: str, first_line: int) -> pa.Table:
         width, rows = len(self.names), []
-        for line, fields in self._dialect.rows(text, first_line):
-            if len(fields) != width:
-                raise UserError(self._wrong_width(len(fields)), self.path, line)
-            rows.append(list(map(str.strip, fields)))
+        for row in self._rows(text, first_line):
+            if len(row.fields) != width:
+                raise UserError(self._wrong_width(row), self.path, row.line)
+            rows.append(list(map(str.strip, row.fields)))
         columns = [pa.array([row[index] for row in rows], pa.string()) for index in range(width)]
         return pa.table(columns, list(map(str, range(width))))
 
-    def _wrong_width(self, found: int) -> str:
-        width = len(self.names)
+    def _wrong_width(self, row: Row) -> str:
+        found, width = len(row.fields), len(self.names)
         standard = "the header has" if self.header_line else "Criteo's layout has"
         where = (
             f"it ends before column {self.names[found]!r}"
             if found < width
             else f"it goes on after column {self.names[-1]!r}"
         )
-        return f"the row has {found} fields, but {standard} {width}: {where}"
+        return f"the row has {row.width}, but {standard} {width}: {where}"
 
-    def _line_of(self, text: str, first_line: int, row: int) -> int:
-        return next(islice(self._dialect.rows(text, first_line), row, None)).line
+    def _rows(self, text: str, first_line: int) -> Iterator[Row]:
+        rows = self._dialect.rows(text.split("\n"), first_line, self.path)
+        return (row for row in rows if len(row.fields) == len(self.names) or row.filled)
+
+    def _line_of(self, text: str, first_line: int, counts_empty_rows: bool, index: int) -> int:
+        rows = (row for row in self._rows(text, first_line) if counts_empty_rows or row.filled)
+        return next(islice(rows, index, None)).line
 
 
 def _regularity(rows: Sequence[Row]) -> tuple[int, int]:

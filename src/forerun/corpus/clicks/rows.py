@@ -44,14 +44,19 @@ def read_rows(
     label = require(log, columns.label) if needs_labels else spelling(log, columns.label)
     dense = [require(log, name) for name in columns.dense]
     categorical = [require(log, name) for name in columns.categorical]
-    block = None
-    for block in log.blocks([*([label] if label else []), *dense, *categorical]):
+    names = [*([label] if label else []), *dense, *categorical]
+    block, skipped_rows = None, 0
+    # Without a label, a row of bare separators is an example whose every feature is missing.
+    for block in log.blocks(names, keep_empty_rows=not label):
+        skipped_rows += block.skipped_rows
         labels = numbers.labels(block, label, required=needs_labels) if label else None
         features = numbers.dense(block, dense)
         hashes = [hash_column(block, name, columns.value_separator) for name in categorical]
         yield ClickRows(labels, features, *_row_by_row(hashes)), block.bytes_read
     if block is None:
         raise NoRows("has no rows", path)
+    if skipped_rows and not needs_labels:
+        logger.warning("%s: %d rows of empty cells get no probability", path, skipped_rows)
 
 
 def read_logs(

@@ -74,7 +74,7 @@ def _list(value: object, key: str, count: int) -> list[object]:
 
 def _value(key: str, item: object) -> Any:
     if key == "topologies-per-dim":
-        return choose(str(item), "topology", _TOPOLOGIES)
+        return choose(str(item).strip(), "topology", _TOPOLOGIES)
     if key.endswith("count"):
         return int(_number(item, key, 1, 2**31, whole=True))
     number = _number(item, key, SMALLEST if key.endswith("bandwidth") else 0, LARGEST)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 from forerun.files.errors import UserError
-from forerun.files.text import read_text
+from forerun.files.text import read_text, split_lines
 from forerun.simulator.model import TRANSFORMER_POLICIES, Layer, Model, Step
 from forerun.simulator.readers.fields import choose, located, whole_number
 from forerun.simulator.readers.workload_header import POLICIES, parse_header
 from forerun.simulator.workload import Kind
 
 MAX_CHARACTERS = 1 << 27
+MAX_LINE_CHARACTERS = 1 << 22
 MAX_LAYERS = 1_000_000
 _TITLE_LINES = 10
 _WRAPPED_HEADER_WORDS = 100
@@ -80,7 +81,10 @@ def _lines(text: str, path: Path) -> list[_Line]:
     for separator in ",;|":  # as a spreadsheet saves it
         if last_row.count(separator) >= 11:
             text = text.replace(separator, " ").replace('"', " ")
-    numbered = enumerate(map(str.strip, text.split("\n")), 1)
+    chunks = (
+        text[at : at + MAX_LINE_CHARACTERS] for at in range(0, len(text), MAX_LINE_CHARACTERS)
+    )
+    numbered = enumerate(map(str.strip, split_lines(chunks, MAX_LINE_CHARACTERS, path)), 1)
     return [(number, line) for number, line in numbered if line and not line.startswith("#")]
 
 

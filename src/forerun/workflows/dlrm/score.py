@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ _ROWS_AT_ONCE, _LINES_AT_ONCE = 4096, 1 << 16
 
 
 def score(settings: ScoreSettings) -> dict[str, Any]:
-    """Returns `probabilities`, an array in the order of the rows, and their number as `rows`.
-    If every row has a label, `auc` and `log_loss` too."""
+    """Returns the number of `rows` and, unless they go to a file as they come, their
+    `probabilities` as an array. If every row has a label, `auc` and `log_loss` too."""
     show_messages()
     paths = [path for pattern in settings.input_files for path, _ in expand(pattern)]
     _check_output(settings, paths)
@@ -39,26 +40,35 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
     saved = SavedDlrm(folder)
     layers, tables = saved.load()
 
-    logits, labels = [], []
-    with progress("Scoring") as show:
+    probabilities, count = [], 0
+    labelled: list[tuple[Tensor, Tensor]] | None = []  # an exact AUC needs every logit
+    with ExitStack() as stack, progress("Scoring") as show:
+        file = settings.output_file and stack.enter_context(atomic_file(settings.output_file))
         for rows, done in read_logs(paths, saved.features.columns, needs_labels=False):
-            logits += _logits(layers, tables, saved.features.with_table_rows(rows))
-            labels.append(rows.labels)
+            logits = torch.cat(_logits(layers, tables, saved.features.with_table_rows(rows)))
+            if file:
+                parts = as_csv(logits.sigmoid().numpy(), header=not count)
+                file.writelines(part.encode() for part in parts)
+            else:
+                probabilities.append(logits.sigmoid().numpy())
+            if labelled is None or rows.labels is None:
+                labelled = None
+            else:
+                labelled.append((logits, torch.from_numpy(rows.labels)))
+            count += len(rows)
             show(done, "")
 
-    everything, metrics = torch.cat(logits), {}
-    if len(known := [torch.from_numpy(each) for each in labels if each is not None]) == len(labels):
+    result: dict[str, Any] = {"rows": count}
+    if labelled:
+        logits, labels = map(torch.cat, zip(*labelled, strict=True))
         with ParallelContext() as alone:
-            metrics = click_metrics(everything, torch.cat(known), alone)
-    probabilities = everything.sigmoid().numpy()
-    if settings.output_file:
-        with atomic_file(settings.output_file) as file:
-            file.writelines(part.encode() for part in as_csv(probabilities))
-    return {"rows": len(probabilities), **metrics, "probabilities": probabilities}
+            result |= click_metrics(logits, labels, alone)
+    return result | ({"probabilities": np.concatenate(probabilities)} if probabilities else {})
 
 
-def as_csv(probabilities: NDArray[np.float32]) -> Iterator[str]:
-    yield "probability\n"
+def as_csv(probabilities: NDArray[np.float32], *, header: bool = True) -> Iterator[str]:
+    if header:
+        yield "probability\n"
     for first in range(0, len(probabilities), _LINES_AT_ONCE):
         yield "".join(map("{:.7g}\n".format, probabilities[first:][:_LINES_AT_ONCE].tolist()))
 
