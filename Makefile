@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-system lint docs
+.PHONY: install demo test test-system fuzz lint docs
 
 install: $(INSTALLED)
 
@@ -22,6 +22,14 @@ test: $(INSTALLED)
 # Needs root, for network namespaces, and the programs that .ci/system-packages installs.
 test-system: $(INSTALLED)
 	$(BIN)/pytest tests/system
+
+# Not part of CI. Findings are kept in build/fuzz until the next run.
+FUZZ_SECONDS ?= 1800
+fuzz: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
+	rm -f build/fuzz/finding-*
+	$(BIN)/python fuzz/run.py -max_total_time=$(FUZZ_SECONDS)
+	! ls build/fuzz/finding-* 2>/dev/null
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
