@@ -39,13 +39,12 @@ _forerun() {
 }
 compdef _forerun forerun""",
     "fish": """\
-function __forerun_complete
+function __forerun_finds
     set -l current (commandline -ct)
-    set -l found (forerun --complete (commandline -opc)[2..] "$current" 2>/dev/null)
-    string join \\n -- $found
-    set -q found[1]; or __fish_complete_path "$current"
+    set -g __forerun_found (forerun --complete (commandline -opc)[2..] "$current" 2>/dev/null)
+    set -q __forerun_found[1]
 end
-complete -c forerun -f -a '(__forerun_complete)'""",
+complete -c forerun -n __forerun_finds -f -a '$__forerun_found'""",
 }
 
 Candidates = dict[str, str]
