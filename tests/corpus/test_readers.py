@@ -63,6 +63,13 @@ def test_parquet(tmp_path):
         read(tmp_path / "a.parquet", text_column="n")
 
 
+def test_parquet_rows_are_judged_by_their_size_before_they_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
+    pq.write_table(pa.table({"text": ["a" * 2000]}), tmp_path / "a.parquet", compression="zstd")
+    with pytest.raises(UserError, match="rows are larger than the limit of 1,000 bytes"):
+        read(tmp_path / "a.parquet")
+
+
 def test_quotes_in_a_tab_separated_file_may_be_text(tmp_path):
     (tmp_path / "a.tsv").write_text('sentence\tlabel\n"Go," he said\t1\nIt was 3" long\t0\n')
     assert read(tmp_path / "a.tsv") == [['"Go," he said'], ['It was 3" long']]

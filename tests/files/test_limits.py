@@ -1,4 +1,4 @@
-"""Each limit in docs/limits.md, at its real size, under a cap on memory and time."""
+"""The readers' limits in docs/limits.md, at their real sizes, under a cap on memory and time."""
 
 import json
 import multiprocessing

@@ -140,6 +140,7 @@ def test_a_workbook_under_a_text_files_name_is_called_so(read, name):
         ("config.toml", "output_dir", "```toml\noutput_dir", "there is a Markdown code fence"),
         ("network.json", '"Hierarchical"', "“Hierarchical”", "there is a curly quote here"),
         ("nccl.csv", "6000000", '"6,000,000"', ":3: this row is cut short, or its cells are not"),
+        ("nccl.csv", "float,20.5", "float;x y,20.5", ":2: this row is cut short, or its cells"),
         ("nccl.csv", "1200", "1.200", ":2: this row is cut short, or its cells are not"),
     ],
 )

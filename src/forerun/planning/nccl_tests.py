@@ -39,6 +39,7 @@ class Test:
     hosts: dict[int, str] = field(default_factory=dict)
     device: str = ""
     columns: Sequence[str] = ()
+    separator: str = ""
     reduces: bool = False
     seconds: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
     """By the size of the largest buffer."""
@@ -102,7 +103,8 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
     test = Test(path)
     for number, line in enumerate(text.split("\n"), 1):
         line = _LAUNCHERS_PREFIX.sub("", _COLOUR.sub("", line[:1000]))
-        words = _words(line)
+        separator = test.separator or next((mark for mark in ";\t" if mark in line), ",")
+        words = _words(line, separator)
         program, rank = _PROGRAM.search(line), _RANK.search(line)
         is_header = len(words) > 3 and {"size", "count"} <= set(map(_name, words))
         if test.seconds and (program or rank or is_header):
@@ -113,7 +115,7 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
         elif rank and int(rank[2] or 0) == 0:
             test.hosts[int(rank[1])], test.device = rank[3], rank[4].rpartition("]")[2].strip()
         elif is_header:
-            test.columns = words
+            test.columns, test.separator = words, separator
         elif "NCCL INFO" in line:
             continue  # it may have landed in the midst of a row
         elif _is_row(words, test.columns):
@@ -127,8 +129,7 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
     yield test
 
 
-def _words(line: str) -> list[str]:
-    separator = next((mark for mark in ";\t" if mark in line), ",")
+def _words(line: str, separator: str) -> list[str]:
     cells = next(csv.reader([line.lower()], delimiter=separator, skipinitialspace=True), [])
     text = _DECIMAL_COMMA.sub(".", " ".join(cells)).replace(" (", "(")
     return [word.removesuffix(".0") for word in text.split() if word.strip("#")]
