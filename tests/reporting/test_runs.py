@@ -45,7 +45,7 @@ def test_the_charts_hold_what_the_run_logged(job):
     assert training.xs["tokens"] == [line["tokens"] for line in logged]
     assert (evaluation.xs["steps"], evaluation.ys[-1]) == ([4, 8, 12], summary["masked_lm_loss"])
     assert logged[0]["tokens"] < evaluation.xs["tokens"][0] < logged[1]["tokens"]
-    assert parts["Masked-LM loss"].levels[0].y == round(summary["unigram_loss"], 2)
+    assert parts["Masked-LM loss"].levels[0].y == summary["unigram_loss"]
     assert parts["Learning rate"].lines[0].ys == [line["learning_rate"] for line in logged]
     rate = np.divide(*(logged[-1][key] - logged[-2][key] for key in ("tokens", "seconds")))
     assert parts["Tokens a second"].lines[0].ys[-1] == pytest.approx(rate)
@@ -93,7 +93,7 @@ def test_every_ending_leaves_a_report_and_every_restart_is_on_it(job, monkeypatc
     job |= {"eval_steps": 7, "save_checkpoints_steps": 2, "print_steps": 1}
     train(job, stop_after_step=3)
     assert "on cpu · stopped" in (folder / "report.html").read_text()
-    assert "Filled-in masks" in parts_of(folder)
+    assert "At step 3" in parts_of(folder)
 
     monkeypatch.setattr(Loop, "_evaluate", lambda self: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -208,3 +208,16 @@ def test_a_damaged_folder_is_named(bare_run, name, content, cause):
     (bare_run / name).write_text(content) if content else (bare_run / name).unlink()
     with pytest.raises(forerun.UserError, match=cause):
         report(bare_run)
+
+
+def test_a_classifiers_report_sets_it_beside_the_commonest_class(job, tmp_path):
+    train(job, num_train_steps=1)
+    rows = tmp_path / "rows.tsv"
+    rows.write_text("sentence\tlabel\n" + "a cat\t0\nthe dog\t1\na red dog\t1\nold dogs\t1\n" * 8)
+    files = {"train_file": rows, "eval_file": rows, "output_dir": tmp_path / "tuned"}
+    paces = {"global_batch_size": 8, "eval_steps": 3, "print_steps": 2, "max_seq_length": 16}
+    summary = forerun.finetune(forerun.FinetuneSettings(model=job["output_dir"], **files, **paces))
+    parts = parts_of(tmp_path / "tuned")
+    assert parts["Accuracy"].levels[0].y == 0.75
+    assert parts["Loss"].lines[1].ys[-1] == summary["loss"]
+    assert "Fine-tuning" in (tmp_path / "tuned" / "report.html").read_text()

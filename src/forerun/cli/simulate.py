@@ -22,5 +22,5 @@ def run(settings: SimulateSettings, as_json: bool) -> None:
     from forerun.reporting.simulation_text import describe
 
     print(describe(result))
-    for path in filter(None, (settings.csv, settings.trace, settings.plot)):
+    for path in settings.outputs:
         logger.info("wrote %s", path)

@@ -20,7 +20,7 @@ def describe_profile(profile: Profile) -> list[str]:
     places = {"Within a node": profile.within, "Between nodes": profile.between}
     return [
         f"{device.name} in {device.precision}, {format_size(device.memory_bytes)}; "
-        f"{_count(profile.nodes, 'node')} of {_count(profile.ranks_per_node, 'rank')}.",
+        f"{count(profile.nodes, 'node')} of {count(profile.ranks_per_node, 'rank')}.",
         f"A rank multiplies at {rates.flops_per_second / 1e9:,.0f} GFLOP/s and streams "
         f"{rates.bytes_per_second / 1e9:,.1f} GB/s{origin}.",
         *(f"{place}: {_links(links)}" for place, links in places.items() if links),
@@ -31,7 +31,7 @@ def _links(links: Links) -> str:
     kind, points = next(iter(links.curves.items()))
     size, seconds, stolen = points[-1]
     rate = wire_bytes(kind, size, links.ranks) / max(seconds, 1e-9)
-    text = f"{kind} takes at least {_time(points[0].seconds)}, and sends {rate / 1e6:,.0f} MB/s"
+    text = f"{kind} takes at least {time_text(points[0].seconds)}, and sends {rate / 1e6:,.0f} MB/s"
     if stolen:
         text += f"; compute loses {stolen / seconds:.0%} of that time, and makes it "
         text += f"{links.slowdown:.1f} times as long"
@@ -39,24 +39,35 @@ def _links(links: Links) -> str:
 
 
 def describe_plans(plans: Sequence[Plan]) -> list[str]:
-    """The best few, and the best on each number of nodes."""
-    best = plans[0]
-    firsts = {plan.ranks: place for place, plan in reversed(list(enumerate(plans)))}
-    places = sorted({*range(min(_BEST_SHOWN, len(plans))), *firsts.values()})
-    rows = [_row(place, plans[place]) for place in places]
-    titles = list(dict.fromkeys(title for row in rows for title in row))
-    cells = [titles, *([row.get(title, "") for title in titles] for row in rows)]
+    best, cells = plans[0], ranking(plans, shown_places(plans, _BEST_SHOWN))
     low, high = best.step_seconds_range
-    notes = {"Measured": best.measured, "Extrapolated": best.extrapolated}
     return [
-        table(cells, ">" * len(titles)),
+        table(cells, ">" * len(cells[0])),
         "",
-        f"The best of {len(plans):,} that fit: {_count(best.steps, 'step')} of {_time(low)} to "
-        f"{_time(high)}, going by {best.accuracy.source}.",
-        *(f"{title}: {'; '.join(items)}." for title, items in notes.items() if items),
+        f"The best of {len(plans):,} that fit: {count(best.steps, 'step')} of {time_text(low)} to "
+        f"{time_text(high)}, going by {best.accuracy.source}.",
+        *evidence(best),
         "",
         best.command,
     ]
+
+
+def shown_places(plans: Sequence[Plan], best: int) -> list[int]:
+    """The best few, and the best on each number of nodes."""
+    firsts = {plan.ranks: place for place, plan in reversed(list(enumerate(plans)))}
+    return sorted({*range(min(best, len(plans))), *firsts.values()})
+
+
+def ranking(plans: Sequence[Plan], places: Sequence[int]) -> list[list[str]]:
+    """A table's header and rows."""
+    rows = [_row(place, plans[place]) for place in places]
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    return [titles, *([row.get(title, "") for title in titles] for row in rows)]
+
+
+def evidence(plan: Plan) -> list[str]:
+    notes = {"Measured": plan.measured, "Extrapolated": plan.extrapolated}
+    return [f"{title}: {'; '.join(items)}." for title, items in notes.items() if items]
 
 
 _SHORT_TITLES = {
@@ -74,7 +85,7 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
     row = {
         "#": str(place + 1),
         "nodes": str(plan.nodes),
-        "step": _time(plan.step_seconds),
+        "step": time_text(plan.step_seconds),
         "total": duration(plan.total_seconds),
         "memory": format_size(plan.memory_bytes),
         "exposed comm": f"{plan.exposed_comm_seconds / plan.step_seconds:.0%}",
@@ -89,12 +100,12 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
     return row
 
 
-def _time(seconds: float) -> str:
+def time_text(seconds: float) -> str:
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.4g} {unit}"
     return f"{seconds * 1e6:.3g} us"
 
 
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -7,6 +7,7 @@ from forerun.reporting.tables import table
 from forerun.simulator.results import Result, StageTimes, Sweep
 from forerun.simulator.units import format_size, format_time
 
+SWEEP_NOTE = "Each rank does the file's work, so more ranks mean a larger global batch."
 _BLAMED = 8
 _BAR_WIDTH = 30
 _NAME_WIDTH = 40
@@ -25,8 +26,13 @@ def describe(result: Result | Sweep) -> str:
 
 
 def _summary(result: Result) -> list[str]:
+    tables = (total_rows(result), "<>>"), (blame_rows(result), "<<<>>>"), (link_rows(result), "<>>")
+    return [result.setup, *(table(rows, alignment) for rows, alignment in tables)]
+
+
+def total_rows(result: Result) -> list[list[str]]:
     def row(name: str, ns: int) -> list[str]:
-        return [name, format_time(ns), _share(ns, result.total_ns)]
+        return [name, format_time(ns), share(ns, result.total_ns)]
 
     totals = [
         ["total", format_time(result.total_ns), ""],
@@ -40,16 +46,16 @@ def _summary(result: Result) -> list[str]:
         totals.append(row("between pipeline stages", result.pipeline_comm_ns))
     if result.bubble_ns:
         totals.append(row("pipeline bubble", result.bubble_ns))
-    links = [row(name, ns) for name, ns in sorted(result.slowest.link_busy_ns.items())]
-    return [
-        result.setup,
-        table(totals, "<>>"),
-        _blame(result),
-        table([["link", "busy", "of total"], *links], "<>>") if links else "",
-    ]
+    return totals
 
 
-def _blame(result: Result) -> str:
+def link_rows(result: Result) -> list[list[str]]:
+    busy = sorted(result.slowest.link_busy_ns.items())
+    rows = [[name, format_time(ns), share(ns, result.total_ns)] for name, ns in busy]
+    return [["link", "busy", "of total"], *rows] if rows else []
+
+
+def blame_rows(result: Result) -> list[list[str]]:
     """The collectives that cost most. Rows of a file that are alike count as one."""
     alike: defaultdict[tuple[str, ...], list[StageTimes]] = defaultdict(list)
     for layer in result.layers:
@@ -61,19 +67,19 @@ def _blame(result: Result) -> str:
     exposed = {key: sum(each.exposed_comm_ns for each in times) for key, times in alike.items()}
     worst = sorted(exposed, key=lambda key: -exposed[key])
     if not worst:
-        return ""
+        return []
 
     rows = [["layer to blame", "stage", "collective", "size", "exposed", "of total"]]
     for key in worst[:_BLAMED]:
         name, *details = key
         name = printable(name[:_NAME_WIDTH]) + (f" ×{len(alike[key])}" if alike[key][1:] else "")
         rows.append(
-            [name, *details, format_time(exposed[key]), _share(exposed[key], result.total_ns)]
+            [name, *details, format_time(exposed[key]), share(exposed[key], result.total_ns)]
         )
     if rest := sum(exposed[key] for key in worst[_BLAMED:]):
         others = f"{len(worst) - _BLAMED:,} more"
-        rows.append([others, "", "", "", format_time(rest), _share(rest, result.total_ns)])
-    return table(rows, "<<<>>>")
+        rows.append([others, "", "", "", format_time(rest), share(rest, result.total_ns)])
+    return rows
 
 
 def _sweep(sweep: Sweep) -> list[str]:
@@ -89,9 +95,8 @@ def _sweep(sweep: Sweep) -> list[str]:
             mark * round(_BAR_WIDTH * ns / longest) for mark, ns in zip(marks, times, strict=False)
         )
         rows.append([*point.values, *map(format_time, [point.total_ns, *times]), bar])
-    note = "Each rank does the file's work, so more ranks mean a larger global batch."
-    return [table(rows, ">" * (len(rows[0]) - 1) + "<"), note if "ranks" in sweep.settings else ""]
+    return [table(rows, ">" * (len(rows[0]) - 1) + "<"), SWEEP_NOTE * ("ranks" in sweep.settings)]
 
 
-def _share(ns: int, total_ns: int) -> str:
+def share(ns: int, total_ns: int) -> str:
     return f"{ns / total_ns:.1%}" if total_ns else ""

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from heapq import heappop, heappush
 from pathlib import Path
 from typing import Any
@@ -21,16 +21,12 @@ def write_trace(path: Path, spans: Iterable[Span]) -> None:
 
 
 def _events(spans: Iterable[Span]) -> Iterator[dict[str, Any]]:
-    classes: defaultdict[str, defaultdict[tuple[int, str], list[Span]]]
-    classes = defaultdict(lambda: defaultdict(list))
-    for span in spans:
-        if span.end_ns > span.start_ns:
-            classes[span.rank_class][_track(span)].append(span)
+    classes = tracks_by_class(spans)
     thread = len(classes)  # Perfetto takes a thread with its process's number for the main one
     for process, (rank_class, tracks) in enumerate(classes.items(), 1):
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": rank_class}}
         for (_, track), members in sorted(tracks.items()):
-            for index, lane in enumerate(_lanes(members)):
+            for index, lane in enumerate(lanes(members)):
                 thread += 1
                 place = {"pid": process, "tid": thread}
                 name = f"{track} #{index + 1}" if index else track
@@ -46,24 +42,34 @@ def _events(spans: Iterable[Span]) -> Iterator[dict[str, Any]]:
                     }
 
 
+def tracks_by_class(spans: Iterable[Span]) -> Mapping[str, Mapping[tuple[int, str], list[Span]]]:
+    """Those that take time. A track's key is its place in the order, and its name."""
+    classes: defaultdict[str, defaultdict[tuple[int, str], list[Span]]]
+    classes = defaultdict(lambda: defaultdict(list))
+    for span in spans:
+        if span.end_ns > span.start_ns:
+            classes[span.rank_class][_track(span)].append(span)
+    return classes
+
+
 def _track(span: Span) -> tuple[int, str]:
     if span.activity == "phase":
         return 2, span.link
     return (1, "collectives") if span.activity == "collective" else (0, "compute")
 
 
-def _lanes(spans: list[Span]) -> list[list[Span]]:
+def lanes(spans: list[Span]) -> list[list[Span]]:
     """Viewers drop bars that overlap on one thread, so each takes the first lane that is free."""
-    lanes: list[list[Span]] = []
+    found: list[list[Span]] = []
     free: list[int] = []
     busy: list[tuple[int, int]] = []  # until when, and which lane
     for span in sorted(spans, key=lambda span: span.start_ns):
         while busy and busy[0][0] <= span.start_ns:
             heappush(free, heappop(busy)[1])
         if not free:
-            free.append(len(lanes))
-            lanes.append([])
+            free.append(len(found))
+            found.append([])
         lane = heappop(free)
-        lanes[lane].append(span)
+        found[lane].append(span)
         heappush(busy, (span.end_ns, lane))
-    return lanes
+    return found

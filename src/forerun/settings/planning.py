@@ -84,12 +84,15 @@ class PlanSettings(Settings):
     )
     budget: float | None = setting(None, "leave out what costs more, at --price", above=0)
     timeline: Path | None = setting(None, "write the best plan's step here, as a Chrome trace")
-    overwrite: bool = setting(False, "replace that file if it exists")
+    report: Path | None = setting(None, "write a page here, with the ranking and that step")
+    overwrite: bool = setting(False, "replace those files if they exist")
 
     def validate(self) -> None:
         super().validate()
         if self.budget and not self.price:
             raise UserError("--budget needs --price, what one node costs for an hour")
+        if self.report and self.timeline and self.report.resolve() == self.timeline.resolve():
+            raise UserError("--report and --timeline name the same file")
         if len(self.nodes) > 64:
             raise UserError(f"--nodes lists {len(self.nodes)} sizes, and the limit is 64")
 

@@ -70,7 +70,16 @@ class SimulateSettings(Settings):
     csv: Path | None = setting(None, "write upstream's EndToEnd.csv here, or a sweep's table")
     trace: Path | None = setting(None, "write a Chrome trace here, to open in Perfetto")
     plot: Path | None = setting(None, "draw a sweep here, as .png, .svg or .pdf")
+    report: Path | None = setting(None, "write a page here, with the timeline or the sweep")
     overwrite: bool = setting(False, "replace output files that exist")
+
+    @property
+    def outputs(self) -> list[Path]:
+        return list(filter(None, (self.csv, self.trace, self.plot, self.report)))
+
+    @property
+    def keeps_timeline(self) -> bool:
+        return bool(self.trace or (self.report and not self.sweep))
 
     def validate(self) -> None:
         super().validate()

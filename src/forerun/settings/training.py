@@ -119,6 +119,9 @@ class ExchangeSettings(Settings):
 class WatchSettings(Settings):
     """Watching the run."""
 
+    report_to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] | None = setting(
+        None, "also send the metrics to these trackers; each is an extra of its name"
+    )
     trace: bool = setting(
         False, "write a few steps' timeline to trace.json, and as an ASTRA-sim workload.txt"
     )

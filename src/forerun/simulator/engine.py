@@ -239,7 +239,7 @@ class _Engine:
         if events > limit:
             raise UserError(
                 f"this run has {events:,} events, and the limit is {limit:,}"
-                f"{'' if self.spans is None else ' with a trace'}; use fewer passes or chunks"
+                f"{'' if self.spans is None else ' with a timeline'}; use fewer passes or chunks"
             )
 
     def _route(self, rank: _Rank, collective: Collective) -> _Route:

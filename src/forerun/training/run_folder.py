@@ -36,13 +36,14 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.stores = path / "stores"
+        self.trackers = path / "trackers"
         self.logs = path / "logs"
 
     @property
     def results(self) -> list[Path]:
         """All that training writes."""
         logs = self.metrics_file, self.evaluations_file, self.clock_file, self.summary_file
-        shown = self.attempts_file, self.guesses_file, self.report_file
+        shown = self.attempts_file, self.guesses_file, self.report_file, self.trackers
         return [*logs, *shown, self.trace_file, self.workload_file, self.checkpoints, self.model]
 
     @contextmanager

@@ -17,7 +17,7 @@ _ALIASES = {"gpus": "ranks", "policy": "scheduling_policy"}
 
 
 def simulate(settings: SimulateSettings) -> Result:
-    """One run, with its CSV and trace if the settings ask for them."""
+    """One run, with its CSV, trace and page if the settings ask for them."""
     if settings.sweep:
         raise UserError("these settings hold a sweep: call `sweep` and not `simulate`")
     _check_outputs(settings)
@@ -34,6 +34,11 @@ def simulate(settings: SimulateSettings) -> Result:
         from forerun.reporting.trace import write_trace
 
         write_trace(settings.trace, result.timeline)
+    if settings.report:
+        from forerun.reporting.pages.render import write_page
+        from forerun.reporting.simulation_page import simulation_page
+
+        write_page(settings.report, simulation_page(result, settings.workload.name))
     return result
 
 
@@ -63,6 +68,11 @@ def sweep(settings: SimulateSettings) -> Sweep:
         from forerun.reporting.sweep_plot import write_sweep_plot
 
         write_sweep_plot(settings.plot, result, settings.workload.name)
+    if settings.report:
+        from forerun.reporting.pages.render import write_page
+        from forerun.reporting.simulation_page import sweep_page
+
+        write_page(settings.report, sweep_page(result, settings.workload.name))
     return result
 
 
@@ -111,7 +121,7 @@ def _parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
 def _check_outputs(settings: SimulateSettings) -> None:
     inputs = (settings.workload, settings.network, settings.system, settings.busbw)
     taken = {os.path.realpath(path) for path in inputs if path}
-    for path in filter(None, (settings.csv, settings.trace, settings.plot)):
+    for path in settings.outputs:
         if os.path.realpath(path) in taken:
             raise UserError("is already an input or an output of this run", path)
         if path.exists() and not path.is_file():

@@ -79,7 +79,7 @@ class Scenario:
             model, network.units, passes=settings.num_passes, priority=system.priority
         )
         self._warn_of_free_collectives(model, workload, costs.is_flat)
-        result = run(workload, costs, timeline=settings.trace is not None)
+        result = run(workload, costs, timeline=settings.keeps_timeline)
         shape = " × ".join(f"{each.topology} {each.units:,}" for each in network.dimensions)
         if self._network is None:
             shape = " × ".join(
@@ -106,7 +106,7 @@ class Scenario:
                 f"the experts' gradients cross {groups.replicas // experts:,} whole group(s) only"
             )
         costs = resolve_bus(self._busbw, settings, gpus)
-        passes, timeline = settings.num_passes, settings.trace is not None
+        passes, timeline = settings.num_passes, settings.keeps_timeline
         latency = f" and {format_time(costs.latency_ns)} a step" if costs.latency_ns else ""
         setup = f"{gpus:,} GPUs on bus bandwidths{latency}"
 

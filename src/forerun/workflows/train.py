@@ -88,7 +88,7 @@ def _conclude(
         warn_of_left_out(batching, *left_out, "the examples that this run has drawn")
     model = task.whole_model()
     if metrics is None and run.writes:
-        _write_guesses(run, model, task)
+        _write_guesses(run, state.step, model, task)
 
     def export(step: int, metrics: Mapping[str, float]) -> None:
         if metrics.get("masked_lm_loss", 0) > 2 * metrics.get("unigram_loss", math.inf):
@@ -97,15 +97,16 @@ def _conclude(
             )
         best = model if step == state.step else Pretrained(run.checkpoint(step)).load()
         export_model(run.model, best, task.vocabulary, task.max_seq_length)
-        _write_guesses(run, best.to(task.execution.device), task)
+        _write_guesses(run, step, best.to(task.execution.device), task)
         if metrics and settings.do_eval:
             write_results(run, metrics, step, settings.recipe)
 
     return conclude(loop, metrics, export, evaluation_digest=scored_on, **more)
 
 
-def _write_guesses(run: RunFolder, model: Encoder, task: MaskedLM) -> None:
+def _write_guesses(run: RunFolder, step: int, model: Encoder, task: MaskedLM) -> None:
     if task.evaluation and task.vocabulary:
         with dispensable(run.guesses_file):
             passages = fill_masks(model, task.evaluation.masked, task.vocabulary, task.execution)
-            write_json(run.guesses_file, {"format_version": FORMAT_VERSION, "passages": passages})
+            content = {"format_version": FORMAT_VERSION, "step": step, "passages": passages}
+            write_json(run.guesses_file, content)

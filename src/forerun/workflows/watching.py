@@ -10,11 +10,12 @@ from typing import Any, Self
 from torch import nn
 
 from forerun.files.atomic import write_text
-from forerun.files.errors import UserError
+from forerun.files.errors import PeerFailure, UserError
 from forerun.parallel.context import ParallelContext
 from forerun.planning.measuring.device import peak_bytes
 from forerun.planning.recording import Pace, Recorder, wrap
 from forerun.reporting.trace import write_trace
+from forerun.reporting.trackers.tracking import Tracking, check_installed
 from forerun.settings.training import RunSettings
 from forerun.simulator.model import Layer, Model, Step
 from forerun.simulator.results import Span
@@ -40,12 +41,14 @@ class Watch:
 
     def __init__(self, settings: RunSettings, context: ParallelContext) -> None:
         self._settings, self._context = settings, context
+        context.team.by_one(lambda: check_installed(settings.report_to or ()))
         self._recorder = Recorder(context) if settings.trace else None
         self.findings: dict[str, Any] = {}
         """For the run's summary."""
         self._stopwatch = Stopwatch(context.device)
         time_collectives(context, self._stopwatch)
         self._chronicle: Chronicle | None = None
+        self._tracking: Tracking | None = None
         self._ending: Ending | None = None
 
     def __enter__(self) -> Self:
@@ -57,7 +60,8 @@ class Watch:
         if isinstance(error, KeyboardInterrupt):
             self._close("interrupted")
         elif error:
-            self._close("failed", str(error) if isinstance(error, UserError) else repr(error))
+            cause = str(error) if isinstance(error, UserError) else repr(error)
+            self._close("failed", cause, may_restart=isinstance(error, PeerFailure))
         elif ending := self._ending:
             self._context.team.together(lambda: self._close(ending))
 
@@ -72,7 +76,7 @@ class Watch:
         if loop.keeping.run.writes:
             self._chronicle = Chronicle(loop.keeping.run, loop.state, self._context.nranks)
         with self._stopwatch.running(loop.state.phase_seconds):
-            metrics = loop.train(self._stopwatch, lambda: None)
+            metrics = loop.train(self._stopwatch, lambda: self._start_tracking(loop))
         self._ending = "stopped" if metrics is None else "finished"
         if as_model and loop.state.step > first_step:
             self._write_trace(loop, as_model())
@@ -80,9 +84,15 @@ class Watch:
             self._compare(pace)
         return metrics
 
-    def _close(self, ending: Ending, cause: str | None = None) -> None:
+    def _start_tracking(self, loop: Loop) -> None:
+        if self._settings.report_to and self._context.rank == 0:
+            self._tracking = Tracking(loop.keeping.run, self._settings.report_to)
+
+    def _close(self, ending: Ending, cause: str | None = None, may_restart: bool = False) -> None:
         if self._chronicle:
             self._chronicle.close(ending, cause, self.findings)
+        if self._tracking:
+            self._tracking.finish(ending, waits=not may_restart)
 
     def _tell_early(self, loop: Loop, pace: Pace) -> None:
         """While there is still time to stop a run that is far slower than was planned."""

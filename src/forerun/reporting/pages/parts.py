@@ -47,7 +47,11 @@ class Chart:
 class Bar(NamedTuple):
     name: str
     amounts: Mapping[str, float]
-    total: str
+    label: str
+
+    @property
+    def total(self) -> float:
+        return sum(self.amounts.values())
 
 
 @dataclass(frozen=True)

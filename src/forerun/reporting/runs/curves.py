@@ -101,13 +101,13 @@ def _keys(lines: Sequence[Figures], but: set[str]) -> list[str]:
 def _levels(runs: Sequence[Run], key: str) -> list[Level]:
     """Runs that were scored on other text, or with another vocabulary, have each their own."""
     baseline, name = BASELINES.get(key, ("", ""))
-    owners: dict[float, list[str]] = {}
+    alike: dict[str, Run] = {}
     for run in runs:
         if baseline in run.scores:
-            owners.setdefault(round(run.scores[baseline], 2), []).append(run.name)
+            alike.setdefault(f"{run.scores[baseline]:.3g}", run)
     return [
-        Level(f"{name}{f' ({names[0]})' * (len(owners) > 1)}: {value:.2f}", value)
-        for value, names in owners.items()
+        Level(f"{name}{f' ({run.name})' * (len(alike) > 1)}: {shown}", run.scores[baseline])
+        for shown, run in alike.items()
     ]
 
 

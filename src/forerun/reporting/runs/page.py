@@ -125,7 +125,8 @@ def _passages(runs: Sequence[Run]) -> Iterator[Passages]:
     )
     shown = [run for run in runs if run.passages]
     for run in shown:
-        title, count = ("", None) if len(runs) == 1 else (run.name, 2)
+        whose, count = ("At", None) if len(runs) == 1 else (f"{run.name} at", 2)
+        title = f"{whose} step {run.passages_step:,}"
         yield Passages(title, run.passages[:count], note if run is shown[-1] else "")
 
 
@@ -134,20 +135,22 @@ def _phases(runs: Sequence[Run]) -> Iterator[Part]:
     if not timed:
         return
     phases = [key for key in _PHASES if any(key in run.phase_seconds for run in timed)]
-    bars, rows = [], []
+    bars = []
     for run in timed:
         steps, total = run.timed["step"], sum(run.phase_seconds.values())
         seconds = {_PHASES[key][0]: run.phase_seconds.get(key, 0) for key in phases}
         mean = {name: each / steps for name, each in seconds.items()}
         bars.append(Bar(run.name, mean, _step_time(total / steps)))
-        rows.append([run.name, *(f"{each / total:.1%}" for each in seconds.values())])
     notes = ["The mean over the run, on the first rank."]
     if "exchange" in phases:
         notes.append("Exchange is the part that computing does not hide.")
+    if any(run.command == "dlrm" for run in timed):
+        notes.append("A DLRM updates within its forward pass.")
     notes += dict.fromkeys(_CLOCKS.get(str(run.settings.get("device")), "") for run in timed)
     colours = dict(_PHASES[key] for key in phases)
     yield Bars("Where a step's time goes", colours, bars, " ".join(notes))
-    yield Table("", ["Run", *colours], rows, "<>")
+    rows = [[name, *(f"{bar.amounts[name] / bar.total:.1%}" for bar in bars)] for name in colours]
+    yield Table("As shares", ["Phase", *(bar.name for bar in bars)], rows, "<>", is_folded=True)
 
 
 def _predictions(runs: Sequence[Run]) -> Iterator[Table]:

@@ -58,6 +58,7 @@ class Run:
     timed: Figures
     """The totals and `phase_seconds.*`, at its end or else at its newest checkpoint."""
     passages: Sequence[Sequence[str | Blank]]
+    passages_step: int
 
     @property
     def kind(self) -> Kind:
@@ -65,8 +66,8 @@ class Run:
 
     @property
     def status(self) -> str:
-        if self.attempts:
-            return self.attempts[-1].ending or "unfinished"
+        if self.attempts and self.attempts[-1].ending:
+            return self.attempts[-1].ending
         return "finished" if self.summary else "unfinished"
 
     @property
@@ -133,6 +134,7 @@ def _read(run: RunFolder, name: str) -> Run:
         sample_log(log, _LINES_READ) for log in (run.metrics_file, run.evaluations_file)
     )
     attempts = read_attempts(run)
+    passages_step, passages = _passages(run.guesses_file)
     return Run(
         name=name,
         folder=run.path,
@@ -146,7 +148,8 @@ def _read(run: RunFolder, name: str) -> Run:
         attempts=attempts,
         summary=numbers_in(read_json(run.summary_file)) if run.summary_file.is_file() else {},
         timed=_timed(run, attempts),
-        passages=_passages(run.guesses_file),
+        passages=passages,
+        passages_step=passages_step,
     )
 
 
@@ -160,17 +163,18 @@ def _timed(run: RunFolder, attempts: Sequence[Attempt]) -> Figures:
         return {}  # a run that is under way deletes its old checkpoints
 
 
-def _passages(path: Path) -> list[list[str | Blank]]:
+def _passages(path: Path) -> tuple[int, list[list[str | Blank]]]:
     def blank(stored: Mapping[str, Any]) -> Blank:
         first, *others = (Guess(str(a), float(b), bool(c)) for a, b, c in stored["guesses"])
         return Blank(str(stored["answer"]), [first, *others])
 
     if not path.is_file():
-        return []
+        return 0, []
+    stored = read_versioned_json(path, FORMAT_VERSION, limit=1 << 22)
     try:
-        return [
+        return int(stored["step"]), [
             [each if isinstance(each, str) else blank(each) for each in passage]
-            for passage in read_versioned_json(path, FORMAT_VERSION, limit=1 << 22)["passages"]
+            for passage in stored["passages"]
         ]
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"is damaged ({type(error).__name__}: {error}); delete it", path) from None

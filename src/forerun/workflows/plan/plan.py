@@ -29,8 +29,9 @@ Candidates = Callable[[int], Iterable[Candidate]]
 def plan(settings: PlanSettings) -> list[Plan]:
     """Every configuration that fits in memory and within the limits, best first."""
     show_messages()
-    if settings.timeline and settings.timeline.exists() and not settings.overwrite:
-        raise UserError("exists; add --overwrite to replace it", settings.timeline)
+    for path in filter(None, (settings.timeline, settings.report)):
+        if path.exists() and not settings.overwrite:
+            raise UserError("exists; add --overwrite to replace it", path)
     target = Target.of(settings)
     limits = Limits(settings.deadline, settings.budget)
     if isinstance(settings, GptPlanSettings):
@@ -41,6 +42,12 @@ def plan(settings: PlanSettings) -> list[Plan]:
             plans = ranked(target.nodes, _priced(candidates, settings), limits)
     if settings.timeline:
         write_trace(settings.timeline, plans[0].timeline())
+    if settings.report:
+        from forerun.reporting.pages.render import write_page
+        from forerun.reporting.plan_page import plan_page
+
+        write_page(settings.report, plan_page(plans))
+        logger.info("The report is in %s", settings.report)
     return plans
 
 

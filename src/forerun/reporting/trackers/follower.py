@@ -1,0 +1,107 @@
+"""The process that reads a run's logs as they grow, and hands them to one tracker.
+
+It is told the run's ending as a line on its input, whose end means that the run was killed. Each
+line of its output is a message for the run's user. All else that is printed goes to a log.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import cast
+
+from forerun.files.atomic import write_json
+from forerun.files.lock import in_turn
+from forerun.files.structured import read_json, read_versioned_json
+from forerun.reporting.trackers.clients import TRACKERS, Client, Subject
+from forerun.settings.blocks import leaves
+from forerun.training.attempts import Ending
+from forerun.training.logs import Figures, GrowingLog, numbers_in
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
+
+SECONDS_TO_OUTLIVE_THE_RUN = 120
+_SECONDS_BETWEEN_READINGS = 1.0
+_LINES_AT_ONCE = 200
+
+
+class Bookmark:
+    """The tracker's name for the run, and the last step that it has of each log. So a step that
+    is done again after a crash is not sent twice, and a tracker that joins late gets them all."""
+
+    def __init__(self, path: Path, *, resumes: bool) -> None:
+        stored = read_versioned_json(path, FORMAT_VERSION) if resumes and path.exists() else {}
+        self._path = path
+        self.id: str | None = stored.get("id")
+        self.steps: dict[str, float] = stored.get("steps", {})
+
+    def save(self) -> None:
+        write_json(
+            self._path, {"format_version": FORMAT_VERSION, "id": self.id, "steps": self.steps}
+        )
+
+
+def follow(
+    name: str, run: RunFolder, resumes: bool, ending: Future[Ending], tell: Callable[[str], None]
+) -> None:
+    bookmark = Bookmark(run.trackers / f"{name}.json", resumes=resumes)
+    settings = dict(leaves((run.read_record() or {})["settings"]))
+    subject = Subject(run.path.resolve().name, settings, run.trackers, bookmark.id)
+    client = TRACKERS[name].connect(subject)
+    bookmark.id = client.id
+    bookmark.save()
+    tell(client.address)
+    logs = {"train": GrowingLog(run.metrics_file), "eval": GrowingLog(run.evaluations_file)}
+    is_over = False
+    while not is_over:
+        is_over = bool(wait([ending], _SECONDS_BETWEEN_READINGS).done)
+        for group, log in logs.items():
+            _send(group, iter(log), client, bookmark)
+    if ending.result() == "finished":
+        client.log([_within("summary", numbers_in(read_json(run.summary_file)))])
+    client.close(ending.result())
+
+
+def _send(group: str, lines: Iterator[Figures], client: Client, bookmark: Bookmark) -> None:
+    new = (line for line in lines if line["step"] > bookmark.steps.get(group, -1))
+    while some := list(islice(new, _LINES_AT_ONCE)):
+        client.log([_within(group, line) for line in some])
+        bookmark.steps[group] = some[-1]["step"]
+        bookmark.save()
+
+
+def _within(group: str, line: Figures) -> Figures:
+    return {key if key == "step" else f"{group}/{key}": value for key, value in line.items()}
+
+
+def _listen(ending: Future[Ending]) -> None:
+    """Also sees to it that a client that hangs does not stay behind for ever."""
+    ending.set_result(cast(Ending, os.read(0, 64).decode().strip() or "failed"))
+    time.sleep(SECONDS_TO_OUTLIVE_THE_RUN)
+    os._exit(1)
+
+
+def main(name: str, folder: str, start: str) -> None:
+    messages, run = os.dup(1), RunFolder(Path(folder))
+    os.dup2(2, 1)
+
+    def tell(message: str) -> None:
+        with suppress(OSError):  # the run may be gone
+            os.write(messages, " ".join(message.split()).encode(errors="replace") + b"\n")
+
+    ending: Future[Ending] = Future()
+    threading.Thread(target=_listen, args=[ending], daemon=True).start()
+    try:
+        with in_turn(run.trackers / name):  # that of an earlier attempt may still be sending
+            follow(name, run, start == "resumes", ending, tell)
+    except Exception as error:
+        tell(f"error: {type(error).__name__}: {error}")
+        raise
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
