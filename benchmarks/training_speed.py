@@ -53,7 +53,7 @@ def forerun_step(
     config, store, examples, rows, precision, compiled, techniques=SETTINGS.techniques
 ):
     schedules = Schedules(techniques, {}, LENGTH)
-    model = new_model(config, SETTINGS, store.token_counts)
+    model = new_model(config, SETTINGS, examples, store.token_counts)
     task = MaskedLM(
         model=model,
         parallel=Alone(model),

@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     DROPOUT = 4
     WEIGHTS = 5
     PAIRS = 6
+    WORD_SAMPLE = 7
     SAMPLING = 16
     TOKEN_DROPPING = 17
 

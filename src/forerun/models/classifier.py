@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,8 +19,8 @@ from forerun.models.tensor_files import write_tensors
 
 
 class Classifier(nn.Module):
-    """The first token's state goes through the pooler or, in ModernBERT, the prediction head.
-    With no `classes` its one output is a regression's."""
+    """The first token's state goes through the pooler or, in ModernBERT, the mean of all states
+    through the prediction head. With no `classes` its one output is a regression's."""
 
     def __init__(
         self, encoder: Encoder, classes: Sequence[str] | None, generator: torch.Generator
@@ -34,8 +35,11 @@ class Classifier(nn.Module):
         (encoder.head if encoder.pooler else encoder.head.bias).requires_grad_(False)
 
     def forward(self, inputs: EncoderInputs) -> Tensor:
-        encoder, states = self.encoder, self.encoder.encode(inputs)
-        pooled = encoder.pooler(states).tanh() if encoder.pooler else encoder.head(states)
+        encoder = self.encoder
+        if encoder.pooler:
+            pooled = encoder.pooler(encoder.encode(inputs)).tanh()
+        else:
+            pooled = encoder.head(_mean_states(encoder, inputs))
         logits: Tensor = self.output(dropout(pooled, self.dropout_rate * self.training))
         return logits.float()
 
@@ -52,6 +56,7 @@ class Classifier(nn.Module):
                 f"{NAMINGS[self.encoder.config.model_type].stem}ForSequenceClassification"
             ],
             "problem_type": "single_label_classification" if self.classes else "regression",
+            **({} if self.encoder.pooler else {"classifier_pooling": "mean"}),
             "id2label": dict(enumerate(names)),
             "label2id": {name: index for index, name in enumerate(names)},
         }
@@ -65,3 +70,13 @@ class Classifier(nn.Module):
         with staged_files(folder) as staging:
             self.describe(staging, vocabulary, length)
             write_tensors(staging / WEIGHTS, tensors)
+
+
+def _mean_states(encoder: Encoder, inputs: EncoderInputs) -> Tensor:
+    """A row for each selected token, which is the first of an example."""
+    rows, places = len(inputs.selected), inputs.position_ids
+    everyone = torch.arange(len(places), device=places.device)
+    states = encoder.encode(replace(inputs, selected=everyone, selected_layout=inputs.layout))
+    # Padding has position 0 too, and so falls into the rows past the last example.
+    members = (places == 0).cumsum(0) == torch.arange(1, rows + 1, device=places.device)[:, None]
+    return members.to(states) @ states / members.sum(1, keepdim=True).clamp(min=1)

@@ -57,6 +57,11 @@ class BertConfig:
         )
 
     @property
+    def size(self) -> str | None:
+        shape = self.num_hidden_layers, self.hidden_size
+        return next((name for name, each in MODEL_SIZES.items() if each == shape), None)
+
+    @property
     def max_length(self) -> int:
         return self.max_position_embeddings - self.first_position
 
@@ -81,11 +86,12 @@ class BertConfig:
         rows = self.vocab_size + positions + self.hidden_size
         return self.num_hidden_layers * self.layer_weights + rows * self.hidden_size
 
-    def training_flops_per_token(self, length: int, masked_share: float) -> float:
-        """Of the matrix multiplies that forerun really does, forward and backward."""
+    def training_flops_per_token(self, length: int, masked_share: float, words: int = 0) -> float:
+        """Of the matrix multiplies that forerun really does, forward and backward, with a sample
+        of so many `words` or else the whole vocabulary."""
         width = self.hidden_size
         layer, keys_and_values = self.layer_weights + 2 * length * width, 2 * width**2
-        at_masks = layer - keys_and_values + width * (width + self.vocab_size)
+        at_masks = layer - keys_and_values + width * (width + (words or self.vocab_size))
         return 6 * (
             (self.num_hidden_layers - 1) * layer + keys_and_values + masked_share * at_masks
         )
@@ -115,13 +121,14 @@ class ModernBertConfig(BertConfig):
 
     @classmethod
     def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
-        """With about as many weights as the BERT of that size."""
+        """With about as many weights as the BERT of that size, and a head for each of the four
+        nearest tokens."""
         layers, width = MODEL_SIZES[size]
         return cls(
             vocab_size=vocab_size,
             hidden_size=width,
             num_hidden_layers=layers,
-            num_attention_heads=width // 64,
+            num_attention_heads=max(4, width // 64),
             intermediate_size=8 * width // 3 // 32 * 32,
             max_position_embeddings=max(cls.max_position_embeddings, max_seq_length),
             local_layers=tuple(index % 3 > 0 for index in range(layers)),

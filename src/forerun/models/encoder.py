@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from forerun.models.config import BertConfig
 from forerun.models.inputs import NO_LABEL, EncoderInputs, Route
+from forerun.models.sampled_loss import sampled_loss
 from forerun.models.vocabulary_loss import vocabulary_loss
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -95,8 +96,9 @@ class Encoder(nn.Module):
 
     def forward(self, inputs: EncoderInputs) -> tuple[Tensor, Tensor | float]:
         """The cross-entropies of the masked tokens and of the pairs, each summed."""
-        states, matrix = self.encode(inputs), self.embeddings.words.weight
-        words = vocabulary_loss(self.head(states), matrix, self.head.bias, inputs.labels)
+        states = self.encode(inputs)
+        guesses = self.head(states), self.embeddings.words.weight, self.head.bias, inputs.labels
+        words = sampled_loss(*guesses, inputs.rivals) if inputs.rivals else vocabulary_loss(*guesses)
         if inputs.pair_labels is None:
             return words, 0.0
         logits = self.pair_logits(states[inputs.pair_rows]).float()

@@ -1,21 +1,19 @@
 """Starting weights."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from forerun.models import modern_bert, rotary
-from forerun.models.bert import Bert, Layer
 from forerun.models.encoder import Encoder
 
-_POSITION_DIMENSIONS = 32
-_LOWEST_FREQUENCY, _HIGHEST_FREQUENCY = 0.15, 3.0
-_WORD_NORM = 0.59  # of a word's embedding, and of a position's
-_NEIGHBOUR_SCORE = 6.6  # how far a head's score for its neighbour starts above the average
-_NEIGHBOUR_OFFSETS = (-1, 1)
-_ROTARY_PAIRS = 8
-_ROTARY_LEAD = 2.0  # of a head's score for its neighbour over that for the next token
+KnownWords = Callable[[int], tuple[NDArray[np.int64], NDArray[np.float64]]]
+"""From a width to some words' ids and their vectors."""
+
+WORD_NORM = 1.5
+_KNOWN_SHARE = 0.9
 _ADDED_TO_THE_STATES = "attention_output.weight", "contract.weight"
 
 
@@ -49,66 +47,11 @@ def start_at_unigram(model: Encoder, counts: NDArray[np.int64]) -> None:
 
 
 @torch.no_grad()
-def start_on_neighbours(model: Encoder, generator: torch.Generator) -> None:
-    """In every layer, point one head at the token before and one at the token after.
-
-    A masked position knows nothing of its own token, so from a random start the model guesses
-    by frequency for a long time, until it finds its neighbours. The model remains a plain one.
-    """
-    if isinstance(model, Bert):
-        _start_on_embedded_positions(model, generator)
-    else:
-        _start_on_rotary_positions(model, generator)
-
-
-def _start_on_rotary_positions(model: Encoder, generator: torch.Generator) -> None:
-    """The fastest-turning dimensions hold only biases, the queries' one position ahead."""
-    size, width = model.config.head_size, model.config.hidden_size
-    model.embeddings.words.weight.normal_(0, _WORD_NORM / width**0.5, generator=generator)
-    for layer in model.layers:
-        assert isinstance(layer, modern_bert.Layer)
-        rates = rotary.frequencies(layer.theta, size)[: min(_ROTARY_PAIRS, size // 4 or 1)]
-        gain = (_ROTARY_LEAD * size**0.5 / (1 - rates.cos()).sum()) ** 0.5
-        shape = 3, -1, 2, size // 2
-        weights, biases = layer.qkv.weight.view(*shape, width), layer.qkv.bias.view(shape)
-        for head, offset in zip(range(layer.heads), _NEIGHBOUR_OFFSETS, strict=False):
-            weights[:2, head, :, : len(rates)] = 0
-            angles = torch.stack([rates * offset, torch.zeros_like(rates)])
-            biases[:2, head, :, : len(rates)] = gain * torch.stack([angles.cos(), angles.sin()], 1)
-
-
-def _start_on_embedded_positions(model: Bert, generator: torch.Generator) -> None:
-    """Some hidden dimensions hold only sinusoids of the position. Keys copy them,
-    and queries copy them turned by one position, so that the scores peak next door."""
-    config, embeddings = model.config, model.embeddings
-    pairs = min(_POSITION_DIMENSIONS, config.head_size, config.hidden_size // 2) // 2
-    if not pairs:
-        return
-    frequencies = torch.linspace(_LOWEST_FREQUENCY, _HIGHEST_FREQUENCY, pairs)
-    # Evenly spaced frequencies would all come back into phase some positions further on.
-    spacing = (_HIGHEST_FREQUENCY - _LOWEST_FREQUENCY) / pairs
-    frequencies += spacing * (torch.rand(pairs, generator=generator) - 0.5) * 0.8
-
-    reserved = 2 * pairs
-    angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
-    waves = torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1)
-    embeddings.positions.weight.zero_()[:, :reserved] = waves * _WORD_NORM / pairs**0.5
-    deviation = _WORD_NORM / (config.hidden_size - reserved) ** 0.5
-    embeddings.words.weight.normal_(0, deviation, generator=generator)[:, :reserved] = 0
-    embeddings.segments.weight.zero_()
-
-    # After the LayerNorm, the position's half of the state has a squared norm of width / 2.
-    gain = (_NEIGHBOUR_SCORE * config.head_size**0.5 / (config.hidden_size / 2)) ** 0.5
-    for layer in model.layers:
-        assert isinstance(layer, Layer)
-        queries, keys, _ = layer.qkv.weight.view(3, -1, config.head_size, config.hidden_size)
-        for query, key, offset in zip(queries, keys, _NEIGHBOUR_OFFSETS, strict=False):
-            key[:reserved].zero_()[:, :reserved] = gain * torch.eye(reserved)
-            query[:reserved].zero_()[:, :reserved] = gain * _rotation(frequencies * offset)
-
-
-def _rotation(angles: Tensor) -> Tensor:
-    cos, sin = angles.cos(), angles.sin()
-    blocks = torch.stack([cos, -sin, sin, cos], dim=1).view(-1, 2, 2)
-    rotation: Tensor = torch.block_diag(*blocks)
-    return rotation
+def start_words(words: Tensor, generator: torch.Generator, known: KnownWords | None) -> None:
+    """Larger than BERT's own, which the first updates would swamp; and `known` words mostly
+    as they are given, with enough noise to tell apart those that keep the same company."""
+    words.copy_(torch.randn(words.shape, generator=generator) * WORD_NORM / words.shape[1] ** 0.5)
+    if known:
+        ids, vectors = map(torch.from_numpy, known(words.shape[1]))
+        noise = words[ids] * (1 - _KNOWN_SHARE**2) ** 0.5
+        words[ids] = noise + vectors.to(words) * _KNOWN_SHARE * WORD_NORM

@@ -34,6 +34,13 @@ class Route:
     layout: Layout
 
 
+class Rivals(NamedTuple):
+    """A `WordSample` on the device."""
+
+    ids: Tensor
+    log_weights: Tensor
+
+
 @dataclass(frozen=True)
 class EncoderInputs:
     input_ids: Tensor
@@ -50,6 +57,8 @@ class EncoderInputs:
     pair_labels: Tensor | None = None
     routes: Mapping[int, Route] = field(default_factory=dict, kw_only=True)
     """For each layer that drops tokens."""
+    rivals: Rivals | None = field(default=None, kw_only=True)
+    """The words that labels compete with, if not the whole vocabulary."""
 
 
 class _Tokens(NamedTuple):

@@ -1,5 +1,6 @@
 """ModernBERT (arXiv 2412.13663) on flat tokens. It computes what transformers' computes."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forerun.models.config import BertConfig, ModernBertConfig
@@ -43,7 +44,10 @@ class GatedMixer(nn.Module):
     def forward(self, states: Tensor, context: Tensor) -> Tensor:
         attention_rate, inner_rate = (rate * self.training for rate in self.dropout_rates)
         states = dropout(self.attention_output(context), attention_rate, onto=states)
-        values, gates = self.expand(self.norm(states)).chunk(2, dim=1)
+        # Two multiplies, because the activation is twice as slow on half of each row of one.
+        weight, bias, normal = self.expand.weight, self.expand.bias, self.norm(states)
+        halves = zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
+        values, gates = (F.linear(normal, *half) for half in halves)
         result: Tensor = states + self.contract(
             dropout(self.activation(values) * gates, inner_rate)
         )

@@ -72,8 +72,7 @@ class BatchSettings(Settings):
     )
     global_batch_size: int | None = setting(
         None,
-        "a step's tokens, in rows of max_seq_length; by default 4,096 tokens on a CPU, 8,192 on "
-        "MPS and otherwise 32,768",
+        "a step's tokens, in rows of max_seq_length; by default it grows with the run's length",
         at_least=1,
         at_most=1 << 20,
     )

@@ -138,7 +138,9 @@ class TrainSettings(BertSettings):
             raise UserError("--eval_files and --eval_tfrecord_dir both say what to evaluate on")
         if self.model_size and self.bert_config_file:
             raise UserError("--model_size and --bert_config_file both give the shape; choose one")
-        for name in ("model_size", "neighbour_start", "unigram_bias"):
+        if self.use_tpu and self.sampled_words:
+            raise UserError("--sampled_words is not for a TPU, which predicts the whole vocabulary")
+        for name in ("model_size", "neighbour_start", "context_start", "unigram_bias"):
             if self.init_checkpoint and self.given.get(name):
                 raise UserError(f"--{name} is for a new model, but --init_checkpoint gives one")
 

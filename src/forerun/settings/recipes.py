@@ -7,7 +7,12 @@ from typing import Any, Literal
 Recipe = Literal["fast", "classic", "google", "albert"]
 
 # A trained model has much to lose, so it continues the way it was most likely trained.
-CONTINUING = {"optimizer": "adamw", "masked_lm_prob": 0.15, "decay_share": 0.95}
+CONTINUING = {
+    "optimizer": "adamw",
+    "masked_lm_prob": 0.15,
+    "weight_decay": 0.01,
+    "sampled_words": 0,
+}
 
 # QunBB/bert-pretraining.
 CLASSIC: dict[str, Any] = {
@@ -21,7 +26,10 @@ CLASSIC: dict[str, Any] = {
     "do_whole_word_mask": True,
     "ngram": 3,
     "neighbour_start": False,
+    "context_start": False,
     "unigram_bias": False,
+    "sampled_words": 0,
+    "weight_decay": 0.01,
     "train_batch_size": 32,
     "eval_batch_size": 128,
     "optimizer": "adamw",

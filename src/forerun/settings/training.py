@@ -14,17 +14,18 @@ class ModelSettings(Settings):
     """The model."""
 
     model_size: ModelSize | None = setting(
-        None, "by default tiny on a CPU and small on an accelerator", common=True
+        None, "by default one that suits the time limit, the corpus and the machine", common=True
     )
-    architecture: Literal["bert", "modernbert"] = setting(
-        "bert", "of a new model; modernbert has rotary positions, gates and local attention"
+    architecture: Literal["bert", "modernbert"] | None = setting(
+        None, "of a new model; by default bert with a --model_size, and else modernbert if it can"
     )
     bert_config_file: Path | None = setting(None, "the model's shape, as a BERT config in JSON")
     dropout: float | None = setting(
         None, "by default that of the config or checkpoint, and otherwise 0", at_least=0, below=1
     )
-    neighbour_start: bool = setting(
-        True, "start two heads of each new layer on the neighbouring tokens"
+    neighbour_start: bool = setting(True, "start a new model's attention on the nearest tokens")
+    context_start: bool = setting(
+        True, "start a new model's word embeddings from counts of the words beside each"
     )
     unigram_bias: bool = setting(True, "start a new model's output bias at the tokens' frequencies")
 
@@ -55,7 +56,7 @@ class OptimizerSettings(Settings):
         "muon", "Muon takes the layers' matrices, and leaves the rest to AdamW"
     )
     learning_rate: float | None = setting(
-        None, "the peak rate; by default from the optimizer and the model's size", above=0
+        None, "the peak rate; by default from the optimizer, the model, the batch and the steps", above=0
     )
     lr_schedule: Literal["trapezoid", "polynomial"] = setting(
         "trapezoid", "rise, hold and fall; or, as in the classic scripts, fall from step 0"
@@ -64,11 +65,11 @@ class OptimizerSettings(Settings):
         None, "steps over which the rate rises; by default 5% of the run", at_least=0
     )
     decay_share: float = setting(
-        0.6, "the last share of the run, over which the rate falls to 0", above=0, at_most=1
+        0.95, "the last share of the run, over which the rate falls to 0", above=0, at_most=1
     )
     poly_power: float = setting(1.0, "the exponent of the polynomial decay", at_least=0)
     start_warmup_step: int = setting(0, "where the polynomial schedule's rise begins", at_least=0)
-    weight_decay: float = setting(0.01, "decoupled decay of the matrices", at_least=0)
+    weight_decay: float = setting(0.05, "decoupled decay of the matrices", at_least=0)
     adam_epsilon: float = setting(1e-8, "added to AdamW's denominator", above=0)
     adam_beta2: float = setting(0.98, "the decay of AdamW's second moment", above=0, below=1)
     bias_correction: bool = setting(True, "correct AdamW's early moments, as BERT's own does not")
@@ -92,6 +93,12 @@ class SpeedSettings(Settings):
 
     compile: bool | None = setting(
         None, "use torch.compile; by default when the run is long enough to repay it"
+    )
+    sampled_words: int | None = setting(
+        None,
+        "in training, predict against a sample of so many words; 0 for the whole vocabulary; by "
+        "default 8 for each hidden dimension of a new model, where that saves time",
+        at_least=0,
     )
     gradient_checkpointing: bool = setting(
         False, "save memory by computing each layer again in the backward pass"

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +19,13 @@ from forerun.batching.packing import Cursor, Draw, load_draw, share_of
 from forerun.batching.planned import PlannedStep, Planner
 from forerun.batching.prefetch import prefetched
 from forerun.batching.sequences import Batch
+from forerun.batching.word_sample import WordSampler
 from forerun.corpus.vocabulary import Vocabulary
 from forerun.efficiency.plan import StepPlan
 from forerun.models.architectures import encoder_class
+from forerun.models.attention import to_device
 from forerun.models.encoder import Encoder
-from forerun.models.inputs import EncoderInputs
+from forerun.models.inputs import EncoderInputs, Rivals
 from forerun.models.pretrained import write_description
 from forerun.parallel.data_parallel import DataParallel, Sharded
 from forerun.parallel.shards import Rows, as_held, whole
@@ -64,6 +66,7 @@ class MaskedLM:
     planner: Planner
     seed: int = 0
     """For token dropping."""
+    word_sampler: WordSampler | None = None
     evaluation: Evaluation | None
     token_counts: NDArray[np.int64]
     """In the training text."""
@@ -111,7 +114,15 @@ class MaskedLM:
                 epoch, numbers = step.draw[0]
                 fillers = [collate(load_draw(self.examples, [(epoch, numbers[:1])]))] * missing
             totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
-            yield _Share([collate(*part) for part in parts], fillers, totals, step)
+            rivals = self._rivals(step.plan.step)
+            inputs = [replace(collate(*part), rivals=rivals) for part in parts]
+            yield _Share(inputs, fillers, totals, step)
+
+    def _rivals(self, step: int) -> Rivals | None:
+        if self.word_sampler is None:
+            return None
+        sample = self.word_sampler.at(step)
+        return Rivals(*(to_device(each, self.execution.device) for each in sample))
 
     def _micro_batches(
         self, draw: Draw, plan: StepPlan, rows: int

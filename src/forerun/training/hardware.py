@@ -101,8 +101,13 @@ def memory_bytes(device: torch.device) -> int:
 
 
 def rough_flops_per_second(device: torch.device) -> float:
-    """Right within a factor of a few, which is enough to tell a short run from a long one."""
-    return {"cuda": 1e14, "xla": 1e14, "mps": 3e12}.get(device.type, 6e10 * torch.get_num_threads())
+    """In training, to a factor of two or three. A timing would vary, and the choices with it."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(device)
+        return float(gpu.multi_processor_count * (2e12 if gpu.major >= 9 else 7e11))
+    if device.type == "cpu":
+        return (8e10 if _cpu_has_bf16() else 4e10) * torch.get_num_threads()
+    return 3e12 if device.type == "mps" else 1e14
 
 
 def why_not_compile(device: torch.device) -> str | None:

@@ -24,7 +24,7 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self, groups: Iterable[dict[str, Any]], *, weight_decay: float, dtype: torch.dtype
     ) -> None:
-        defaults = {"lr": 0.0, "momentum": 0.95, "weight_decay": weight_decay, "parts": 1}
+        defaults = {"lr": 0.0, "momentum": 0.9, "weight_decay": weight_decay, "parts": 1}
         super().__init__(groups, defaults)
         self._dtype = dtype
 

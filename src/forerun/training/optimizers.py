@@ -14,6 +14,7 @@ from forerun.training.bert_adam import BertAdam
 from forerun.training.muon import Muon
 
 _ADAM_BETA1 = 0.9
+_EMBEDDINGS_BESIDE_MUON = 0.375  # their share of the rate: at Muon's own, rare words are scattered
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def _adam(parameters: Mapping[nn.Parameter, Role], settings: OptimizerSettings) 
     for parameter, role in parameters.items():
         if parameter.ndim > 1:
             matrices[role.parts].append(parameter)
+    share = _EMBEDDINGS_BESIDE_MUON if settings.optimizer == "muon" else 1.0
+    alike = {"weight_decay": settings.weight_decay, "lamb": is_lamb, "rate_share": share}
     groups: list[dict[str, Any]] = [
-        {"params": members, "weight_decay": settings.weight_decay, "lamb": is_lamb, "parts": parts}
-        for parts, members in matrices.items()
+        {"params": members, "parts": parts, **alike} for parts, members in matrices.items()
     ]
     groups.append({"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0})
     betas, eps = (_ADAM_BETA1, settings.adam_beta2), settings.adam_epsilon

@@ -91,7 +91,7 @@ class DenseUpdater:
     def _apply(self, learning_rate: float) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = learning_rate * group.get("rate_share", 1)
             optimizer.step()
 
     def _drop_gradients(self) -> None:

@@ -1,9 +1,12 @@
 """Putting a rank's part of a run together: its task, optimizer, schedule and loop."""
 
 import logging
+from functools import partial
 
 import torch
 
+from forerun.batching.examples import EVALUATION_MASKS
+from forerun.batching.word_sample import WordSampler
 from forerun.models.encoder import Encoder
 from forerun.parallel.context import ParallelContext
 from forerun.parallel.data_parallel import Alone, DataParallel, Replicated, Sharded, copy_from_first
@@ -41,6 +44,7 @@ def assemble(setup: Setup, keeping: Keeping, context: ParallelContext) -> tuple[
     planner = setup.efficiency.planner(
         choices.global_batch_size, counts_examples=choices.counts_examples
     )
+    words = data.token_counts, model.config.vocab_size, choices.sampled_words
     task = MaskedLM(
         model=model,
         parallel=_spread(model, settings, context),
@@ -49,6 +53,7 @@ def assemble(setup: Setup, keeping: Keeping, context: ParallelContext) -> tuple[
         examples=data.examples,
         planner=planner,
         seed=settings.seed,
+        word_sampler=WordSampler(*words, settings.seed) if choices.sampled_words else None,
         evaluation=data.evaluation if settings.evaluates else None,
         token_counts=data.token_counts,
         max_seq_length=settings.max_seq_length,
@@ -58,7 +63,7 @@ def assemble(setup: Setup, keeping: Keeping, context: ParallelContext) -> tuple[
     updater = _updater(task, settings, choices)
     if (checkpoint := setup.checkpoint) and setup.restores_optimizer:
         context.team.together(lambda: checkpoints.restore_optimizer(checkpoint, updater))
-    horizon = _horizon(keeping.run, choices, task, choices.global_batch_size * row_tokens(settings))
+    horizon = _horizon(keeping.run, choices, task, settings)
     _announce(setup, context)
     read_every = settings.iterations_per_loop if settings.use_tpu else 1
     schedule = make_schedule(
@@ -93,14 +98,18 @@ def _updater(task: MaskedLM, settings: TrainSettings, choices: Choices) -> Dense
     )
 
 
-def _horizon(run: RunFolder, choices: Choices, task: MaskedLM, step_tokens: int) -> Horizon:
-    evaluated = task.evaluation.rows * task.max_seq_length if task.evaluation else 0
+def _horizon(run: RunFolder, choices: Choices, task: MaskedLM, settings: TrainSettings) -> Horizon:
+    flops = partial(task.model.config.training_flops_per_token, task.max_seq_length)
+    rows = task.evaluation.rows if task.evaluation else 0
+    evaluated = rows * task.max_seq_length * flops(EVALUATION_MASKS.masked_lm_prob)
+    step = choices.global_batch_size * row_tokens(settings)
+    step_flops = step * flops(settings.masked_lm_prob, choices.sampled_words)
     return make_horizon(
         run,
         Fit(choices.first_step, choices.first_progress, choices.expected_steps),
         deadline_seconds=choices.deadline_seconds,
         max_steps=choices.max_steps,
-        evaluated_batches=evaluated / step_tokens,
+        evaluated_batches=evaluated / step_flops,
         last_step=choices.last_step,
     )
 
@@ -111,9 +120,9 @@ def _announce(setup: Setup, context: ParallelContext) -> None:
     unit = "examples of up to" if choices.counts_examples else "rows of"
     unit = "packs of up to" if settings.techniques.dynamic_batching else unit
     logger.info(
-        "Recipe %s: %d layers of width %d, %s weights%s; %s at %g; %d %s %d tokens a step; "
+        "Recipe %s: a %s of %d layers of width %d, %s weights%s; %s at %g; %d %s %d tokens a step; "
         "%s on %s%s%s.",
-        *(settings.recipe, config.num_hidden_layers, config.hidden_size),
+        *(settings.recipe, config.model_type, config.num_hidden_layers, config.hidden_size),
         f"{sum(parameter.numel() for parameter in setup.model.parameters()):,}",
         f" from {settings.init_checkpoint}" if settings.init_checkpoint else "",
         *(settings.optimizer, choices.learning_rate, choices.global_batch_size),

@@ -42,7 +42,7 @@ _FIXED_BY_THE_WEIGHTS = {
         "vocab_file",
         "vocab_size",
     ),
-    *("do_lower_case", "neighbour_start", "unigram_bias"),
+    *("do_lower_case", "neighbour_start", "context_start", "unigram_bias"),
 }
 
 

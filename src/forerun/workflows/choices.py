@@ -15,12 +15,11 @@ from forerun.training import hardware
 from forerun.training.state import TrainingState
 from forerun.workflows.devices import gpus_asked_for
 from forerun.workflows.efficiency import Efficiency
+from forerun.workflows.scaling import Scale, epoch_limit, peak_rate
 
-_STEP_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 32768, "xla": 32768}
 # Past these a larger pass is no faster, and on a CPU it falls out of the cache.
 _MOST_TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16384, "cuda": 131072, "xla": 131072}
 _SECONDS_TO_REPAY_COMPILING = {"cpu": 1200, "cuda": 300}
-_EPOCHS_FROM_SCRATCH, _EPOCHS_CONTINUING = 10, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +30,7 @@ class Choices:
     learning_rate: float
     precision: str
     compile: bool
+    sampled_words: int
 
     counts_examples: bool
     """Whether a step has `global_batch_size` examples, and not that many rows' worth of tokens."""
@@ -47,7 +47,7 @@ class Choices:
 
 
 def choose(
-    settings: TrainSettings,
+    scale: Scale,
     config: BertConfig,
     examples: Examples,
     efficiency: Efficiency,
@@ -57,19 +57,15 @@ def choose(
     from_records: bool = False,
     warmup_from: int = 0,
 ) -> Choices:
-    length, device = settings.max_seq_length, context.device
+    settings, length, device = scale.settings, scale.settings.max_seq_length, context.device
     rows, micro_batch, counts_examples = batch_sizes(
-        settings, examples, device, context.nranks, from_records=from_records
+        scale, config, examples, context.nranks, from_records=from_records
     )
     recompute, shards = settings.gradient_checkpointing, _shards(settings, context)
     fitting = micro_batch_rows(config, length, device, recompute=recompute, shards=shards)
     fitting = max(1, fitting * length // row_tokens(settings))
-    flops = (
-        rows
-        * row_tokens(settings)
-        * config.training_flops_per_token(length, settings.masked_lm_prob)
-    )
-    step_seconds = flops / hardware.rough_flops_per_second(device) / context.nranks
+    step_tokens = rows * row_tokens(settings)
+    step_seconds = step_tokens / scale.tokens_per_second(config)
 
     precision = hardware.choose_precision(settings.precision, device)
     planner = efficiency.planner(rows, counts_examples=counts_examples)
@@ -83,7 +79,8 @@ def choose(
     return Choices(
         global_batch_size=rows,
         micro_batch_size=micro_batch or min(rows, fitting),
-        learning_rate=settings.learning_rate or _learning_rate(settings, config),
+        learning_rate=settings.learning_rate or peak_rate(settings, config, step_tokens, min(limits)),
+        sampled_words=scale.sampled_words(config),
         precision=precision,
         compile=_compile(settings, device, precision, (min(limits) - start.step) * step_seconds),
         counts_examples=counts_examples,
@@ -98,16 +95,17 @@ def choose(
 
 
 def batch_sizes(
-    settings: TrainSettings,
+    scale: Scale,
+    config: BertConfig,
     examples: Examples,
-    device: torch.device,
     ranks: int,
     *,
     from_records: bool,
 ) -> tuple[int, int | None, bool]:
     """The global batch, the micro-batch if the settings fix it, and whether they count examples."""
+    settings = scale.settings
     rows, micro_batch = complete_batch_sizes(
-        None if settings.batch_size_is_a_product else _rows(settings, device),
+        None if settings.batch_size_is_a_product else _rows(scale, config),
         *(settings.micro_batch_size, settings.gradient_accumulation_steps),
         *(ranks, settings.deepspeed_config),
     )
@@ -117,10 +115,6 @@ def batch_sizes(
         cause = f"there are {examples.count(0)} examples, too few for a batch of {rows}"
         raise UserError(f"{cause}; lower --train_batch_size")
     return rows, micro_batch, counts_examples
-
-
-def default_model_size(device: torch.device) -> str:
-    return "tiny" if device.type == "cpu" else "small"
 
 
 def micro_batch_rows(
@@ -158,15 +152,16 @@ def check_model_fits(config: BertConfig, settings: TrainSettings, context: Paral
         )
 
 
-def _rows(settings: TrainSettings, device: torch.device) -> int:
+def _rows(scale: Scale, config: BertConfig) -> int:
+    settings, device = scale.settings, scale.device
     if settings.global_batch_size:
         return settings.global_batch_size
     if settings.train_batch_size:
         is_total = settings.recipe in ("google", "albert")
         return settings.train_batch_size * (1 if is_total else gpus_asked_for(settings, device))
     if batching := settings.techniques.dynamic_batching:
-        return max(1, _STEP_TOKENS[device.type] // batching.max_tokens)
-    return max(8, _STEP_TOKENS[device.type] // settings.max_seq_length)
+        return max(1, scale.step_tokens(config) // batching.max_tokens)
+    return max(8, scale.step_tokens(config) // settings.max_seq_length)
 
 
 def row_tokens(settings: TrainSettings) -> int:
@@ -179,9 +174,7 @@ def step_limits(
     settings: TrainSettings, planner: Planner, start: TrainingState
 ) -> tuple[int | None, int | None]:
     """The end of the schedule in steps, and the last step if that comes sooner."""
-    epochs, steps = settings.max_epochs, settings.num_train_steps
-    if not (epochs or steps or settings.max_minutes):
-        epochs = _EPOCHS_CONTINUING if settings.init_checkpoint else _EPOCHS_FROM_SCRATCH
+    epochs, steps = epoch_limit(settings), settings.num_train_steps
     if not epochs and settings.techniques.metrics:
         epochs = settings.techniques.data_efficiency.data_sampling.num_epochs
     if not epochs:
@@ -190,18 +183,6 @@ def step_limits(
     if steps and settings.lr_schedule == "polynomial" and not settings.max_minutes:
         return steps, last  # the classic scripts decay towards num_train_steps regardless
     return min(last, steps or last), None
-
-
-def _learning_rate(settings: TrainSettings, config: BertConfig) -> float:
-    """Tuned at width 128, and lower for wider and deeper models, which diverge sooner."""
-    if settings.init_checkpoint:
-        rate = 5e-5 * (768 / config.hidden_size) ** 0.5
-    else:
-        rate = {"muon": 3e-3, "adamw": 2e-3, "lamb": 1e-2}[settings.optimizer]
-        rate *= (
-            min(1, 128 / config.hidden_size) ** 0.5 * min(1, 2 / config.num_hidden_layers) ** 0.5
-        )
-    return float(f"{rate:.2g}")
 
 
 def _compile(settings: TrainSettings, device: torch.device, precision: str, seconds: float) -> bool:

@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 _FILES = "train_file", "eval_file"
 _FREE = {*_FILES, *declarations(ClusterSettings), *declarations(DeviceSettings)}
-_OPTIMIZER = OptimizerSettings(optimizer="adamw", adam_beta2=0.999)
+_OPTIMIZER = OptimizerSettings(optimizer="adamw", adam_beta2=0.999, weight_decay=0.01)
 
 
 class _Material(NamedTuple):

@@ -32,6 +32,7 @@ def bert_job(
     data: TrainingData,
     device: torch.device,
     precision: str,
+    sampled_words: int,
 ) -> BertJob:
     """A gated encoder is taken for the BERT that has as many weights."""
     inner = (config.layer_weights // config.hidden_size - 4 * config.hidden_size) // 2
@@ -45,6 +46,7 @@ def bert_job(
         recompute=settings.gradient_checkpointing,
         trains_positions=learns_positions and config.reach is None,
         has_pairs=data.has_pairs,
+        sampled_words=sampled_words,
     )
 
 
@@ -67,7 +69,7 @@ def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
     room, resident = hardware.memory_bytes(device), resident_bytes(device)
     if device.type == "cpu":  # where the weights already are
         room, resident = room // hosts.count(hosts[0]), resident - 4 * setup.model.config.weights
-    job = bert_job(settings, setup.model.config, setup.data, device, choices.precision)
+    job = bert_job(settings, setup.model.config, setup.data, device, choices.precision, choices.sampled_words)
     planner = setup.efficiency.planner(
         choices.global_batch_size, counts_examples=choices.counts_examples
     )

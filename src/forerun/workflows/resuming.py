@@ -21,7 +21,7 @@ from forerun.settings.training import ExchangeSettings, TpuSettings
 from forerun.training import hardware
 from forerun.training.run_folder import RunFolder
 from forerun.workflows import records
-from forerun.workflows.choices import Choices, default_model_size
+from forerun.workflows.choices import Choices
 from forerun.workflows.inputs import Inputs
 from forerun.workflows.records import shown
 
@@ -77,8 +77,8 @@ def make_record(
     context: ParallelContext,
 ) -> dict[str, Any]:
     values, chosen = as_recorded(settings), asdict(choices)
-    if not (settings.init_checkpoint or settings.bert_config_file or settings.model_size):
-        values["model_size"] = default_model_size(context.device)
+    if not (settings.init_checkpoint or settings.bert_config_file):
+        values |= {"model_size": config.size, "architecture": config.model_type}
     record_paths = inputs.training.record_paths
     return {
         "command": "train",

@@ -15,9 +15,10 @@ from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 from forerun.workflows import records, resuming
 from forerun.workflows.branching import Parent
-from forerun.workflows.choices import Choices, check_model_fits, choose, default_model_size
+from forerun.workflows.choices import Choices, check_model_fits, choose
 from forerun.workflows.efficiency import Efficiency
 from forerun.workflows.inputs import Inputs
+from forerun.workflows.scaling import Scale
 from forerun.workflows.starting_point import StartingPoint
 from forerun.workflows.training_data import TrainingData, check_records_fit, load_training_data
 
@@ -51,7 +52,8 @@ def set_up(
     if start.config:
         check_model_fits(start.config, settings, context)
     data = load_training_data(inputs, start.vocabulary, settings)
-    config = start.final_config(data, settings.model_size or default_model_size(context.device))
+    scale = Scale.of(settings, data, context.device, context.nranks)
+    config = start.final_config(data, scale.model_size())
     check_model_fits(config, settings, context)
     for source in (inputs.training, inputs.evaluation):
         check_records_fit(source, config)
@@ -66,7 +68,7 @@ def set_up(
     elif own_checkpoint:
         raise records.refusal(run, changes if record else ["its run.json is gone"])
     else:
-        choices = _decide(settings, config, data, efficiency, inputs, context, state, parent)
+        choices = _decide(scale, config, data, efficiency, inputs, context, state, parent)
         run.clock_file.unlink(missing_ok=True)
         run.write_record(resuming.make_record(settings, choices, config, inputs, identity, context))
     planner = efficiency.planner(choices.global_batch_size, counts_examples=choices.counts_examples)
@@ -91,7 +93,7 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any], inputs: Inputs) ->
 
 
 def _decide(
-    settings: TrainSettings,
+    scale: Scale,
     config: BertConfig,
     data: TrainingData,
     efficiency: Efficiency,
@@ -101,7 +103,7 @@ def _decide(
     parent: Parent | None,
 ) -> Choices:
     choices = choose(
-        settings,
+        scale,
         config,
         data.examples,
         efficiency,

@@ -1,6 +1,7 @@
 """Where a run's weights and vocabulary come from: scratch, a public model or a checkpoint."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from forerun.batching.contexts import context_vectors
+from forerun.batching.examples import FixedExamples
 from forerun.batching.keys import Purpose, make_key
 from forerun.corpus.build import TrainedVocabulary
 from forerun.corpus.vocabulary import Vocabulary
@@ -18,6 +21,7 @@ from forerun.models.bert import Bert
 from forerun.models.config import BertConfig, ModernBertConfig, config_class
 from forerun.models.config_file import read_bert_config
 from forerun.models.encoder import Encoder
+from forerun.models.neighbour_start import start_on_neighbours
 from forerun.models.pretrained import Pretrained, check_fit
 from forerun.settings.commands import TrainSettings
 from forerun.workflows.inputs import Inputs
@@ -56,12 +60,12 @@ class StartingPoint:
             config = config if settings.dropout is None else config.with_dropout(settings.dropout)
             check_records_fit(inputs.training, config)
             check_fit(config, vocabulary, settings.max_seq_length, path)
-            if "architecture" in settings.given and settings.architecture != config.model_type:
+            if settings.architecture not in (None, config.model_type):
                 cause = f"describes a {config.model_type}, but --architecture is another"
                 raise UserError(cause, path)
             if has_pairs and config.type_vocab_size < 2:
                 raise UserError("type_vocab_size must be 2 or more to train on pairs", path)
-        kind = config.model_type if config else settings.architecture
+        kind = config.model_type if config else _architecture(settings, has_pairs)
         if has_pairs and kind != "bert":
             raise UserError(
                 f"a {kind} has no head for pairs of sentences; train on text without them"
@@ -77,7 +81,7 @@ class StartingPoint:
         settings, config = self.settings, self.config
         if config is None:
             shape = size, len(data.vocabulary or data.token_counts), settings.max_seq_length
-            config = config_class(settings.architecture).of_size(*shape)
+            config = config_class(_architecture(settings, data.has_pairs)).of_size(*shape)
             config = config.with_dropout(settings.dropout or 0.0)
         check_fit(config, data.vocabulary, settings.max_seq_length, self.config_path)
         if (
@@ -90,7 +94,9 @@ class StartingPoint:
 
     def model(self, config: BertConfig, data: TrainingData) -> Encoder:
         settings = self.settings
-        model = self.pretrained or new_model(config, settings, data.token_counts, data.has_pairs)
+        model = self.pretrained or new_model(
+            config, settings, data.examples, data.token_counts, data.has_pairs
+        )
         if isinstance(model, Bert) and settings.neighbour_start and not settings.init_checkpoint:
             model.embeddings.positions.requires_grad_(False)
         for head in (model.pooler, model.pair_head):
@@ -102,17 +108,29 @@ class StartingPoint:
 def new_model(
     config: BertConfig,
     settings: TrainSettings,
+    examples: FixedExamples,
     token_counts: NDArray[np.int64],
     for_pairs: bool = False,
 ) -> Encoder:
     generator = _generator(settings)
     model = unset_encoder(config, pooler=for_pairs, pair_head=for_pairs)
     initialization.initialize(model, generator)
-    if settings.neighbour_start:
-        initialization.start_on_neighbours(model, generator)
+    reserved = start_on_neighbours(model, generator) if settings.neighbour_start else 0
+    known = None
+    if settings.context_start and token_counts.any():
+        known = partial(context_vectors, examples, token_counts, settings.seed)
+    if settings.neighbour_start or known:
+        words = model.embeddings.words.weight.detach()
+        initialization.start_words(words[:, reserved:], generator, known)
     if settings.unigram_bias:
         initialization.start_at_unigram(model, token_counts)
     return model
+
+
+def _architecture(settings: TrainSettings, has_pairs: bool) -> str:
+    """A ModernBERT learns sooner, but a size's name alone has always meant a BERT."""
+    is_bert = settings.model_size or has_pairs or settings.use_tpu or settings.recipe != "fast"
+    return settings.architecture or ("bert" if is_bert else "modernbert")
 
 
 def _generator(settings: TrainSettings) -> torch.Generator:

@@ -25,6 +25,11 @@ class BertJob:
     recompute: bool
     trains_positions: bool
     has_pairs: bool
+    sampled_words: int = 0
+
+    @property
+    def predicted_words(self) -> int:
+        return self.sampled_words or self.config.vocab_size
 
     @property
     def pads_attention(self) -> bool:

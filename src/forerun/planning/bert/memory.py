@@ -19,7 +19,7 @@ def tensor_bytes(job: BertJob, way: Way, ranks: int, passes: int, shape: Pass) -
     held += weights / 2 * (ranks > 1 and way.gradient_compression == "bf16")
     gathered = (blocks[0] + blocks[-1] + 2 * blocks[1]) * 2 * (shards > 1)
     low_precision = weights / 2 * (job.precision != "fp32")
-    logits = 4 * min(shape.selected * config.vocab_size, _MOST_LOGITS.get(job.device, 1 << 27))
+    logits = 4 * min(shape.selected * job.predicted_words, _MOST_LOGITS.get(job.device, 1 << 27))
     forward = held + gathered + low_precision + _activations(job, shape) + logits + words
     gradients = max(held, weights / shards)
     backward = gradients + gathered + 2 * words

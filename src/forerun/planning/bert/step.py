@@ -70,7 +70,7 @@ def block_seconds(
             layers.append(layer(shape.tokens, shape.selected, shape.selected_attention, 0))
         else:
             layers.append(layer(shape.tokens, shape.tokens, shape.attention, 0))
-    tying = Seconds(costs.calls(_PASS_CALLS), costs.stream(12 * words * width))
+    tying = Seconds(costs.calls(_PASS_CALLS), costs.stream(12 * job.predicted_words * width))
     activating = costs.stream(40 * shape.selected * width)
     return [
         Seconds.total(
@@ -80,7 +80,7 @@ def block_seconds(
         Seconds.total(
             costs("linear", shape.selected, width, width),
             Seconds(activating, activating),
-            costs("vocabulary", shape.selected, width, words),
+            costs("vocabulary", shape.selected, width, job.predicted_words),
         ),
     ]
 

@@ -89,7 +89,7 @@ class Probes:
             "attention": self._attentions(0.0),
             "attention_with_dropout": self._attentions(_DROPOUT_RATE),
             "embeddings": grid(self._embeddings, _ROWS, _WIDTHS[:4], _WORDS),
-            "vocabulary": grid(self._vocabulary, _ROWS[:8], _WIDTHS[:6], _WORDS),
+            "vocabulary": grid(self._vocabulary, _ROWS[:8], _WIDTHS[:6], (1000, *_WORDS)),
             **{
                 name: grid(partial(self._adam, name, flags), (8, 24, 64), _powers(14, 26))
                 for name, flags in optimizers.items()

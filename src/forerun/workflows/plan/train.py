@@ -24,6 +24,7 @@ from forerun.workflows.inputs import Inputs
 from forerun.workflows.plan.command import with_command, within_time_limit
 from forerun.workflows.plan.target import Target
 from forerun.workflows.prepare import with_cached_model
+from forerun.workflows.scaling import Scale
 from forerun.workflows.starting_point import StartingPoint
 from forerun.workflows.training_data import load_training_data
 
@@ -40,16 +41,18 @@ class TrainCandidates:
         self._settings = settings = inputs.with_record_length(settings)
         start = StartingPoint.find(settings, None, inputs)
         self._data = load_training_data(inputs, start.vocabulary, settings)
-        size = settings.model_size or choices.default_model_size(self._device)
-        config = start.final_config(self._data, size)
+        ranks = min(target.nodes) * target.ranks_per_node
+        self._scale = scale = Scale.of(settings, self._data, self._device, ranks)
+        self._config = config = start.final_config(self._data, scale.model_size())
         self._efficiency = Efficiency(settings, self._data, config, run.stores)
-        self._job = bert_job(settings, config, self._data, self._device, precision)
+        words = scale.sampled_words(config)
+        self._job = bert_job(settings, config, self._data, self._device, precision, words)
         self._course = lru_cache(self._sample)
 
     def __call__(self, nodes: int) -> Iterator[Candidate]:
         settings, target = self._settings, self._target
         rows, micro_batch, counts_examples = choices.batch_sizes(
-            *(settings, self._data.examples, self._device, nodes * target.ranks_per_node),
+            *(self._scale, self._config, self._data.examples, nodes * target.ranks_per_node),
             from_records=bool(self._inputs.training.record_paths),
         )
         asked = {*settings.given, *settings.from_deepspeed}
@@ -74,7 +77,7 @@ class TrainCandidates:
         found = search(self._job, length)
         if "gradient_checkpointing" not in asked and not any(each.fits for each in found):
             found = search(replace(self._job, recompute=True), length)
-        return (each._replace(predict=partial(self._finished, each, steps)) for each in found)
+        return (each._replace(predict=partial(self._finished, each, rows, steps)) for each in found)
 
     def _sample(self, rows: int, counts_examples: bool, steps: int) -> Course:
         """From the middles of equal parts of the run. Without schedules, all steps are alike."""
@@ -87,7 +90,7 @@ class TrainCandidates:
         stretches = [drawn[first : first + each] for first in range(0, count, each)]
         return Course(steps, rows, stretches, last)
 
-    def _finished(self, candidate: Candidate, steps: int | None) -> Plan:
+    def _finished(self, candidate: Candidate, rows: int, steps: int | None) -> Plan:
         settings = self._settings
         plan = within_time_limit(candidate.predict(), settings.max_minutes, steps)
         may_compile = self._job.precision != "fp32" or self._device.type == "cuda"
@@ -97,7 +100,19 @@ class TrainCandidates:
             note = "ModernBERT, as a BERT with as many weights and no local attention"
             plan = replace(plan, extrapolated=[*plan.extrapolated, note])
         assumed = {"device": self._device.type, "precision": self._job.precision}
-        return with_command(plan, "train", self._asked, **assumed)
+        return with_command(plan, "train", self._asked, **assumed, **self._chosen_by_time(rows))
+
+    def _chosen_by_time(self, rows: int) -> dict[str, object]:
+        """The run would choose these afresh, from its own ranks."""
+        settings, config = self._settings, self._config
+        if not settings.max_minutes or settings.init_checkpoint:
+            return {}
+        chosen: dict[str, object] = {}
+        if not (settings.bert_config_file or settings.model_size):
+            chosen |= {"model_size": config.size, "architecture": config.model_type}
+        if not (settings.train_batch_size or settings.batch_size_is_a_product):
+            chosen["global_batch_size"] = rows
+        return chosen
 
 
 def _precision(settings: TrainPlanSettings, target: Target) -> str:
