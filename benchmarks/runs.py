@@ -1,0 +1,32 @@
+"""Whole forerun commands, as a user would time them. A finished one is not run again."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def run(command: list[object], folder: Path, *, core: int | None = None, **variables: str) -> dict:
+    """The command's summary, with `wall_seconds` from the start of Python to its end."""
+    result = folder.with_name(f"{folder.name}.json")
+    if not result.exists():
+        if folder.exists():
+            raise SystemExit(f"{folder} holds a run that was cut short, and cannot be timed")
+        words = [sys.executable, "-m", "forerun", *command, "--output_dir", folder, "--json"]
+        if core is not None:
+            words, variables = ["taskset", "-c", core, *words], variables | {"OMP_NUM_THREADS": "1"}
+        started = time.monotonic()
+        done = subprocess.run(
+            list(map(str, words)), env=os.environ | variables, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise SystemExit(done.stderr)
+        summary = json.loads(done.stdout) | {"wall_seconds": time.monotonic() - started}
+        result.write_text(json.dumps(summary))
+    return json.loads(result.read_text())
+
+
+def lines_of(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
