@@ -54,7 +54,9 @@ def own_run(arguments, seconds, seed):
 
 
 def own_curve(summary):
-    steps = {line["step"]: line["seconds"] for line in lines_of(summary["folder"] / "metrics.jsonl")}
+    steps = {
+        line["step"]: line["seconds"] for line in lines_of(summary["folder"] / "metrics.jsonl")
+    }
     uncounted = summary["wall_seconds"] - steps[summary["step"]]
     evaluations = lines_of(summary["folder"] / "evaluations.jsonl")
     return [(steps[line["step"]] + uncounted, line["masked_lm_loss"]) for line in evaluations]

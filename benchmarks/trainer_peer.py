@@ -75,7 +75,10 @@ def main():
     model = transformers.BertForMaskedLM(config)
     clock = Clock(60 * arguments.minutes, arguments.folder, tokenizer)
     groups = [
-        {"params": [each for each in model.parameters() if each.ndim == ndim], "weight_decay": decay}
+        {
+            "params": [each for each in model.parameters() if each.ndim == ndim],
+            "weight_decay": decay,
+        }
         for ndim, decay in ((2, 0.01), (1, 0.0))
     ]
     optimizer = torch.optim.AdamW(groups, arguments.rate, betas=(0.9, 0.98), fused=True)

@@ -1,13 +1,13 @@
-"""Training tokens per second against transformers' BertForMaskedLM, on the CPU.
+"""Training tokens per second against transformers' BERT or ModernBERT, on the CPU.
 
-Both take the same text in full rows with 15% masked, with dropout 0.1, clipping and fused AdamW,
-each in a process of its own, in turn. The peer runs as it ships, and also with the allocator
+Both take the same text in full rows with 15% masked, with the whole softmax, the model's usual
+dropout, clipping and fused AdamW, each in a process of its own, in turn. ModernBERT's peer has
+sparse prediction on. The peer runs as it ships, and also with the allocator
 settings that forerun makes for itself; the target is judged against its fastest form. forerun's
 time includes making its batches; the peer's are made beforehand.
 """
 
 import argparse
-import dataclasses
 import itertools
 import statistics
 import sys
@@ -31,7 +31,8 @@ from forerun.batching.masking import Masker
 from forerun.batching.packing import ByTokens, Cursor
 from forerun.batching.planned import Planner
 from forerun.efficiency.schedules import Schedules
-from forerun.models.config import BertConfig
+from forerun.models.config import config_class
+from forerun.models.config_file import as_transformers_config
 from forerun.parallel.data_parallel import Alone
 from forerun.tasks.execution import Execution
 from forerun.tasks.masked_lm import MaskedLM
@@ -44,7 +45,12 @@ from forerun.workflows.starting_point import new_model
 LENGTH, RATE = 128, 1e-4
 ROWS = {"mini": 32, "base": 8}  # so that all the processes fit in memory together
 SETTINGS = forerun.TrainSettings(
-    data_dir=".", output_dir=".", optimizer="adamw", masked_lm_prob=0.15
+    data_dir=".",
+    output_dir=".",
+    optimizer="adamw",
+    masked_lm_prob=0.15,
+    context_start=False,
+    neighbour_start=False,
 )
 CPU = torch.device("cpu")
 
@@ -84,10 +90,13 @@ def forerun_step(
 
 
 def peer_step(config, store, examples, rows, precision, attention, compiled):
-    peer_config = transformers.BertConfig(
-        **dataclasses.asdict(config), attn_implementation=attention
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    peer_config = transformers.AutoConfig.for_model(
+        **as_transformers_config(config), **tokens, sparse_prediction=True
     )
-    model = transformers.BertForMaskedLM(peer_config).train()
+    model = transformers.AutoModelForMaskedLM.from_config(
+        peer_config, attn_implementation=attention
+    ).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     forward = torch.compile(model) if compiled else model
     numbers = np.arange(examples.count(0))
@@ -130,13 +139,13 @@ def matrix_multiply(precision):
 _step = None
 
 
-def _start(make_step, size, folder, tuned, **options):
+def _start(make_step, kind, size, folder, tuned, **options):
     global _step
     if tuned:
         hardware.tune_process(CPU)
     store = forerun.TokenStore(folder)
     examples = SpanExamples(store, LENGTH, Masker(store.vocabulary, SETTINGS), SETTINGS.seed)
-    config = BertConfig.of_size(size, len(store.vocabulary))
+    config = kind.of_size(size, len(store.vocabulary))
     _step = make_step(config, store, examples, ROWS[size], **options)
 
 
@@ -146,7 +155,7 @@ def _take_steps(count):
 
 def compare(size, folder, arguments):
     precision = hardware.choose_precision("auto", CPU)
-    makers = {}
+    kind, makers = config_class(arguments.architecture), {}
     for compiled in (False, True) if arguments.compiled else (False,):
         mark = ", compiled" * compiled
         makers[f"forerun{mark}"] = (
@@ -165,10 +174,14 @@ def compare(size, folder, arguments):
     with ExitStack() as stack:
         contenders = {"matrix multiply": matrix_multiply(precision)}
         for name, (make_step, tuned, options) in makers.items():
-            start = partial(_start, make_step, size, folder, tuned, **options)
+            start = partial(_start, make_step, kind, size, folder, tuned, **options)
             pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), start))
             # Turns of about equal length, so that both sides meet as much of the machine's noise.
-            count = 3 if size == "mini" and make_step is forerun_step else 1
+            count = (
+                3
+                if (size, make_step, arguments.architecture) == ("mini", forerun_step, "bert")
+                else 1
+            )
             contenders[name] = lambda pool=pool, count=count: pool.submit(
                 _take_steps, count
             ).result()
@@ -183,12 +196,13 @@ def compare(size, folder, arguments):
     ours = measured[fastest(measured, "forerun")]
     as_shipped = {name: rate for name, rate in measured.items() if "allocator" not in name}
     target = 3 if size == "mini" else 1.4 if precision == "bf16" else 1.25
+    target = 1.3 if arguments.architecture == "modernbert" else target
     theirs = measured[fastest(as_shipped, "transformers")]
     judge(f"{size}, times transformers as it ships", ours, theirs, at_least=target)
     theirs = measured[fastest(measured, "transformers")]
     met = judge(f"{size}, times transformers at its fastest", ours, theirs, at_least=target)
     if size == "base":
-        config = BertConfig.of_size(size, len(forerun.TokenStore(folder).vocabulary))
+        config = kind.of_size(size, len(forerun.TokenStore(folder).vocabulary))
         done = [rate * config.training_flops_per_token(LENGTH, 0.15) / 1e9 for rate in ours]
         met &= judge("base, share of the matrix-multiply rate", done, gigaflops, at_least=0.6)
     return met
@@ -199,6 +213,7 @@ def main():
     parser.add_argument("corpus")
     parser.add_argument("vocab_file")
     parser.add_argument("--sizes", nargs="+", default=["mini", "base"], choices=["mini", "base"])
+    parser.add_argument("--architecture", default="bert", choices=["bert", "modernbert"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compiled", action="store_true", help="also torch.compile both sides")
     arguments = parser.parse_args()

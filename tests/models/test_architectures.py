@@ -15,9 +15,10 @@ from forerun.batching.dropping import KeptTokens
 from forerun.models import rotary
 from forerun.models.config import ModernBertConfig
 from forerun.models.config_file import read_bert_config
-from forerun.models.initialization import initialize, start_on_neighbours
+from forerun.models.initialization import initialize
 from forerun.models.inputs import Collator
 from forerun.models.modern_bert import ModernBert
+from forerun.models.neighbour_start import start_on_neighbours
 from forerun.models.pretrained import Pretrained, export_model
 
 SHAPE = {"vocab_size": 50, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
@@ -95,19 +96,25 @@ def test_no_tensor_grows_faster_than_the_length(tmp_path):
     assert largest[1] < 4.2 * largest[0]
 
 
-def test_under_rotary_positions_two_heads_start_on_the_neighbours():
-    config = dataclasses.replace(ModernBertConfig.of_size("mini", 100), attention_bias=True)
+@pytest.mark.parametrize("size", ["tiny", "small"])
+def test_under_rotary_positions_four_heads_start_on_the_neighbours(size):
+    config = dataclasses.replace(ModernBertConfig.of_size(size, 100), attention_bias=True)
     model, generator = ModernBert(config), torch.Generator().manual_seed(0)
     initialize(model, generator)
     start_on_neighbours(model, generator)
     inputs = Collator(CPU, reach=config.reach)(random_batch(100, [128]))
     assert isinstance(inputs.layout, rotary.RotaryLayout)
     for layer in model.layers[:2]:
-        projected = layer.qkv(model.embeddings(inputs)).unflatten(1, (3, 4, 64))
+        qkv = (rotary.paired(each, layer.heads) for each in layer.qkv.parameters())
+        projected = torch.nn.functional.linear(model.embeddings(inputs), *qkv).unflatten(
+            1, (3, -1, config.head_size)
+        )
         queries, others = inputs.layout.rotate(projected[:, 0], projected[:, 1:], layer.theta)
-        weights = torch.einsum("qhd,khd->hqk", queries, others[:, 0]).div(8).softmax(2)
-        assert weights[0].diagonal(-1).mean() > 0.7 < weights[1].diagonal(1).mean()
-        assert weights[2].max() < 0.05
+        weights = torch.einsum("qhd,khd->hqk", queries, others[:, 0])
+        weights = (weights / config.head_size**0.5).softmax(2)
+        for head, offset in zip(weights, (-1, 1, -2, 2), strict=False):
+            assert head.diagonal(offset).mean() > 0.6
+        assert (weights[4:] < 0.1).all()
 
 
 @pytest.mark.parametrize(

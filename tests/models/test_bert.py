@@ -20,9 +20,10 @@ from forerun.models.attention import VariableLengthLayout
 from forerun.models.bert import Bert
 from forerun.models.config import BertConfig
 from forerun.models.dropout import dropout
-from forerun.models.initialization import initialize, start_on_neighbours
+from forerun.models.initialization import initialize, start_words
 from forerun.models.inputs import Collator
 from forerun.models.names import to_transformers
+from forerun.models.neighbour_start import start_on_neighbours
 from forerun.models.pretrained import Pretrained
 
 
@@ -110,14 +111,16 @@ def test_dropout_drops_its_share_everywhere_and_keeps_the_mean(rate):
 
 
 @pytest.mark.parametrize("size", ["tiny", "small"])
-def test_the_neighbour_start_points_two_heads_next_door(size):
+def test_the_neighbour_start_points_heads_next_door(size):
     config = BertConfig.of_size(size, 200).with_dropout(0)
     model, generator = Bert.unset(config), torch.Generator().manual_seed(0)
     initialize(model, generator)
-    start_on_neighbours(model, generator)
+    reserved = start_on_neighbours(model, generator)
+    start_words(model.embeddings.words.weight.detach()[:, reserved:], generator, None)
     settings = transformers.BertConfig(**dataclasses.asdict(config), attn_implementation="eager")
     judge = transformers.BertForMaskedLM(settings)
     judge.load_state_dict(to_transformers(model.state_dict()), strict=False)
     ids = torch.randint(200, (1, 512), generator=generator)
     for layer in judge(ids, output_attentions=True).attentions:
-        assert layer[0, 0].diagonal(-1).mean() > 0.2 and layer[0, 1].diagonal(1).mean() > 0.2
+        for head, offset in zip(layer[0], (-1, 1, -2, 2), strict=False):
+            assert head.diagonal(offset).mean() > 0.2

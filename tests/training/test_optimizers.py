@@ -13,7 +13,9 @@ def test_muon_follows_torchs_with_a_fused_matrix_taken_as_three():
     start = fused.detach().clone()
     parts = [nn.Parameter(part.clone()) for part in start.chunk(3)]
     ours = Muon([{"params": [fused], "parts": 3, "lr": 0.1}], weight_decay=0.1, dtype=torch.float32)
-    judge = torch.optim.Muon(parts, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    judge = torch.optim.Muon(
+        parts, lr=0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"
+    )
     for _ in range(3):
         fused.grad = torch.randn_like(fused)
         for part, gradient in zip(parts, fused.grad.chunk(3), strict=True):

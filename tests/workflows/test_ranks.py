@@ -51,8 +51,12 @@ def assert_agree(found, expected, tolerance=1e-4):
     ("nranks", "how", "what"),
     [
         (2, {}, {}),
-        (3, {"nrings": 3, "bucket_megabytes": 0.02}, {"micro_batch_size": 2}),
-        (2, {"sharding": "fsdp"}, {"optimizer": "adamw", "max_grad_norm": 0.1}),
+        (3, {"nrings": 3, "bucket_megabytes": 0.02}, {"micro_batch_size": 2, "sampled_words": 20}),
+        (
+            2,
+            {"sharding": "fsdp"},
+            {"optimizer": "adamw", "max_grad_norm": 0.1, "sampled_words": 20},
+        ),
         (3, {"sharding": "fsdp", "nrings": 3}, {"optimizer": "muon", "micro_batch_size": 2}),
         (3, {"sharding": "fsdp"}, {"optimizer": "lamb", "sentence_order_prediction": True}),
         (3, {"sharding": "fsdp"}, {"global_batch_size": 1, "gradient_checkpointing": True}),

@@ -64,7 +64,9 @@ class Layer(nn.Module):
 
     def forward(self, states: Tensor, layout: Layout, selected: Tensor | None = None) -> Tensor:
         """With `selected`, all tokens give keys and values, but only those get a result."""
-        projected = project_for_attention(self.qkv, states, self.heads, selected)
+        projected = project_for_attention(
+            self.qkv.weight, self.qkv.bias, states, self.heads, selected
+        )
         context = layout.attend(*projected, self.dropout_rate * self.training)
         states = states if selected is None else states.index_select(0, selected)
         result: Tensor = self.mixer(states, context.flatten(1))

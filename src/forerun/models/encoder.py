@@ -51,15 +51,15 @@ class PredictionHead(nn.Module):
 
 
 def project_for_attention(
-    qkv: nn.Linear, states: Tensor, heads: int, selected: Tensor | None
+    weight: Tensor, bias: Tensor | None, states: Tensor, heads: int, selected: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Queries, for the `selected` tokens alone if given; and every token's key and value."""
     sizes = [states.shape[1], 2 * states.shape[1]]
     if selected is None:
-        queries, keys_values = qkv(states).split(sizes, dim=1)
+        queries, keys_values = F.linear(states, weight, bias).split(sizes, dim=1)
     else:
-        weights = qkv.weight.split(sizes)
-        biases = (None, None) if qkv.bias is None else qkv.bias.split(sizes)
+        weights = weight.split(sizes)
+        biases = (None, None) if bias is None else bias.split(sizes)
         keys_values = F.linear(states, weights[1], biases[1])
         queries = F.linear(states.index_select(0, selected), weights[0], biases[0])
     return queries.unflatten(1, (heads, -1)), keys_values.unflatten(1, (2, heads, -1))
@@ -98,7 +98,9 @@ class Encoder(nn.Module):
         """The cross-entropies of the masked tokens and of the pairs, each summed."""
         states = self.encode(inputs)
         guesses = self.head(states), self.embeddings.words.weight, self.head.bias, inputs.labels
-        words = sampled_loss(*guesses, inputs.rivals) if inputs.rivals else vocabulary_loss(*guesses)
+        words = (
+            sampled_loss(*guesses, inputs.rivals) if inputs.rivals else vocabulary_loss(*guesses)
+        )
         if inputs.pair_labels is None:
             return words, 0.0
         logits = self.pair_logits(states[inputs.pair_rows]).float()

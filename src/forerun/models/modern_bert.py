@@ -13,7 +13,7 @@ from forerun.models.encoder import (
     project_for_attention,
 )
 from forerun.models.inputs import EncoderInputs
-from forerun.models.rotary import RotaryLayout
+from forerun.models.rotary import RotaryLayout, paired
 
 
 def _norm(config: ModernBertConfig) -> nn.LayerNorm:
@@ -68,7 +68,9 @@ class Layer(nn.Module):
     def forward(
         self, states: Tensor, layout: RotaryLayout, selected: Tensor | None = None
     ) -> Tensor:
-        projected = project_for_attention(self.qkv, self.norm(states), self.heads, selected)
+        weight = paired(self.qkv.weight, self.heads)
+        bias = None if self.qkv.bias is None else paired(self.qkv.bias, self.heads)
+        projected = project_for_attention(weight, bias, self.norm(states), self.heads, selected)
         attention = layout.local if self.is_local else layout
         context = attention.attend(
             *layout.rotate(*projected, self.theta), self.dropout_rate * self.training

@@ -1,7 +1,5 @@
 """Rotary positions (arXiv 2104.09864): queries and keys are turned by their places."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,41 +18,32 @@ class RotaryLayout:
     def __init__(self, full: Layout, local: Layout, of_queries: Tensor, of_keys: Tensor) -> None:
         self._full, self.local = full, local
         self._positions = of_queries, of_keys
-        self._turns: dict[float, list[tuple[Tensor, Tensor]]] = {}
+        self._turns: dict[float, tuple[Tensor, Tensor]] = {}
 
     def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
         return self._full.attend(queries, keys_values, dropout_rate)
 
     def rotate(self, queries: Tensor, keys_values: Tensor, theta: float) -> tuple[Tensor, Tensor]:
+        """Both come from weights that are `paired`."""
         if theta not in self._turns:
             rates = frequencies(theta, queries.shape[-1], queries.device)
-            of_queries, of_keys = (each[:, None, None] * rates for each in self._positions)
+            angles = (each[:, None, None] * rates for each in self._positions)
+            of_queries, of_keys = (torch.complex(each.cos(), each.sin()) for each in angles)
             # Values are turned by nothing, which costs less than taking them apart from the keys.
-            of_both = torch.stack([of_keys, torch.zeros_like(of_keys)], dim=1)
-            self._turns[theta] = [(each.cos(), each.sin()) for each in (of_queries, of_both)]
+            self._turns[theta] = of_queries, torch.stack([of_keys, torch.ones_like(of_keys)], 1)
         for_queries, for_keys = self._turns[theta]
-        rotation: Any = _Rotation
-        return rotation.apply(queries, *for_queries), rotation.apply(keys_values, *for_keys)
+        return _turn(queries, for_queries), _turn(keys_values, for_keys)
 
 
-class _Rotation(torch.autograd.Function):
-    """Its gradient is the same rotation backwards, so nothing but the angles is kept."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.turn = cos, sin
-        return _turn(values, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.turn
-        return _turn(gradient, cos, sin, -1), None, None
+def paired(qkv: Tensor, heads: int) -> Tensor:
+    """A fused projection's weight or bias, with the rows that turn together side by side. Scores
+    do not depend on the rows' order, and a turn becomes one complex product."""
+    turned, values = qkv.split(2 * len(qkv) // 3)
+    return torch.cat(
+        [turned.unflatten(0, (2 * heads, 2, -1)).transpose(1, 2).flatten(0, 2), values]
+    )
 
 
-def _turn(values: Tensor, cos: Tensor, sin: Tensor, sense: int) -> Tensor:
-    halves = values.unflatten(-1, (2, -1))
-    turned = halves * cos.unsqueeze(-2)
-    turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-sense)
-    turned[..., 1, :].addcmul_(halves[..., 0, :], sin, value=sense)
-    result: Tensor = turned.flatten(-2).to(values.dtype)
-    return result
+def _turn(values: Tensor, turns: Tensor) -> Tensor:
+    numbers = torch.view_as_complex(values.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(numbers * turns).flatten(-2).to(values.dtype)

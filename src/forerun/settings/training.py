@@ -56,7 +56,9 @@ class OptimizerSettings(Settings):
         "muon", "Muon takes the layers' matrices, and leaves the rest to AdamW"
     )
     learning_rate: float | None = setting(
-        None, "the peak rate; by default from the optimizer, the model, the batch and the steps", above=0
+        None,
+        "the peak rate; by default from the optimizer, the model, the batch and the steps",
+        above=0,
     )
     lr_schedule: Literal["trapezoid", "polynomial"] = setting(
         "trapezoid", "rise, hold and fall; or, as in the classic scripts, fall from step 0"

@@ -79,7 +79,8 @@ def choose(
     return Choices(
         global_batch_size=rows,
         micro_batch_size=micro_batch or min(rows, fitting),
-        learning_rate=settings.learning_rate or peak_rate(settings, config, step_tokens, min(limits)),
+        learning_rate=settings.learning_rate
+        or peak_rate(settings, config, step_tokens, min(limits)),
         sampled_words=scale.sampled_words(config),
         precision=precision,
         compile=_compile(settings, device, precision, (min(limits) - start.step) * step_seconds),

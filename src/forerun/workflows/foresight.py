@@ -69,7 +69,9 @@ def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
     room, resident = hardware.memory_bytes(device), resident_bytes(device)
     if device.type == "cpu":  # where the weights already are
         room, resident = room // hosts.count(hosts[0]), resident - 4 * setup.model.config.weights
-    job = bert_job(settings, setup.model.config, setup.data, device, choices.precision, choices.sampled_words)
+    job = bert_job(
+        settings, setup.model.config, setup.data, device, choices.precision, choices.sampled_words
+    )
     planner = setup.efficiency.planner(
         choices.global_batch_size, counts_examples=choices.counts_examples
     )

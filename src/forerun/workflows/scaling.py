@@ -96,5 +96,7 @@ def peak_rate(settings: TrainSettings, config: BertConfig, step_tokens: int, ste
     else:
         rate = _PEAK_RATES[settings.optimizer]
         rate *= (min(1, 128 / config.hidden_size) * min(1, 2 / config.num_hidden_layers)) ** 0.5
-        rate *= (step_tokens / _TUNED_STEP_TOKENS) ** 0.2 * min(1, _TUNED_STEPS / max(steps, 1)) ** 0.3
+        rate *= (step_tokens / _TUNED_STEP_TOKENS) ** 0.2 * min(
+            1, _TUNED_STEPS / max(steps, 1)
+        ) ** 0.3
     return float(f"{rate:.2g}")
