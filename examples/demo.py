@@ -65,7 +65,6 @@ def main() -> None:
     settings = forerun.TrainSettings(
         input_files=corpus,
         output_dir=arguments.folder / "run",
-        model_size="tiny",
         vocab_size=4096,
         max_minutes=arguments.minutes,
     )

@@ -38,6 +38,17 @@ def test_words_that_keep_the_same_company_start_alike():
     assert likeness[is_same_kind].min() > 0.5 > likeness[~is_same_kind].max()
 
 
+def test_rare_words_of_one_topic_start_alike():
+    """Each topic has 1,500 words, and each word stands between two common ones."""
+    passages = np.zeros((3000, 41), np.int64)
+    topics = np.arange(3000)[:, None] % 4
+    passages[:, 1::2] = 1 + 4 * np.random.default_rng(0).integers(1500, size=(3000, 20)) + topics
+    words, vectors = vectors_of(list(passages), 16)
+    rare, likeness = words[1:400], np.corrcoef(vectors[1:400])
+    is_same_topic = rare[:, None] % 4 == rare % 4
+    assert likeness[is_same_topic].mean() > 0.1 > 0 > likeness[~is_same_topic].mean()
+
+
 def test_the_signs_of_the_axes_do_not_matter(monkeypatch):
     _, plain = vectors_of(sentences(), 16)
     eigh = np.linalg.eigh

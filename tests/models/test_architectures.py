@@ -97,14 +97,14 @@ def test_no_tensor_grows_faster_than_the_length(tmp_path):
 
 
 @pytest.mark.parametrize("size", ["tiny", "small"])
-def test_under_rotary_positions_four_heads_start_on_the_neighbours(size):
+def test_under_rotary_positions_heads_start_on_the_neighbours(size):
     config = dataclasses.replace(ModernBertConfig.of_size(size, 100), attention_bias=True)
     model, generator = ModernBert(config), torch.Generator().manual_seed(0)
     initialize(model, generator)
     start_on_neighbours(model, generator)
     inputs = Collator(CPU, reach=config.reach)(random_batch(100, [128]))
     assert isinstance(inputs.layout, rotary.RotaryLayout)
-    for layer in model.layers[:2]:
+    for layer, offsets in zip(model.layers, [(-1, 1, -2, 2), (-1, 1)], strict=False):
         qkv = (rotary.paired(each, layer.heads) for each in layer.qkv.parameters())
         projected = torch.nn.functional.linear(model.embeddings(inputs), *qkv).unflatten(
             1, (3, -1, config.head_size)
@@ -112,9 +112,9 @@ def test_under_rotary_positions_four_heads_start_on_the_neighbours(size):
         queries, others = inputs.layout.rotate(projected[:, 0], projected[:, 1:], layer.theta)
         weights = torch.einsum("qhd,khd->hqk", queries, others[:, 0])
         weights = (weights / config.head_size**0.5).softmax(2)
-        for head, offset in zip(weights, (-1, 1, -2, 2), strict=False):
+        for head, offset in zip(weights, offsets, strict=False):
             assert head.diagonal(offset).mean() > 0.6
-        assert (weights[4:] < 0.1).all()
+        assert (weights[len(offsets) :] < 0.1).all()
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,6 @@ def test_the_neighbour_start_points_heads_next_door(size):
     judge = transformers.BertForMaskedLM(settings)
     judge.load_state_dict(to_transformers(model.state_dict()), strict=False)
     ids = torch.randint(200, (1, 512), generator=generator)
-    for layer in judge(ids, output_attentions=True).attentions:
-        for head, offset in zip(layer[0], (-1, 1, -2, 2), strict=False):
+    for index, layer in enumerate(judge(ids, output_attentions=True).attentions):
+        for head, offset in zip(layer[0], (-1, 1) if index else (-1, 1, -2, 2), strict=False):
             assert head.diagonal(offset).mean() > 0.2

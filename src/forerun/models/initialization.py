@@ -13,7 +13,7 @@ KnownWords = Callable[[int], tuple[NDArray[np.int64], NDArray[np.float64]]]
 """From a width to some words' ids and their vectors."""
 
 WORD_NORM = 1.5
-_KNOWN_SHARE = 0.9
+_KNOWN_SHARE = 0.97
 _ADDED_TO_THE_STATES = "attention_output.weight", "contract.weight"
 
 

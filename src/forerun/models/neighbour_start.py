@@ -15,7 +15,6 @@ from forerun.models.bert import Bert
 from forerun.models.encoder import Encoder
 from forerun.models.initialization import WORD_NORM
 
-_OFFSETS = -1, 1, -2, 2  # of the first heads of each layer; any others start as usual
 _VALUE_GAIN = 0.8
 _POSITION_DIMENSIONS = 32
 _LOWEST_FREQUENCY, _HIGHEST_FREQUENCY = 0.15, 3.0
@@ -41,17 +40,22 @@ def start_on_neighbours(model: Encoder, generator: torch.Generator) -> int:
     return reserved
 
 
+def _offsets(layer: int) -> tuple[int, ...]:
+    """Where the first heads look. The others start as usual, free to look further."""
+    return (-1, 1) if layer else (-1, 1, -2, 2)
+
+
 def _aim_by_biases(model: Encoder) -> None:
     """Under rotary positions, the fastest-turning dimensions of a head hold only biases, and the
     queries' are turned ahead by the head's offset."""
     size, width = model.config.head_size, model.config.hidden_size
     layer: Any
-    for layer in model.layers:
+    for index, layer in enumerate(model.layers):
         rates = rotary.frequencies(layer.theta, size)[: size // 8 or 1]
         gain = (_ROTARY_LEAD * size**0.5 / (1 - rates.cos()).sum()) ** 0.5
         shape = 3, -1, 2, size // 2
         weights, biases = layer.qkv.weight.view(*shape, width), layer.qkv.bias.view(shape)
-        for head, offset in zip(range(layer.heads), _OFFSETS, strict=False):
+        for head, offset in zip(range(layer.heads), _offsets(index), strict=False):
             weights[:2, head, :, : len(rates)] = 0
             angles = torch.stack([rates * offset, torch.zeros_like(rates)])
             biases[:2, head, :, : len(rates)] = gain * torch.stack([angles.cos(), angles.sin()], 1)
@@ -79,9 +83,9 @@ def _aim_by_embeddings(model: Bert, generator: torch.Generator) -> int:
     # After the LayerNorm, the position's half of the state has a squared norm of width / 2.
     gain = (_SCORE * config.head_size**0.5 / (config.hidden_size / 2)) ** 0.5
     layer: Any
-    for layer in model.layers:
+    for index, layer in enumerate(model.layers):
         queries, keys, _ = layer.qkv.weight.view(3, -1, config.head_size, config.hidden_size)
-        for query, key, offset in zip(queries, keys, _OFFSETS, strict=False):
+        for query, key, offset in zip(queries, keys, _offsets(index), strict=False):
             key[:reserved].zero_()[:, :reserved] = gain * torch.eye(reserved)
             query[:reserved].zero_()[:, :reserved] = gain * _rotation(frequencies * offset)
     return reserved
