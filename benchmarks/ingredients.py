@@ -2,19 +2,15 @@
 
 Each run has one core, and as many go at once as there are cores. The recipe itself runs first, in
 the middle and last, with three seeds, so that its spread shows both chance and the machine's drift.
-Results are kept in the folder.
+A loss under another vocabulary is not comparable. Results are kept in the folder.
 """
 
 import argparse
 import json
-import os
-import statistics
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import SimpleQueue
 
 from measuring import machine
-from runs import run
+from runs import side_by_side
 
 import forerun
 
@@ -57,9 +53,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=80)
     parser.add_argument("--only", nargs="+", choices=CHANGES, default=list(CHANGES))
     arguments = parser.parse_args()
-    folder, cores = arguments.folder, SimpleQueue()
-    for core in os.sched_getaffinity(0):
-        cores.put(core)
+    folder = arguments.folder
     print(machine())
 
     for name, vocabulary in (("given", {"vocab_file": arguments.vocab_file}), ("own", {})):
@@ -67,24 +61,16 @@ def main():
         forerun.prepare(forerun.PrepareSettings(**corpus, **vocabulary))
     (folder / "curriculum.json").write_text(json.dumps(LENGTH_CURRICULUM))
 
-    def measure(name):
+    def command(name):
         flags = [word.format(folder=folder) for word in CHANGES[name].split()]
         flags += [] if "--data_dir" in flags else ["--data_dir", folder / "given"]
         flags += ["--eval_files", arguments.held_out, "--max_minutes", arguments.seconds / 60]
-        core = cores.get()
-        try:
-            return run(["train", *flags, "--eval_steps", 0], folder / name, core=core)
-        finally:
-            cores.put(core)
+        return ["train", *flags, "--eval_steps", 0]
 
-    with ThreadPoolExecutor(cores.qsize()) as pool:
-        results = dict(zip(arguments.only, pool.map(measure, arguments.only), strict=True))
-    usual = statistics.mean(
-        each["masked_lm_loss"] for name, each in results.items() if name.startswith("recipe")
-    )
+    results = side_by_side({name: command(name) for name in arguments.only}, folder)
     for name, each in results.items():
-        loss, unigram, tokens = each["masked_lm_loss"], each["unigram_loss"], each["tokens"]
-        print(f"{name:20}{loss:7.3f}{loss - usual:+8.3f}  unigram {unigram:.3f}{tokens:12,} tokens")
+        figures = "loss {masked_lm_loss:.3f}, unigram {unigram_loss:.3f}, {tokens:9,} tokens"
+        print(f"{name:20}{figures.format(**each)} in {each['wall_seconds']:.0f} s")
 
 
 if __name__ == "__main__":

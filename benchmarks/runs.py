@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 
 def run(command: list[object], folder: Path, *, core: int | None = None, **variables: str) -> dict:
@@ -26,6 +28,23 @@ def run(command: list[object], folder: Path, *, core: int | None = None, **varia
         summary = json.loads(done.stdout) | {"wall_seconds": time.monotonic() - started}
         result.write_text(json.dumps(summary))
     return json.loads(result.read_text())
+
+
+def side_by_side(commands: dict[str, list[object]], folder: Path) -> dict[str, dict]:
+    """Each on one core, and as many at once as there are cores."""
+    cores = SimpleQueue()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+
+    def on_a_free_core(name):
+        core = cores.get()
+        try:
+            return run(commands[name], folder / name, core=core)
+        finally:
+            cores.put(core)
+
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        return dict(zip(commands, pool.map(on_a_free_core, commands), strict=True))
 
 
 def lines_of(path: Path) -> list[dict]:

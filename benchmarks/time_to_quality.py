@@ -26,7 +26,7 @@ import forerun
 PUBLIC = "google/bert_uncased_L-2_H-128_A-2"
 WITHIN_NATS, SOONER = 0.4, 20
 START_UP_SECONDS = 15  # left for what --max_minutes does not count
-PEER_ROWS, PEER_RATES = 16, (5e-4, 1e-3, 2e-3)
+PEER_ROWS, PEER_RATES = 16, (5e-4, 1e-3, 2e-3, 4e-3)
 
 
 def tune_peer(arguments):
@@ -49,8 +49,10 @@ def own_run(arguments, seconds, seed):
     command = ["train", "--input_files", arguments.corpus, "--eval_files", arguments.held_out]
     minutes = (seconds - START_UP_SECONDS) / 60
     command += ["--vocab_file", PUBLIC, "--max_minutes", minutes, "--seed", seed]
+    command += ["--model_size", "tiny", "--architecture", "modernbert"]
     with tempfile.TemporaryDirectory() as cache:
-        return run(command, folder, NUMBA_CACHE_DIR=cache) | {"folder": folder}
+        caches = dict.fromkeys(["NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], cache)
+        return run(command, folder, **caches) | {"folder": folder}
 
 
 def own_curve(summary):
@@ -63,7 +65,7 @@ def own_curve(summary):
 
 
 def peer_snapshots(arguments):
-    folder = arguments.folder / "trainer"
+    folder = arguments.folder / f"trainer-{arguments.minutes:g}min-{arguments.peer_rate:g}"
     if not (listed := folder / "snapshots.json").exists():
         script = Path(__file__).with_name("trainer_peer.py")
         flags = f"--minutes {arguments.minutes} --rate {arguments.peer_rate} --rows {PEER_ROWS}"
@@ -73,7 +75,7 @@ def peer_snapshots(arguments):
 
 
 def loss_of(model, arguments):
-    kept = arguments.folder / f"{Path(model).name}.loss"
+    kept = model.with_suffix(".loss") if model != PUBLIC else arguments.folder / "public.loss"
     if not kept.exists():
         settings = forerun.EvalSettings(model=str(model), eval_files=arguments.held_out)
         kept.write_text(str(forerun.evaluate(settings)["masked_lm_loss"]))
@@ -107,9 +109,9 @@ def plot(path, own, shorts, peer, levels):
 def compare(arguments):
     seconds, own = 60 * arguments.minutes, partial(own_run, arguments)
     shorts = [own(seconds / SOONER, seed=1)]
-    long = own(seconds, seed=1)
-    shorts.append(own(seconds / SOONER, seed=2))
     snapshots = peer_snapshots(arguments)
+    shorts.append(own(seconds / SOONER, seed=2))
+    long = own(seconds, seed=1)
     shorts.append(own(seconds / SOONER, seed=3))
 
     peer = [(each["seconds"], loss_of(each["model"], arguments)) for each in snapshots]

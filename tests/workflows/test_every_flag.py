@@ -343,7 +343,9 @@ def test_iterations_per_loop_sets_how_often_losses_are_read(outcome, monkeypatch
 
 
 def test_device_ids_choose_the_gpu_and_multiply_the_batch(files, monkeypatch):
+    from forerun.models.config import BertConfig
     from forerun.workflows import choices, devices
+    from forerun.workflows.scaling import Scale
 
     current = []
     patches = {
@@ -357,7 +359,8 @@ def test_device_ids_choose_the_gpu_and_multiply_the_batch(files, monkeypatch):
     for ids, index, rows in (("1", 1, 8), ("2,3", 2, 16), ("None", 2, 32)):
         settings = settings_of(TrainSettings, files, f"{TRAIN} --device=cuda --device_ids={ids}")
         device = devices.open_device(settings)
-        assert (device.index, choices._rows(settings, device)) == (index, rows)
+        scale, config = Scale(settings, device, 1e14, 10**6), BertConfig.of_size("tiny", 100)
+        assert (device.index, choices._rows(scale, config)) == (index, rows)
     with pytest.raises(UserError, match="no GPU 4"):
         devices.open_device(settings.replace(device_ids=4))
 

@@ -17,7 +17,9 @@ def finetune(settings, **changes):
     return forerun.finetune(forerun.FinetuneSettings(**settings | changes))
 
 
-def make_job(folder, vocab_file, kind="bert", label=lambda count: "some" if count else "none"):
+def make_job(
+    folder, vocab_file, kind="bert", label=lambda count: "some" if count else "none", **changes
+):
     """The label tells how often the second text has the first word."""
     rng = np.random.default_rng(0)
     for name, size in (("train", 200), ("eval", 41)):
@@ -34,7 +36,7 @@ def make_job(folder, vocab_file, kind="bert", label=lambda count: "some" if coun
         ]
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2)
-    shape = {key: value for key, value in SMALL_BERT.items() if key != "model_type"}
+    shape = {key: value for key, value in SMALL_BERT.items() if key != "model_type"} | changes
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **shape, **ids, pad_token_id=0)
     transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder / "encoder")
@@ -51,9 +53,13 @@ def make_job(folder, vocab_file, kind="bert", label=lambda count: "some" if coun
     }
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert"])
-def test_it_learns_and_transformers_pipeline_gives_the_same_answers(tmp_path, vocab_file, kind):
-    job = make_job(tmp_path, vocab_file, kind)
+@pytest.mark.parametrize(
+    ("kind", "segments"), [("bert", 2), ("bert", 1), ("roberta", 2), ("modernbert", 2)]
+)
+def test_it_learns_and_transformers_pipeline_gives_the_same_answers(
+    tmp_path, vocab_file, kind, segments
+):
+    job = make_job(tmp_path, vocab_file, kind, type_vocab_size=segments)
     summary = finetune(job, max_epochs=10, learning_rate=3e-3)
     assert summary["accuracy"] > 0.9 > summary["majority_accuracy"]
     _, report = transformers.AutoModelForSequenceClassification.from_pretrained(

@@ -7,9 +7,11 @@ import pytest
 import transformers
 from ranks import results
 from samples import contents, prepare, train
+from tokenizers.pre_tokenizers import ByteLevel
 
 import forerun
 from forerun.corpus import blocks
+from forerun.corpus.word_boundaries import boundaries
 
 SENTENCES = [
     "Unquestionably (antidisestablishmentarianism) isn't dead.",
@@ -49,6 +51,14 @@ def test_a_document_gets_the_ids_of_its_running_text_and_whole_words(
     spelled = {tokenizer.decode(each.tolist()).strip() for each in words}
     assert spelled >= {"Unquestionably", "antidisestablishmentarianism", "Naïve", "café", "1234567"}
     assert max(map(len, words)) < 10
+
+
+def test_byte_level_pieces_are_judged_by_the_characters_that_they_spell():
+    speller = ByteLevel(add_prefix_space=False, use_regex=False)
+    whole = [speller.pre_tokenize_str(text)[0][0] for text in ("，", "”", "é", " a", "s", "\n")]
+    found = boundaries([*whole, whole[0][:2], whole[0][2:]], "bytes", "")
+    assert found.starts.tolist() == [True, True, False, True, False, True, True, False]
+    assert found.ends.tolist() == [True, True, False, False, False, True, False, False]
 
 
 def test_roberta_continues_with_its_own_tokenizer(job, download, tmp_path):

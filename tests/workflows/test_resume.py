@@ -113,7 +113,7 @@ def test_a_timed_run_is_replayed_from_its_recorded_clock(job, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"learning_rate": 0.5}, "--learning_rate was 0.003 and is now 0.5"),
+        ({"learning_rate": 0.5}, "--learning_rate was 0.0046 and is now 0.5"),
         (
             {"seed": 1, "num_train_steps": 20},
             "--num_train_steps was 12 and is now 20; --seed was 123",
@@ -126,7 +126,7 @@ def test_a_resume_with_other_settings_is_refused_by_name(job, changes, message):
     train(job, stop_after_step=3)
     with pytest.raises(UserError, match=f"{message}.*--resume_from"):
         train(job, **changes)
-    assert train(job, learning_rate=0.003, print_steps=1)["finished"]
+    assert train(job, learning_rate=0.0046, print_steps=1)["finished"]
 
 
 @pytest.mark.parametrize("name", ["input_files", "vocab_file", "bert_config_file"])
@@ -158,7 +158,7 @@ def test_a_run_killed_before_its_export_exports_on_the_next_try(job, tmp_path):
 
 
 def test_resume_from_inherits_everything_that_is_not_given(job, tmp_path):
-    train(job, save_checkpoints_steps=5)
+    train(job, save_checkpoints_steps=5, learning_rate=3e-3)
     checkpoint = job["output_dir"] / "checkpoints" / "step-5"
     train({"resume_from": checkpoint, "output_dir": tmp_path / "same"})
     assert same_weights(job["output_dir"], tmp_path / "same")
@@ -171,7 +171,7 @@ def test_resume_from_inherits_everything_that_is_not_given(job, tmp_path):
 
 
 def test_resume_from_extends_a_finished_run_and_warms_up_again(job, tmp_path):
-    train(job)
+    train(job, learning_rate=3e-3)
     branch = {"resume_from": job["output_dir"], "output_dir": tmp_path / "longer", "print_steps": 1}
     with pytest.raises(UserError, match="at its end"):
         train(branch)

@@ -35,6 +35,10 @@ def test_the_model_suits_the_time_the_corpus_and_the_machine(machine, corpus, mi
     assert scale(machine, corpus, max_minutes=minutes).model_size() == size
 
 
+def test_few_steps_call_for_a_small_model_however_long_the_time():
+    assert scale(GPU, 4e9, max_minutes=180, num_train_steps=1000).model_size() == "tiny"
+
+
 @given(st.floats(0.01, 1e5), st.floats(1e9, 1e18), st.floats(1, 1e13), st.floats(1, 100))
 def test_more_of_anything_never_gives_a_smaller_model_or_batch(minutes, machine, corpus, times):
     def choices(minutes, machine, corpus):
@@ -84,6 +88,24 @@ def test_a_resumed_run_keeps_the_model_that_was_chosen(job, monkeypatch):
     forerun.train(forerun.TrainSettings(**job))
     config = json.loads((job["output_dir"] / "model/config.json").read_text())
     assert (config["model_type"], config["hidden_size"]) == ("modernbert", 128)
+
+
+def test_a_run_that_asks_for_more_words_than_there_are_resumes(job, caplog):
+    job |= {"sampled_words": 10_000}
+    forerun.train(forerun.TrainSettings(**job, stop_after_step=2))
+    assert "--sampled_words has no effect" in caplog.text
+    assert forerun.train(forerun.TrainSettings(**job))["finished"]
+
+
+def test_a_run_that_is_made_longer_gets_the_rate_of_its_new_length(job, tmp_path):
+    def rate(folder, **flags):
+        forerun.train(forerun.TrainSettings(**flags | {"output_dir": tmp_path / folder}))
+        return json.loads((tmp_path / folder / "run.json").read_text())["choices"]["learning_rate"]
+
+    long = {"num_train_steps": 100_000, "stop_after_step": 13}
+    short = rate("short", **job)
+    longer = rate("longer", resume_from=tmp_path / "short", **long)
+    assert short > longer == rate("long", **job | long)
 
 
 def test_a_sampled_run_is_the_same_resumed_or_split_and_not_that_of_all_words(job, tmp_path):

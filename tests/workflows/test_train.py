@@ -92,7 +92,7 @@ def test_accumulating_gives_the_step_of_one_large_batch(job, tmp_path, micro_bat
 @pytest.mark.parametrize(
     "change",
     [
-        *({"seed": 1}, {"optimizer": "adamw"}, {"learning_rate": 1e-4}, {"weight_decay": 0.5}),
+        *({"seed": 1}, {"optimizer": "adamw"}, {"learning_rate": 2e-3}, {"weight_decay": 0.5}),
         *({"num_warmup_steps": 6}, {"decay_share": 0.1}, {"max_grad_norm": 0.01}, {"dropout": 0}),
         *({"adam_epsilon": 1e-3}, {"neighbour_start": False}, {"unigram_bias": False}),
         *({"precision": "bf16"}, {"precision": "fp16"}, {"max_epochs": 0.1}),

@@ -19,7 +19,13 @@ class LabelledExamples:
     """Tokenized as transformers' pipeline will do it, special tokens and all."""
 
     def __init__(
-        self, texts: Sequence[tuple[str, ...]], vocabulary: Vocabulary, max_length: int, seed: int
+        self,
+        texts: Sequence[tuple[str, ...]],
+        vocabulary: Vocabulary,
+        max_length: int,
+        seed: int,
+        *,
+        has_segments: bool,
     ) -> None:
         tokenizer = Tokenizer.from_str(vocabulary.definition)
         tokenizer.enable_truncation(max_length)
@@ -31,7 +37,7 @@ class LabelledExamples:
             ids.append(np.fromiter(chain.from_iterable(each.ids for each in encoded), np.int32))
             segments.append(np.fromiter(chain.from_iterable(e.type_ids for e in encoded), np.int8))
             lengths += map(len, encoded)
-        self._ids, self._segments = np.concatenate(ids), np.concatenate(segments)
+        self._ids, self._segments = np.concatenate(ids), np.concatenate(segments) * has_segments
         self._lengths, self._seed = np.array(lengths), seed
         self._starts = offsets_of(self._lengths)
 

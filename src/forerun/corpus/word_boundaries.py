@@ -4,7 +4,7 @@ As in BERT's own tokenizer, a punctuation mark or a Chinese character is a word 
 """
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -13,9 +13,13 @@ from numpy.typing import NDArray
 
 Scheme = Literal["wordpiece", "bytes", "metaspace"]
 
-# In byte-level BPE each byte is spelled as a character, and one from 0xA1 up as itself.
-_SPACE_BYTES = "ĠĊĉč"
-_FIRST_BYTES_OF_WORDS = "âãäåæçèé"  # of U+2000 to U+9FFF: marks, symbols, kana and Han
+# Byte-level BPE spells a printable byte as itself, and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+# Of U+2000 to U+9FFF and U+F000 to U+FFFF: marks, symbols, kana, Han and full-width forms.
+_FIRST_BYTES_OF_WORDS = {*range(0xE2, 0xEA), 0xEF}
 _FIRST_WIDE_CHARACTER, _FIRST_HANGUL = "\u2e80", "\uac00"
 
 
@@ -29,12 +33,8 @@ def boundaries(tokens: Sequence[str], scheme: Scheme, continuing_prefix: str) ->
     if scheme == "wordpiece":
         starts = [not token.startswith(continuing_prefix) for token in tokens]
         return Boundaries(np.array(starts), np.zeros(len(tokens), bool))
-    parts: Callable[[str], bool] = _is_break_byte if scheme == "bytes" else _is_break_character
-    leads = _FIRST_BYTES_OF_WORDS if scheme == "bytes" else ""
-    return Boundaries(
-        np.array([parts(token[:1] or " ") or token[0] in leads for token in tokens]),
-        np.array([parts(token[-1:] or " ") for token in tokens]),
-    )
+    edges = _byte_edges if scheme == "bytes" else _edges
+    return Boundaries(*np.array([edges(token or " ") for token in tokens]).T.copy())
 
 
 def is_wide(character: str) -> bool:
@@ -42,10 +42,20 @@ def is_wide(character: str) -> bool:
     return _FIRST_WIDE_CHARACTER <= character < _FIRST_HANGUL or "\uff00" <= character <= "\uffef"
 
 
-def _is_break_byte(byte: str) -> bool:
-    return byte in _SPACE_BYTES or (byte.isascii() and not byte.isalnum())
+def _edges(token: str) -> tuple[bool, bool]:
+    return _is_break(token[0]), _is_break(token[-1])
+
+
+def _byte_edges(token: str) -> tuple[bool, bool]:
+    """A piece may begin or end in the middle of a character, which then decodes to a surrogate."""
+    spelled = bytes(_BYTES.get(character, ord(" ")) for character in token)
+    text = spelled.decode(errors="surrogateescape")
+    starts, ends = _edges(text)
+    is_cut = unicodedata.category(text[0]) == "Cs"
+    return starts or (is_cut and spelled[0] in _FIRST_BYTES_OF_WORDS), ends
 
 
 @cache
-def _is_break_character(character: str) -> bool:
-    return unicodedata.category(character)[0] in "PSZ" or is_wide(character)  # ▁ is a symbol
+def _is_break(character: str) -> bool:
+    category = unicodedata.category(character)
+    return category[0] in "PSZ" or category == "Cc" or is_wide(character)  # ▁ is a symbol

@@ -79,4 +79,4 @@ def _mean_states(encoder: Encoder, inputs: EncoderInputs) -> Tensor:
     states = encoder.encode(replace(inputs, selected=everyone, selected_layout=inputs.layout))
     # Padding has position 0 too, and so falls into the rows past the last example.
     members = (places == 0).cumsum(0) == torch.arange(1, rows + 1, device=places.device)[:, None]
-    return members.to(states) @ states / members.sum(1, keepdim=True).clamp(min=1)
+    return (members / members.sum(1, keepdim=True).clamp(min=1)).to(states) @ states

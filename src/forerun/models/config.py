@@ -71,6 +71,11 @@ class BertConfig:
         return None
 
     @property
+    def has_segments(self) -> bool:
+        """Whether the second text of a pair is marked as such."""
+        return self.model_type == "bert" and self.type_vocab_size > 1
+
+    @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 

@@ -177,7 +177,7 @@ def write_description(
     }
     (folder / CONFIG).write_text(json.dumps(content, indent=2) + "\n")
     if vocabulary:
-        vocabulary.save(folder, config.max_length, has_segments=config.model_type == "bert")
+        vocabulary.save(folder, config.max_length, has_segments=config.has_segments)
 
 
 def export_model(

@@ -130,5 +130,7 @@ def _announce(setup: Setup, context: ParallelContext) -> None:
         *(ranks * (context.nranks > 1), context.device.type),
         ", compiled" if choices.compile else "",
     )
+    if settings.sampled_words and not choices.sampled_words:
+        logger.warning("--sampled_words has no effect: there are only %d", config.vocab_size)
     if setup.checkpoint:
         logger.info("Resuming from %s.", setup.checkpoint)

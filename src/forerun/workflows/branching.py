@@ -65,7 +65,8 @@ class Parent:
             if as_recorded(settings)[name] != old[name] and not self._same_file(name, settings):
                 cause = f"--{name} cannot change with --resume_from: it was {shown(old[name])}"
                 raise UserError(cause)
-        names = {*self.record["given"], "recipe", "learning_rate"}
+        names = {*self.record["given"], "recipe"}
+        names |= set() if _LIMITS & given.keys() else {"learning_rate"}  # it suits one length
         names |= set() if old["train_batch_size"] else {"global_batch_size"}
         names -= {"output_dir", "resume_from", "stop_after_step", "do_train", "do_eval"}
         names -= {*_WHERE_IT_RUNS, *_replaced_by(settings), "gradient_accumulation_steps"}

@@ -108,7 +108,10 @@ def _read(settings: FinetuneSettings) -> _Material:
     if settings.random_weights:
         initialize(encoder, generator)
     how = vocabulary, settings.max_seq_length, settings.seed
-    examples = (LabelledExamples(each.texts, *how) for each in (training, evaluation))
+    examples = (
+        LabelledExamples(each.texts, *how, has_segments=config.has_segments)
+        for each in (training, evaluation)
+    )
     datasets = map(Dataset, examples, targets)
     return _Material(Classifier(encoder, classes, generator), vocabulary, *datasets)
 

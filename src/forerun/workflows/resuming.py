@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from forerun.files.checksums import file_digest
+from forerun.files.errors import UserError
 from forerun.models.config import BertConfig
 from forerun.parallel.context import ParallelContext
 from forerun.settings.base import declarations
@@ -79,11 +80,11 @@ def make_record(
     values, chosen = as_recorded(settings), asdict(choices)
     if not (settings.init_checkpoint or settings.bert_config_file):
         values |= {"model_size": config.size, "architecture": config.model_type}
-    record_paths = inputs.training.record_paths
+    record_paths, asked = inputs.training.record_paths, _asked_for(settings)
     return {
         "command": "train",
-        "settings": values | {name: chosen[name] for name in chosen.keys() & values.keys()},
-        "given": sorted(_asked_for(settings)),
+        "settings": values | {name: chosen[name] for name in chosen.keys() & values.keys() - asked},
+        "given": sorted(asked),
         "choices": chosen,
         "model": asdict(config),
         "data": {
@@ -143,6 +144,9 @@ def recorded_choices(
     record: Mapping[str, Any], settings: TrainSettings, context: ParallelContext
 ) -> Choices:
     choices, device = Choices(**record["choices"]), context.device
+    if settings.use_tpu and choices.sampled_words:
+        cause = "this run samples the words that it predicts, which a TPU cannot"
+        raise UserError(f"{cause}; go on with --resume_from", settings.output_dir)
     choices = replace(
         choices, micro_batch_size=_micro_batch_size(choices, settings, context.nranks)
     )

@@ -75,7 +75,10 @@ class Scale:
         settings = self.settings
         by_time = 60 * (settings.max_minutes or math.inf) * self.tokens_per_second(config)
         passes = (epoch_limit(settings) or math.inf) * (settings.dupe_factor or 1)
-        return min(by_time, passes * self.corpus_tokens)
+        rows = settings.global_batch_size or settings.train_batch_size
+        step = rows * settings.max_seq_length if rows else _STEP_TOKENS[self.device.type]
+        by_steps = (settings.num_train_steps or math.inf) * step
+        return min(by_time, by_steps, passes * self.corpus_tokens)
 
     def _flops(self, config: BertConfig, words: int) -> float:
         shape = self.settings.max_seq_length, self.settings.masked_lm_prob
@@ -96,7 +99,6 @@ def peak_rate(settings: TrainSettings, config: BertConfig, step_tokens: int, ste
     else:
         rate = _PEAK_RATES[settings.optimizer]
         rate *= (min(1, 128 / config.hidden_size) * min(1, 2 / config.num_hidden_layers)) ** 0.5
-        rate *= (step_tokens / _TUNED_STEP_TOKENS) ** 0.2 * min(
-            1, _TUNED_STEPS / max(steps, 1)
-        ) ** 0.3
+        rate *= (step_tokens / _TUNED_STEP_TOKENS) ** 0.2
+        rate *= (_TUNED_STEPS / max(steps, _TUNED_STEPS)) ** 0.3
     return float(f"{rate:.2g}")

@@ -22,8 +22,8 @@ _TITLES = {
     "batch_tokens": "Tokens in a batch",
 }
 _MASKS_DIFFER = (
-    "The training loss is at the training mask rate, with dropout and any pair loss, "
-    "so it is not comparable with the evaluation's."
+    "The training loss is at the training mask rate, with any dropout and pair loss, and may be "
+    "estimated from a sample of the words, so it is not comparable with the evaluation's."
 )
 
 

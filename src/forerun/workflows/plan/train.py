@@ -10,6 +10,7 @@ import torch
 from forerun.files.errors import UserError
 from forerun.planning.bert.job import BertJob
 from forerun.planning.bert.search import BertSearch, Course
+from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.plans import Candidate, Plan
 from forerun.settings.base import declarations
 from forerun.settings.commands import TrainSettings
@@ -29,6 +30,7 @@ from forerun.workflows.starting_point import StartingPoint
 from forerun.workflows.training_data import load_training_data
 
 _STRETCHES, _STEPS_IN_A_STRETCH, _STEPS_IN_A_STEADY_RUN = 8, 4, 16
+_SHARE_OF_PEAK = 0.5
 
 
 class TrainCandidates:
@@ -41,8 +43,8 @@ class TrainCandidates:
         self._settings = settings = inputs.with_record_length(settings)
         start = StartingPoint.find(settings, None, inputs)
         self._data = load_training_data(inputs, start.vocabulary, settings)
-        ranks = min(target.nodes) * target.ranks_per_node
-        self._scale = scale = Scale.of(settings, self._data, self._device, ranks)
+        scale = Scale.of(settings, self._data, self._device, ranks=1)
+        self._scale = scale = replace(scale, flops_per_second=_training_rate(target, precision))
         self._config = config = start.final_config(self._data, scale.model_size())
         self._efficiency = Efficiency(settings, self._data, config, run.stores)
         words = scale.sampled_words(config)
@@ -113,6 +115,14 @@ class TrainCandidates:
         if not (settings.train_batch_size or settings.batch_size_is_a_product):
             chosen["global_batch_size"] = rows
         return chosen
+
+
+def _training_rate(target: Target, precision: str) -> float:
+    """FLOPs a second on the fewest nodes, from the profile and not from the machine at hand."""
+    nodes, per_node = min(target.nodes), target.ranks_per_node
+    rates = DeviceCosts(target.profile, nodes, per_node, precision).rates()
+    peak = rates.fp32_flops_per_second if precision == "fp32" else rates.flops_per_second
+    return nodes * per_node * peak * _SHARE_OF_PEAK
 
 
 def _precision(settings: TrainPlanSettings, target: Target) -> str:
