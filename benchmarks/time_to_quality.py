@@ -145,7 +145,7 @@ def main():
     parser.add_argument("held_out")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--peer_rate", type=float, default=1e-3)
+    parser.add_argument("--peer_rate", type=float, default=2e-3)
     parser.add_argument("--tune_peer", type=float, metavar="TOKENS", help="only try its rates")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,8 @@
 """Pre-train a BERT for a given time with transformers' Trainer, saving it along the way.
 
 It is run_mlm.py at its best on a CPU: grouped texts, fp32 or real bf16, fused AdamW, no dropout,
-forerun's allocator settings, and a rate that has fallen to 0 when the time is up. Its clock
-counts training steps alone: neither starting, tokenizing nor saving.
+forerun's settings of the allocator and of denormals, and a rate that has fallen to 0 when the time
+is up. Its clock counts training steps alone: neither starting, tokenizing nor saving.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from forerun.training import hardware
+from forerun.training.denormals import flushed_to_zero
 
 LENGTH, WARMUP_SHARE, SNAPSHOTS = 128, 0.06, 6
 CPU = torch.device("cpu")
@@ -104,4 +105,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with flushed_to_zero():
+        main()

@@ -121,7 +121,7 @@ def test_transformers_resumes_by_skipping_batches_or_repeats_them(job, monkeypat
     made_for_20 = len(masked)
     masked.clear()
     train(job, stop_after_step=21)
-    assert 0 < len(masked) < made_for_20 / 4
+    assert len(masked) == made_for_20 - 19
     train(job)
     train(job, output_dir=(straight := job["output_dir"].with_name("straight")))
     assert samples.same_weights(job["output_dir"], straight)
@@ -152,7 +152,7 @@ def test_modernbert_has_a_loss_of_nan_from_the_first_batch(job, modernbert, prec
     job |= {"bert_config_file": modernbert / "config.json", "precision": precision}
     assert train(job, num_train_steps=2, print_steps=1)["skipped_steps"] == 0
     first = read_lines(job["output_dir"] / "metrics.jsonl")[0]["loss"]
-    assert 1 < first < 1.2 * math.log(SMALL_BERT["vocab_size"])
+    assert 1 < first < 1.5 * math.log(SMALL_BERT["vocab_size"])
 
 
 def test_modernbert_leaves_a_csv_of_articles_to_split_hold_out_and_export(

@@ -19,6 +19,7 @@ from forerun.training.agreement import Agreement
 from forerun.training.cadence import Cadence
 from forerun.training.checkpoint_writer import CheckpointWriter
 from forerun.training.checkpoints import are_sound
+from forerun.training.denormals import flushed_to_zero
 from forerun.training.horizon import Horizon
 from forerun.training.keeping import Keeping
 from forerun.training.learning_rate import Schedule
@@ -122,6 +123,7 @@ class Loop:
         keep, team = settings.keep_checkpoint_max, self.context.new_team()
         writer = CheckpointWriter(self.keeping, team, keep, in_background=self.saves_in_background)
         with (
+            flushed_to_zero(),
             StopRequest() as stop,
             progress("Training") as show,
             writer as self._writer,
