@@ -115,7 +115,7 @@ def test_a_profile_is_read_as_it_was_written(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "has format version 2, not 1; `forerun profile` makes one"),
+        ({"format_version": 2}, "has format version 2, and this forerun reads up to 1"),
         ({"format_version": None}, "is not a profile"),
         ({"nodes": "many"}, "is damaged: nodes: expected a whole number"),
         ({"device": {"kind": "cpu"}}, "is damaged: device.name is missing"),

@@ -30,7 +30,7 @@ For the Tab key to complete commands, flags and choices, put one line in your sh
 def reference() -> str:
     parts = [_INTRODUCTION, "## Every command", _table(GENERAL_FLAGS)]
     first_listed: dict[Declaration, str] = {}
-    for name, summary, settings in _commands():
+    for name, summary, settings in commands():
         parts += [f"## {name}", summary]
         for title, members in groups(settings).items():
             owners = {first_listed.setdefault(member, name) for member in members}
@@ -43,7 +43,7 @@ def reference() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _commands() -> Iterator[tuple[str, str, type[Settings]]]:
+def commands() -> Iterator[tuple[str, str, type[Settings]]]:
     for name, summary in COMMANDS.items():
         command = importlib.import_module(f"forerun.cli.{name}")
         for variant, settings in getattr(command, "VARIANTS", {"": command.SETTINGS}).items():

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -36,13 +36,17 @@ def read_json(path: Path, *, limit: int = LIMIT_CHARACTERS) -> dict[str, Any]:
 def read_versioned_json(path: Path, newest: int, *, limit: int = 1 << 30) -> dict[str, Any]:
     """One of forerun's own files, unless a later release wrote it."""
     content = read_json(path, limit=limit)
+    check_version(content, newest, path)
+    return content
+
+
+def check_version(content: Mapping[str, Any], newest: int, path: Path | None) -> None:
     version = content.get("format_version")
     if not isinstance(version, int):
         raise UserError("has no format_version, so forerun did not write it", path)
     if version > newest:
         cause = f"has format version {version}, and this forerun reads up to {newest}; upgrade it"
         raise UserError(cause, path)
-    return content
 
 
 def parse_mapping(text: str, language: str, path: Path | None) -> dict[str, Any]:

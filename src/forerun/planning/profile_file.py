@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import reprlib
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from forerun.files.atomic import write_text
 from forerun.files.errors import UserError
-from forerun.files.structured import read_json
+from forerun.files.structured import check_version, read_json
 from forerun.planning.kernels import KERNELS
 from forerun.planning.link_costs import CURVES
 from forerun.planning.profile import Links, Profile
@@ -19,7 +18,7 @@ from forerun.settings.values import convert, without_none
 FORMAT_VERSION = 1
 LIMIT_CHARACTERS = 4 << 20
 _LARGEST = 1e18
-_AGAIN = "`forerun profile` makes one that this release reads"
+_AGAIN = "`forerun profile` makes one"
 
 
 def write_profile(path: Path, profile: Profile) -> None:
@@ -35,12 +34,10 @@ def read_profile(path: Path) -> Profile:
 
 
 def from_json(content: Mapping[str, Any], path: Path | None = None) -> Profile:
-    version = content.get("format_version")
-    if version is None or (version == FORMAT_VERSION and "device" not in content):
+    if content.get("format_version") is not None:
+        check_version(content, FORMAT_VERSION, path)
+    if content.get("format_version") is None or "device" not in content:
         raise UserError(f"is not a profile; {_AGAIN}", path)
-    if version != FORMAT_VERSION:
-        cause = f"has format version {reprlib.repr(version)}, not {FORMAT_VERSION}; {_AGAIN}"
-        raise UserError(cause, path)
     try:
         profile: Profile = _load(Profile, content, "")
         _check(profile)
