@@ -21,7 +21,7 @@ from torchrec.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from forerun.batching.clicks import RowSet, shares
-from forerun.batching.packing import Cursor
+from forerun.batching.sampling import Cursor
 from forerun.models.dlrm import DlrmConfig
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 

@@ -27,7 +27,7 @@ from measuring import fastest, judge, machine, print_rates, rates
 from forerun import ParallelContext, ParallelStrategy, discover
 from forerun.batching.clicks import RowSet
 from forerun.batching.keys import Key
-from forerun.batching.packing import Cursor
+from forerun.batching.sampling import Cursor
 from forerun.corpus.clicks.build import training_store
 from forerun.corpus.clicks.columns import choose_columns
 from forerun.corpus.clicks.store import ClickStore

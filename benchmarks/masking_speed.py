@@ -19,7 +19,7 @@ from measuring import fastest, judge, machine, print_rates, rates
 import forerun
 from forerun.batching.examples import SpanExamples
 from forerun.batching.masking import Masker
-from forerun.batching.packing import ByTokens, Cursor, training_batches
+from forerun.batching.sampling import ByTokens, Cursor, load_draw
 from forerun.settings.batching import MaskSettings
 
 LENGTH, ROWS_A_ROUND = 128, 4096
@@ -56,11 +56,10 @@ def peer(tokenizer, rows, batch_rows, tensors):
 
 def ours(store, batch_rows):
     masker = Masker(store.vocabulary, MaskSettings(masked_lm_prob=0.15, do_whole_word_mask=True))
-    batches = training_batches(
-        SpanExamples(store, LENGTH, masker, 0), ByTokens(batch_rows * LENGTH), Cursor()
-    )
+    examples = SpanExamples(store, LENGTH, masker, 0)
+    draws = ByTokens(batch_rows * LENGTH).draws(examples, Cursor())
     count = ROWS_A_ROUND // batch_rows
-    return lambda: sum(len(batch.input_ids) for batch, _ in islice(batches, count))
+    return lambda: sum(len(load_draw(examples, draw).input_ids) for draw, _ in islice(draws, count))
 
 
 def main():

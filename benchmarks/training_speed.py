@@ -28,8 +28,8 @@ from forerun.batching.drawing import OrdinaryDrawer
 from forerun.batching.examples import SpanExamples
 from forerun.batching.keys import Purpose, make_key
 from forerun.batching.masking import Masker
-from forerun.batching.packing import ByTokens, Cursor
 from forerun.batching.planned import Planner
+from forerun.batching.sampling import ByTokens, Cursor
 from forerun.efficiency.schedules import Schedules
 from forerun.models.config import config_class
 from forerun.models.config_file import as_transformers_config

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.batching.clicks import Shard, bags_of, hold_out, shares
-from forerun.batching.packing import Cursor
+from forerun.batching.bags import Shard, bags_of
+from forerun.batching.clicks import hold_out, shares
+from forerun.batching.sampling import Cursor
 from forerun.corpus.clicks.rows import ClickRows
 
 

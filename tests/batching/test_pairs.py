@@ -8,8 +8,8 @@ from forerun import UserError
 from forerun.batching import pairs
 from forerun.batching.examples import SpanExamples
 from forerun.batching.masking import Masker
-from forerun.batching.packing import ByCount, Cursor
 from forerun.batching.pairs import PairExamples
+from forerun.batching.sampling import ByCount, Cursor
 from forerun.batching.spans import held_out_tokens
 from forerun.settings.batching import ExampleSettings, MaskSettings
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from samples import contents, run
+from samples import call, contents, run
 
 import forerun
 from forerun.cli.main import COMMANDS, main
@@ -63,3 +63,37 @@ def test_help_and_prepare_do_not_import_torch(material, tmp_path):
 
 def test_every_public_name_exists_and_is_documented():
     assert all(getattr(forerun, name).__doc__ for name in forerun.__all__)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --qiuet", "did you mean quiet"),
+        ("train --config a.toml --config b.toml", "--config is given twice"),
+        ("eval model --eval_files ,", "--eval_files is required"),
+        ("launch --device_ids 0 dlrm --train_files a --output_dir b --device_ids 1", "differs"),
+        ("profile --output p --hardware a100 --max_restarts 1", "--max_restarts is for measuring"),
+    ],
+)
+def test_a_slip_is_named(line, message, capsys):
+    assert main(line.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_none_is_a_value_where_it_can_be_one():
+    shape = {"layers": 2, "hidden_size": 8, "attention_heads": 2, "global_batch_size": 1}
+    assert forerun.GptPlanSettings(profile="a100", **shape, recompute="none").recompute == "none"
+    logs = {"train_files": "a", "output_dir": "b"}
+    found = [forerun.DlrmSettings(**logs, dense_columns=each) for each in ("none", "auto", None)]
+    assert [each.dense_columns for each in found] == [(), None, None]
+
+
+def test_turning_evaluation_off_leaves_training_on():
+    settings = forerun.TrainSettings(input_files="a", do_eval=False)
+    assert (settings.do_train, settings.do_eval) == (True, False)
+
+
+def test_every_command_that_trains_tells_of_idle_flags(any_job, caplog):
+    name, job = any_job
+    call(name, job, throttle_secs=5, stop_after_step=1)
+    assert "no effect here: --throttle_secs (they are for --early_stop)" in caplog.text

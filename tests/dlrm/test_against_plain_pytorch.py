@@ -14,7 +14,7 @@ from torch import nn
 
 import forerun
 from forerun.batching.clicks import hold_out
-from forerun.batching.packing import Cursor
+from forerun.batching.sampling import Cursor
 from forerun.corpus.clicks.categories import hash_of
 from forerun.models.dlrm import DenseLayers, DlrmConfig, initialize_rows
 

@@ -94,13 +94,16 @@ def test_scores_are_those_of_the_evaluation(job, tmp_path):
         assert scored["log_loss"] == pytest.approx(summary["log_loss"], abs=1e-6)
 
     output = tmp_path / "scores.csv"
-    settings = ScoreSettings(model=job.output_dir, input_files=job.eval_files, output_file=output)
+    settings = ScoreSettings(model=job.output_dir, input_files=job.eval_files, output=output)
     assert forerun.score(settings) == {k: v for k, v in scored.items() if k != "probabilities"}
     assert np.loadtxt(output, skiprows=1) == pytest.approx(scored["probabilities"], rel=1e-6)
     (tmp_path / "few.csv").write_text("price,age,user_id,item,day\n1,2,3,a,b\n")
     for change, cause in [
-        ({}, "exists already"),
-        ({"output_file": job.eval_files[0], "overwrite": True}, "is one of --input_files"),
+        ({}, "exists; add --overwrite"),
+        ({"output": job.eval_files[0], "overwrite": True}, "is already an input"),
+        ({"output": "/dev/null", "overwrite": True}, "is not a file that can be replaced"),
+        ({"input_files": "typo.csv", "overwrite": True}, "^typo.csv: no such file"),
+        ({"input_files": ""}, "--input_files is required"),
         ({"model": tmp_path, "overwrite": True}, "holds no DLRM"),
         ({"input_files": tmp_path / "few.csv", "overwrite": True}, "has no column 'tags'"),
     ]:

@@ -39,7 +39,7 @@ def test_transformers_gives_googles_outputs_from_the_real_weights(test_data):
 
     folder = test_data / "tf1-checkpoint"
     weights = read_bert_weights(folder / "model.ckpt-20")
-    assert (len(weights.skipped), weights.unknown, weights.global_step) == (93, [], 20)
+    assert (len(weights.skipped), weights.unknown) == (93, [])
     config = json.loads((folder / "bert_config.json").read_text()) | {"hidden_act": "gelu_new"}
     model = BertForPreTraining(BertConfig(**config)).eval()
     assert weights.tensors.keys() == dict(model.named_parameters()).keys()
@@ -170,7 +170,7 @@ def test_bert_variables_are_renamed_skipped_or_reported(tmp_path):
     }
     np.testing.assert_equal(weights.tensors, expected)
     assert all(v.dtype == np.float32 and v.flags.c_contiguous for v in weights.tensors.values())
-    assert (weights.skipped, weights.unknown, weights.global_step) == (skipped, unknown, None)
+    assert (weights.skipped, weights.unknown) == (skipped, unknown)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,6 @@ def test_bert_variables_are_renamed_skipped_or_reported(tmp_path):
         (EMBEDDINGS | {"bert/encoder/transformer/group_0/inner_group_0/x": 1}, "ALBERT's own"),
         ({"model/kernel/.ATTRIBUTES/VARIABLE_VALUE": 1}, "TensorFlow 2"),
         ({"model/wte": MATRIX}, "is not a BERT checkpoint.*model/wte"),
-        (EMBEDDINGS | {"global_step": MATRIX}, "global_step is not one number"),
     ],
 )
 def test_other_models_are_refused_by_name(tmp_path, variables, cause):

@@ -6,7 +6,9 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 
 import pytest
 from processes import free_port, wait_until
@@ -14,6 +16,7 @@ from processes import free_port, wait_until
 from forerun.cluster.discovery import discover
 from forerun.files.errors import UserError
 from forerun.launching import agent, coordinator
+from forerun.launching.rendezvous import Rendezvous
 from forerun.launching.worker import Echo
 from forerun.settings.cluster import ClusterSettings
 
@@ -160,3 +163,23 @@ def test_an_elastic_job_grows_and_shrinks(script, node, start, port, monkeypatch
     second.terminate()
     assert (second.wait(), first.result().placement.world_size) == (128 + signal.SIGTERM, 1)
     assert {path.name for path in Path().glob("saved*")} == {"saved1.0", "saved2.0", "saved2.1"}
+
+
+def test_a_node_gives_up_on_a_port_that_something_else_holds(node, port):
+    def hang_up_on_all(listener):
+        with suppress(OSError):
+            while True:
+                listener.accept()[0].close()
+
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        Thread(target=hang_up_on_all, args=[listener], daemon=True).start()
+        with pytest.raises(UserError, match="is not this job's launcher"):
+            node(pod(1), peer_timeout_seconds=0.5).result(30)
+
+
+def test_a_node_of_another_release_or_slurm_step_is_refused(node, script, monkeypatch):
+    script("")
+    monkeypatch.setattr(Rendezvous, "_job", lambda self: f"step {self._cluster.node_rank}")
+    first, second = (node(pod(index), peer_timeout_seconds=2) for index in range(2))
+    assert "is step 0, and this is step 1" in str(second.exception(30))
+    assert "did not arrive" in str(first.exception(30))

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -99,3 +100,17 @@ def test_any_config_gives_a_sound_shape_or_a_message(tmp_path, changes):
         assert read_bert_config(tmp_path / "a.json").head_size >= 1
     except UserError as error:
         assert error.line == 1
+
+
+def test_the_shards_of_a_model_on_the_hub_are_fetched(encoder, tmp_path, monkeypatch):
+    model = transformers.AutoModelForMaskedLM.from_pretrained(encoder)
+    model.save_pretrained(hub := tmp_path / "hub", max_shard_size="20KB")
+    (cache := tmp_path / "cache").mkdir()
+
+    def download(self, name):
+        return Path(shutil.copy(hub / name, cache)) if (hub / name).exists() else None
+
+    monkeypatch.setattr("forerun.files.hub.ModelFiles._download", download)
+    words = Pretrained("someone/sharded").load().embeddings.words.weight
+    assert len(list(cache.glob("model-*"))) > 1
+    assert words.equal(model.get_input_embeddings().weight)

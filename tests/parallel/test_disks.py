@@ -1,3 +1,5 @@
+import errno
+
 import pytest
 from ranks import outcomes, results
 
@@ -67,3 +69,33 @@ def test_a_users_file_is_never_replaced(tmp_path, theirs):
     for outcome in with_team(2, copy, outcomes):
         assert "is in the way" in str(outcome)
     assert read(folders[1]) == {theirs: "precious"}
+
+
+@pytest.mark.parametrize(("rank", "function"), [(1, "atomic_file"), (0, "_read")])
+def test_a_failing_disk_ends_the_copy_on_every_rank_at_once(tmp_path, rank, function):
+    folders = [tmp_path / name for name in "abc"]
+    write(folders[0], {"one": "1" * 500, "two": "2" * 500})
+
+    def fail(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def copy(team):
+        disks._CHUNK_BYTES = 64
+        if team.rank == rank:
+            setattr(disks, function, fail)
+        copy_entries(team, folders[team.rank], ["one", "two"])
+
+    found = with_team(3, copy, outcomes)
+    assert [type(each).__name__ in ("UserError", "BrokenOff") for each in found] == [True] * 3
+    assert "the disk is full" in str(found[rank])
+    assert read(folders[1]) == {}
+
+
+@pytest.mark.parametrize("name", ["data/../../escaped", "/escaped"])
+def test_nothing_is_written_outside_the_folder(tmp_path, name):
+    def copy(team):
+        if team.rank == 0:
+            disks._listing = lambda folder, entry: {name: [1, 1]}
+        copy_entries(team, tmp_path / str(team.rank), ["data"])
+
+    assert all("do not belong" in str(each) for each in with_team(2, copy, outcomes))

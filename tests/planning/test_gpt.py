@@ -92,7 +92,7 @@ def test_a_deadline_takes_the_cheapest_and_a_budget_the_fastest():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"gpus": 8}, r"nothing fits in memory: .* room for 76.0 GiB; --gpus 64 would do"),
+        ({"gpus": 8}, r"nothing fits in memory: .* room for 81.6 GB; --gpus 64 would do"),
         ({"gpus": 128, "deadline": "60s"}, r"the fastest takes \d:\d\d; .*--gpus 512 would do"),
         ({"gpus": 128, "budget": 1, "price": 30}, r"the cheapest costs \d+.*; allow that much$"),
         ({"gpus": 7}, "no layout divides evenly over 7 GPUs"),

@@ -129,6 +129,6 @@ def test_a_plans_page(visit, tmp_path):
 
 def test_a_crowded_timeline_is_merged_and_keeps_its_busy_time():
     spans = [Span("all", "compute", "a fwd", 10 * n, 10 * n + 4) for n in range(20_000)]
-    ((track,),) = (each.tracks for each in timeline_part("", spans, "--trace"))
+    ((track,),) = (each.tracks for each in timeline_part("", spans))
     assert len(track.blocks) <= 6000
     assert sum(block.end - block.start for block in track.blocks) == pytest.approx(80)

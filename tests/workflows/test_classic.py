@@ -12,9 +12,9 @@ from samples import NOUNS, VERBS, read_lines, same_weights, train, write_documen
 import forerun
 from forerun import ExportSettings, InspectSettings, PrepareSettings, TrainSettings, UserError
 from forerun.batching.masking import Masker
-from forerun.batching.packing import batches_in_order
 from forerun.batching.ragged import offsets_of
 from forerun.batching.records import RecordExamples
+from forerun.batching.sampling import batches_in_order
 from forerun.batching.sequences import Batch
 from forerun.cli.main import main
 from forerun.formats.tfrecord import PretrainingRecords
@@ -151,7 +151,7 @@ def test_writing_again_replaces_its_own_files_and_no_others(material, tmp_path, 
         "notes.txt",
     ]
     assert "masks only 3.9% of a full example" in caplog.text and "a cap of 77" in caplog.text
-    assert "No effect here: --learning_rate" in caplog.text
+    assert "no effect here: --learning_rate" in caplog.text
 
 
 @pytest.mark.parametrize(

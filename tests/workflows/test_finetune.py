@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from ranks import results
-from samples import SMALL_BERT, TOKENS, same_weights
+from samples import SMALL_BERT, TOKENS, same_weights, write_vocabulary
 
 import forerun
 from forerun.tasks.classification import scores
@@ -99,3 +100,25 @@ def test_the_metrics_are_glues():
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     found = scores(torch.tensor([[1.0], [2], [2], [9]]), torch.tensor([1.0, 2, 3, 4]))
     assert found == pytest.approx({"pearson": 0.83812, "spearman": 0.94868, "loss": 6.5}, abs=1e-5)
+
+
+def test_the_model_and_its_vocabulary_are_known_by_their_content(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file) | {"max_epochs": 0.2}
+    first = finetune(job)
+    assert finetune(job, model=shutil.copytree(job["model"], tmp_path / "moved")) == first
+    make_job(tmp_path, vocab_file, initializer_range=0.1)
+    with pytest.raises(forerun.UserError, match=r"encoder has changed.*choose a new --output_dir"):
+        finetune(job)
+    shutil.copy(vocab_file, job["model"])
+    other = write_vocabulary(tmp_path / "other.txt", TOKENS[:5] + TOKENS[:4:-1])
+    with pytest.raises(forerun.UserError, match="is not the vocabulary of"):
+        finetune(job, vocab_file=other)
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file)
+    finetune(job, stop_after_step=2)
+    record = json.loads((path := tmp_path / "run/run.json").read_text())
+    record["settings"]["max_epochs"] = 0.5
+    path.write_text(json.dumps(record))
+    assert finetune(job)["step"] == 5

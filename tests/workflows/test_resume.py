@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import pytest
+import samples
 from samples import command, prepare, read_lines, run, same_weights, train
 
 from forerun import Interrupted, UserError
@@ -279,3 +280,43 @@ def test_a_glob_over_the_run_and_its_evaluation_text_takes_neither(job, material
     files = json.loads((job["output_dir"] / "run.json").read_text())["data"]["files"]
     assert list(files["input_files"]) == [str(tmp_path / "train.txt")]
     assert (job["output_dir"] / "model" / "README.md").read_text() == "mine"
+
+
+def test_a_finished_run_without_checkpoints_is_never_trained_again(job):
+    train(job)
+    shutil.rmtree(job["output_dir"] / "checkpoints")
+    before = samples.files_in(job["output_dir"])
+    with pytest.raises(UserError, match="has no checkpoint to evaluate anew; use `forerun eval`"):
+        train(job, max_eval_steps=1)
+    assert samples.files_in(job["output_dir"]) == before
+
+
+def test_scoring_a_run_leaves_its_token_store_alone(job, material):
+    loss = train(job)["masked_lm_loss"]
+    before = (store := job["output_dir"] / "stores/train/store.json").read_text()
+    scoring = {"do_eval": True, "sentence_order_prediction": False, "num_train_steps": None}
+    assert train(job, **scoring)["masked_lm_loss"] == pytest.approx(loss, abs=1e-5)
+    with pytest.raises(UserError, match="was trained on other text"):
+        train(job, **scoring, input_files=material / "eval.txt")
+    assert store.read_text() == before
+
+
+def test_a_compiled_run_goes_on_where_it_cannot_be_compiled(job, monkeypatch, caplog):
+    train(job, stop_after_step=2)
+    record = json.loads((path := job["output_dir"] / "run.json").read_text())
+    record["choices"]["compile"] = record["settings"]["compile"] = True
+    path.write_text(json.dumps(record))
+    assert not train(job, compile=False, stop_after_step=4)["finished"]
+    monkeypatch.setattr("forerun.training.hardware.why_not_compile", lambda device: "no compiler")
+    assert train(job)["finished"]
+    assert caplog.text.count("--compile was True and is False") == 2
+
+
+@pytest.mark.parametrize(("name", "cause"), [("clock.json", "is damaged"), ("run.json", "is gone")])
+def test_a_spoilt_record_is_named(job, name, cause):
+    train(job, max_minutes=5, stop_after_step=2)
+    (job["output_dir"] / "clock.json").write_text('{"format_version": 1}')
+    if name == "run.json":
+        (job["output_dir"] / name).unlink()
+    with pytest.raises(UserError, match=f"{name}: {cause}"):
+        train(job, max_minutes=5)

@@ -1,4 +1,6 @@
 import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import chain
 
 import numpy as np
@@ -19,9 +21,10 @@ from samples import (
 
 import forerun
 from forerun import EvalSettings, ExportSettings, UserError
+from forerun.files.lock import exclusive
 from forerun.models.config import BertConfig
 from forerun.training import hardware
-from forerun.workflows.choices import micro_batch_rows
+from forerun.workflows.memory import micro_batch_rows
 
 
 def test_from_raw_text_to_a_model_that_fills_masks_in_transformers(material, tmp_path):
@@ -70,7 +73,7 @@ def test_export_overwrites_only_when_asked_and_only_its_own_files(job, tmp_path)
     train(job)
     (tmp_path / "config.json").write_text("mine")
     settings = ExportSettings(checkpoint=job["output_dir"], dir=tmp_path)
-    with pytest.raises(UserError, match=r"config\.json: exists already"):
+    with pytest.raises(UserError, match=r"config\.json: exists; add --overwrite"):
         forerun.export(settings)
     assert (tmp_path / "config.json").read_text() == "mine"
     forerun.export(settings.replace(overwrite=True))
@@ -168,7 +171,7 @@ def test_a_single_document_gives_up_its_end_for_evaluation(job, tmp_path, caplog
     [
         ({"vocab_size": 20}, {}, r"config\.json:3: vocab_size is 20, but the vocabulary is larger"),
         ({}, {"max_seq_length": 65}, r"config\.json:8: max_position_embeddings is 64"),
-        ({"hidden_size": 2**20}, {}, "GiB to train"),
+        ({"hidden_size": 2**20}, {}, "B to train"),
         ({}, {"eval_files": "/no/such.txt"}, "/no/such.txt: no such file"),
         ({}, {"init_checkpoint": "./no/model"}, "no/model: no such file or folder"),
     ],
@@ -204,3 +207,39 @@ def test_the_micro_batch_follows_the_memory(monkeypatch):
 def test_a_shared_store_keeps_its_vocabulary_when_none_is_asked_for(job, store):
     train(job, vocab_file=None, data_dir=store.folder)
     assert forerun.TokenStore(store.folder).digest == store.digest
+
+
+def test_an_export_over_another_leaves_nothing_of_the_old_model(encoder, tmp_path):
+    forerun.export(ExportSettings(checkpoint=encoder, dir=tmp_path / "model"))
+    (tmp_path / "model/notes").write_text("mine")
+    bare = shutil.copytree(encoder, tmp_path / "bare", ignore=shutil.ignore_patterns("t*", "v*"))
+    forerun.export(ExportSettings(checkpoint=bare, dir=tmp_path / "model", overwrite=True))
+    left = {path.name for path in (tmp_path / "model").iterdir()}
+    assert left == {"config.json", "model.safetensors", "notes"}
+
+
+def test_a_limited_evaluation_covers_the_same_text_whatever_the_micro_batch(
+    job, material, tmp_path
+):
+    job |= {"eval_files": material / "train.txt", "max_eval_steps": 1, "dropout": 0}
+    whole, split = train(job), train(job, output_dir=tmp_path / "b", micro_batch_size=2)
+    assert split["masked_lm_loss"] == pytest.approx(whole["masked_lm_loss"], abs=1e-3)
+
+
+def test_records_to_evaluate_on_are_not_trained_on(job, tmp_path):
+    text = {name: job[name] for name in ("input_files", "vocab_file", "max_seq_length")}
+    paths = [tmp_path / f"{name}.tfrecord" for name in "ab"]
+    forerun.prepare(forerun.PrepareSettings(**text, output_file=paths, dupe_factor=1))
+    train(job, input_files=tmp_path / "*.tfrecord", eval_files=paths[1], num_train_steps=1)
+    record = json.loads((job["output_dir"] / "run.json").read_text())
+    assert list(record["data"]["files"]["input_files"]) == [str(paths[0])]
+
+
+def test_commands_that_begin_together_share_one_new_store(job, tmp_path):
+    text = {name: job[name] for name in ("input_files", "vocab_file")}
+    settings = forerun.PrepareSettings(**text, data_dir=tmp_path / "store")
+    with ThreadPoolExecutor(2) as pool:
+        with exclusive(settings.data_dir, "test"):
+            both = [pool.submit(forerun.prepare, settings) for _ in range(2)]
+            assert not wait(both, timeout=0.3).done
+        assert sorted(each.result()["reused"] for each in both) == [False, True]

@@ -11,10 +11,10 @@ import numpy as np
 
 from forerun.batching.examples import Examples
 from forerun.batching.keys import permute
-from forerun.batching.packing import Cursor, Draw, Sampler
 from forerun.batching.packs import NO_LIMIT, PackRules, Packs, cut_packs, cut_sorted_packs
 from forerun.batching.pool import EmptyPool, Pool, shuffle_key
 from forerun.batching.ragged import Ints
+from forerun.batching.sampling import Cursor, Draw, Sampler
 from forerun.efficiency.difficulties import Difficulties
 from forerun.efficiency.plan import StepPlan
 from forerun.efficiency.ranking import Ranking

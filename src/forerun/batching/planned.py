@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forerun.batching.drawing import Drawer, EpochDrawer, OrdinaryDrawer, PackingDrawer
-from forerun.batching.packing import Cursor, Draw
 from forerun.batching.ragged import Ints
+from forerun.batching.sampling import Cursor, Draw
 from forerun.efficiency.forecast import Forecast, sampled_steps
 from forerun.efficiency.notices import tell_of_rate_factors, warn_of_left_out
 from forerun.efficiency.plan import StepPlan, Work

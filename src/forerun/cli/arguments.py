@@ -51,6 +51,8 @@ def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invoc
             given = (
                 False if negated else value if equals else _take(declaration, words, positionals)
             )
+            if declaration.name == "config" and "config" in values:
+                raise UserError("--config is given twice; put the settings in one file")
             if declaration.name in values and _is_list(declaration):
                 given = [
                     item
@@ -109,15 +111,12 @@ def _is_list(declaration: Declaration) -> bool:
 
 
 def _find_flag(settings: type[Settings], key: str) -> tuple[Declaration, bool]:
-    for flag in GENERAL_FLAGS:
-        if flag.name == key:
-            return flag, False
     name = key.replace("-", "_")
     if name.startswith("no"):
         negated = declarations(settings).get(name[2:].removeprefix("_"))
         if negated and without_none(negated.type) is bool:
             return negated, True
-    return find_declaration(settings, key), False
+    return find_declaration(settings, key, *GENERAL_FLAGS), False
 
 
 def _take(declaration: Declaration, words: deque[str], positionals: deque[Declaration]) -> object:

@@ -11,6 +11,8 @@ from forerun.settings.base import REQUIRED, Declaration, Settings, declarations
 from forerun.settings.values import without_none
 
 _HELP_COLUMN = 34
+IGNORED = "The other flags of `train` are taken too, and have no effect here."
+_NAMES_OF_PATHS = "_file", "_files", "checkpoint", "profile", "_config"
 
 
 def command_help(command: str, summary: str, settings: type[Settings]) -> str:
@@ -26,14 +28,16 @@ def command_help(command: str, summary: str, settings: type[Settings]) -> str:
             if len(usage) < _HELP_COLUMN - 1:
                 usage = usage.ljust(_HELP_COLUMN) + text.pop(0)
             lines += [usage, *(" " * _HELP_COLUMN + line for line in text)]
-    return "\n".join(lines)
+    return "\n".join(lines + (["", IGNORED] if settings.ignored() else []))
 
 
 def groups(settings: type[Settings]) -> dict[str, list[Declaration]]:
     grouped: dict[str, list[Declaration]] = {"Start here": []}
-    for declaration in declarations(settings).values():
+    ignored = settings.ignored()
+    for name, declaration in declarations(settings).items():
         first = declaration.common or declaration.positional
-        grouped.setdefault("Start here" if first else declaration.group, []).append(declaration)
+        if name not in ignored:
+            grouped.setdefault("Start here" if first else declaration.group, []).append(declaration)
     return {title: members for title, members in grouped.items() if members}
 
 
@@ -41,7 +45,7 @@ def usage_of(declaration: Declaration) -> str:
     if declaration.positional:
         return declaration.label
     names = ", ".join(f"--{name}" for name in (declaration.name, *declaration.aliases))
-    return f"{names} {_placeholder(without_none(declaration.type))}".rstrip()
+    return f"{names} {_placeholder(without_none(declaration.type), declaration.name)}".rstrip()
 
 
 def default_of(declaration: Declaration) -> str:
@@ -55,9 +59,12 @@ def default_of(declaration: Declaration) -> str:
     return "true" if default is True else str(default)
 
 
-def _placeholder(kind: typing.Any) -> str:
+def _placeholder(kind: typing.Any, name: str) -> str:
     if typing.get_origin(kind) is Literal:
         return "|".join(typing.get_args(kind))
     if typing.get_origin(kind) is tuple:
-        return _placeholder(typing.get_args(kind)[0]) + ",…"
-    return {bool: "", int: "N", float: "X", Path: "PATH"}.get(kind, "NAME")
+        return _placeholder(typing.get_args(kind)[0], name) + ",…"
+    if hasattr(kind, "from_value"):
+        return "TIME" if issubclass(kind, float) else "VALUE"
+    text = "PATH" if name.endswith(_NAMES_OF_PATHS) else "NAME"
+    return {bool: "", int: "N", float: "X", Path: "PATH"}.get(kind, text)

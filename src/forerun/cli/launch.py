@@ -33,13 +33,9 @@ def _for_own_command(settings: LaunchSettings, name: str, *flags: str) -> Launch
         raise wrong_usage(error) from None
     if not isinstance(inner, ClusterSettings):
         return settings
-    if timeout := settings.given.get("peer_timeout_seconds"):
-        settings = settings.replace(
-            command=(*settings.command, f"--peer_timeout_seconds={timeout}")
-        )
-    if (ids := settings.device_ids) and "device_ids" in declarations(kind):
-        flag = f"--device_ids={','.join(map(str, ids))}"
-        settings = settings.replace(command=(*settings.command, flag))
+    ids = settings.device_ids, inner.given.get("device_ids")
+    if all(ids) and ids[0] != ids[1]:
+        raise wrong_usage(UserError(f"--device_ids differs between `launch` and `{name}`"))
     meant = {key: inner.given[key] for key in declarations(ClusterSettings) if key in inner.given}
     if inner.given.get("device") == "cpu" or inner.given.get("device_ids"):
         meant["device_ids"] = inner.given.get("device_ids") or ()

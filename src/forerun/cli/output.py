@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.console.messages import printable
-from forerun.console.progress import duration
-from forerun.simulator.units import format_size
+from forerun.console.quantities import duration, format_memory
 
 
 def print_result(result: object, as_json: bool, *lines: str) -> None:
@@ -26,7 +25,7 @@ def _watched_lines(summary: Mapping[str, Any]) -> list[str]:
     lines = []
     for key, title, shown in (
         ("step_seconds", "A step", "{:.4g} s".format),
-        ("memory_bytes", "Peak memory", format_size),
+        ("memory_bytes", "Peak memory", format_memory),
     ):
         if predicted := summary.get("predicted", {}).get(key):
             measured = summary["measured"][key]

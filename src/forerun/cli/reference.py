@@ -4,17 +4,17 @@ import importlib
 from collections.abc import Iterable, Iterator
 
 from forerun.cli.arguments import GENERAL_FLAGS
-from forerun.cli.help import default_of, groups, usage_of
+from forerun.cli.help import IGNORED, default_of, groups, usage_of
 from forerun.cli.main import COMMANDS
 from forerun.settings.base import Declaration, Settings
 
 _INTRODUCTION = """\
 # Flags
 
-`make docs` writes this page from the settings' declarations. Each name is also a key in a
-`--config` file and a keyword in Python. Flags take underscores or dashes. A boolean takes `--x`,
-`--x=True`, `--x false` or `--nox`. A list takes commas or spaces. Flags win over the config file,
-and that over the recipe.
+`make docs` writes this page from the settings' declarations. A command's own flags are also keys
+in a `--config` file and keywords in Python. Flags take underscores or dashes. A boolean takes
+`--x`, `--x=True`, `--x false` or `--nox`. A list takes commas or spaces. Flags win over the config
+file, and that over the recipe.
 
 For the Tab key to complete commands, flags and choices, put one line in your shell's start-up file:
 
@@ -40,6 +40,7 @@ def reference() -> str:
                 )
             else:
                 parts += [f"**{title}**", _table(members)]
+        parts += [IGNORED] if settings.ignored() else []
     return "\n\n".join(parts) + "\n"
 
 

@@ -15,8 +15,8 @@ def run(settings: ScoreSettings, as_json: bool) -> None:
 
     result = score(settings)
     probabilities = result.pop("probabilities", None)
-    if settings.output_file:
-        written = f"{result['rows']:,} probabilities are in {settings.output_file}"
+    if settings.output:
+        written = f"{result['rows']:,} probabilities are in {settings.output}"
         print_result(result, as_json, *scores(result), written)
     elif as_json:
         print_result({**result, "probabilities": probabilities.tolist()}, as_json)

@@ -66,7 +66,8 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(("", port))
     except OSError as error:
         cause = os.strerror(error.errno).lower() if error.errno else error
-        raise UserError(f"cannot listen on port {port} ({cause}); try --started_port") from None
+        way = "set another with --started_port, or in the variable that gives it"
+        raise UserError(f"cannot listen on port {port} ({cause}); {way}") from None
 
 
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:

@@ -25,12 +25,6 @@ def progress(title: str) -> Iterator[ShowProgress]:
         yield _plain_lines(title)
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(max(seconds, 0)), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
-
-
 @contextmanager
 def _live_bar(title: str) -> Iterator[ShowProgress]:
     from rich.console import Console

@@ -65,18 +65,20 @@ def build_store(
     _refuse_foreign_files(folder)
     building = folder / store.BUILDING
     try:
-        with exclusive(folder, "`forerun prepare`"):
+        with exclusive(folder, "command", waits=True):
+            if existing := _intact_store(folder, fingerprint):
+                return existing, True
             _begin(building, fingerprint)
             if not (building / store.MANIFEST).exists():
                 _write(building, sources, vocabulary, settings, fingerprint)
             _publish(building, folder)
+            return TokenStore(folder), False
     except OSError as error:
         raise from_os_error(error, error.filename or folder) from error
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Stopped. The same command goes on preparing.") from None
     except sqlite3.OperationalError as error:
         raise UserError(f"{error}; mend that and run the same command again", folder) from error
-    return TokenStore(folder), False
 
 
 def _fingerprint(

@@ -1,6 +1,7 @@
 """From the files, folders and globs that a user names to a list of files with their digests."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from pathlib import Path
 from forerun.files.checksums import digest_at, file_digest, stamp_of
 from forerun.files.compression import COMPRESSION_SUFFIXES
 from forerun.files.errors import UserError, from_os_error
+
+logger = logging.getLogger(__name__)
 
 _FORERUN_FOLDER_MARKS = (("run.json", "metrics.jsonl"), ("store.json", "tokens.bin"))
 _SPARK_MARK = "_SUCCESS"
@@ -58,8 +61,10 @@ def expand(pattern: str, excluded: Collection[Path] = ()) -> list[tuple[Path, bo
     if re.match(r"\w\w+://", pattern):
         raise UserError("is a remote address, and only local paths are supported", pattern)
     path = Path(pattern).expanduser()
-    if os.path.lexists(path) or not glob.has_magic(pattern):
+    if os.path.lexists(path):
         matches = [path]
+    elif not glob.has_magic(pattern):
+        raise UserError("no such file or directory", path)
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files: dict[Path, bool] = {}
@@ -74,6 +79,15 @@ def expand(pattern: str, excluded: Collection[Path] = ()) -> list[tuple[Path, bo
     if not files:
         raise UserError("holds no files" if matches else "matches no files", pattern)
     return list(files.items())
+
+
+def not_evaluated(training: Sequence[Path], evaluation: Sequence[Path]) -> set[Path]:
+    """`--input_files corpus/ --eval_files corpus/test.txt` does not mean to train on the test."""
+    held_out = {path.resolve() for path in evaluation}
+    kept = {path for path in training if path.resolve() not in held_out}
+    if training and not kept:
+        logger.warning("the files to evaluate on are those to train on; the metrics will flatter")
+    return kept or {*training}
 
 
 def _walk(folder: Path, excluded: Collection[Path], visited: set[Path]) -> Iterator[Path]:

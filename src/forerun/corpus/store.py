@@ -1,7 +1,6 @@
 """The token store: a tokenized corpus as memory-mapped arrays. docs/formats.md has the layout."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from forerun.corpus.vocabulary import Vocabulary, load_vocabulary
-from forerun.files.atomic import atomic_file
+from forerun.files.arrays import kept_array, map_array
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
 
@@ -24,19 +23,6 @@ ENTRIES = (TOKENS, WORDS, SENTENCES, DOCUMENTS, COUNTS, TOKENIZER, DERIVED, MANI
 
 def token_dtype(vocabulary_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocabulary_size <= 1 << 16 else "<u4")
-
-
-def kept_array(
-    path: Path, build: Callable[[], Iterable[NDArray[np.int64]]], *, writable: bool = True
-) -> NDArray[np.int64]:
-    """Memory-mapped from `path`, which is first written from the parts that `build` gives."""
-    if not path.is_file():
-        with atomic_file(path) if writable else tempfile.TemporaryFile() as file:
-            file.writelines(part.astype("<i8").tobytes() for part in build())
-            if not writable:
-                file.flush()
-                return np.asarray(np.memmap(file, "<i8", "r"))
-    return np.asarray(np.memmap(path, "<i8", "r"))
 
 
 class TokenStore:
@@ -86,11 +72,3 @@ class TokenStore:
 
     def _map(self, name: str, dtype: DTypeLike, length: int) -> NDArray[Any]:
         return map_array(self.folder / name, dtype, length, "run `forerun prepare` again")
-
-
-def map_array(path: Path, dtype: DTypeLike, length: int, remedy: str) -> NDArray[Any]:
-    expected = length * np.dtype(dtype).itemsize
-    if not path.is_file() or path.stat().st_size != expected:
-        raise UserError(f"is missing or not {expected:,} bytes long; {remedy}", path)
-    # A plain array indexes faster, and an empty file cannot be mapped.
-    return np.asarray(np.memmap(path, dtype, "r")) if length else np.empty(0, dtype)

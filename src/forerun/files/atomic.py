@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -51,12 +51,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_files(folder: Path) -> Iterator[Path]:
-    """As `atomic_folder`, but whatever else a user has put in `folder` stays."""
+def staged_files(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """As `atomic_folder`, but other files in `folder` stay, except those that it `replaces`."""
     target = folder / ".export" if folder.exists() else folder
     with atomic_folder(target) as staging:
         yield staging
     if target != folder:
+        for name in replaces:
+            if not (target / name).exists():
+                (folder / name).unlink(missing_ok=True)
         for file in list(target.iterdir()):
             file.replace(folder / file.name)
         target.rmdir()

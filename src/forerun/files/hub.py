@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from forerun.files.errors import UserError
+from forerun.files.structured import read_json
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -63,7 +64,14 @@ class ModelFiles:
         self.find(*TOKENIZER_FILES)
         self.find("tokenizer_config.json")
         self.require("config.json")
-        return self.require(*WEIGHT_FILES).parent
+        return self.weights().parent
+
+    def weights(self) -> Path:
+        """Their file; or their index, with its shards beside it."""
+        path = self.require(*WEIGHT_FILES)
+        for name in () if self.folder else shards(path):
+            self.require(name)
+        return path
 
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
@@ -92,6 +100,14 @@ class ModelFiles:
         except Exception as error:
             return str(error) or type(error).__name__
         return None
+
+
+def shards(weights: Path) -> list[str]:
+    """The files that an index of weights names in its own folder. Its reader judges the rest."""
+    index = read_json(weights, limit=1 << 27) if weights.suffix == ".json" else {}
+    listed = index.get("weight_map")
+    names = {*map(str, listed.values())} if isinstance(listed, dict) else set()
+    return sorted(name for name in names if Path(name).name == name)
 
 
 def _is_tf_checkpoint(path: Path) -> bool:

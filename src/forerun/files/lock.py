@@ -1,5 +1,6 @@
 """One writer per folder."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,11 +9,13 @@ import filelock
 
 from forerun.files.errors import UserError, from_os_error
 
+logger = logging.getLogger(__name__)
+
 LOCK_NAME = ".lock"
 
 
 @contextmanager
-def exclusive(folder: Path, holder: str) -> Iterator[None]:
+def exclusive(folder: Path, holder: str, *, waits: bool = False) -> Iterator[None]:
     """Make `folder` and hold it. The system lets go of it when the process dies."""
     if folder.exists() and not folder.is_dir():
         raise UserError("is a file, where a folder is needed", folder)
@@ -21,8 +24,11 @@ def exclusive(folder: Path, holder: str) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        cause = f"another {holder} is using this folder; wait for it, or choose another folder"
-        raise UserError(cause, folder) from None
+        if not waits:
+            cause = f"another {holder} is using this folder; wait for it, or choose another folder"
+            raise UserError(cause, folder) from None
+        logger.info("Waiting for another %s, which is using %s.", holder, folder)
+        lock.acquire()
     except OSError as error:
         raise from_os_error(error, folder) from error
     try:

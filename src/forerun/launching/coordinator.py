@@ -39,10 +39,14 @@ class Coordinator:
     """It does no input or output itself. `open_store` hosts a fresh store and gives its port."""
 
     def __init__(
-        self, cluster: Cluster, settings: ClusterSettings, open_store: Callable[[], int]
+        self,
+        cluster: Cluster,
+        settings: ClusterSettings,
+        open_store: Callable[[], int],
+        job: str = "",
     ) -> None:
         self._cluster, self._settings, self._open_store = cluster, settings, open_store
-        self._run_id = secrets.token_hex(8)
+        self._job, self._run_id = job, secrets.token_hex(8)
         self._restarts = 0
         self._seats: set[Seat] = set()
         self._waiting: dict[Seat, Member] = {}  # for the next attempt
@@ -107,6 +111,8 @@ class Coordinator:
         advice = "check each node's variables, or give separate jobs their own --started_port"
         if member.most_launchers != (most := self._cluster.launchers[-1]):
             return f"{job} has {most} nodes or tasks, not {member.most_launchers}; {advice}"
+        if member.job != self._job:
+            return f"{job} is {self._job}, and this is {member.job}; {advice}"
         if any(each.silent_ticks < _TICKS_TO_YIELD_A_SEAT for each in self._rivals(seat, member)):
             return f"{job} already has a node or task {member.launcher_rank}; {advice}"
         return None

@@ -22,6 +22,7 @@ class Member:
     address: str
     cores: list[int]
     devices: list[int]
+    job: str = ""  # what all of a job's launchers have in common
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A launcher's dealings with the coordinator, in the form that torch's elastic agent expects."""
 
+import os
 import socket
+import time
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -10,9 +12,11 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
+from forerun import __version__
 from forerun.cluster import machine, network
 from forerun.cluster.description import Cluster
-from forerun.files.errors import UserError
+from forerun.cluster.endpoints import endpoint
+from forerun.files.errors import PeerFailure, UserError
 from forerun.launching.coordinator import Coordinator, tick_seconds
 from forerun.launching.endings import Ending
 from forerun.launching.messages import Member, Message, Start, Verdict
@@ -114,7 +118,7 @@ class Rendezvous(RendezvousHandler):
                 return None  # another launcher on this machine was first
             raise
         self._port = listener.getsockname()[1]
-        coordinator = Coordinator(cluster, self._settings, self._open_store)
+        coordinator = Coordinator(cluster, self._settings, self._open_store, self._job())
         return Server(coordinator, listener, tick_seconds(self._settings))
 
     def _open_store(self) -> int:
@@ -123,9 +127,10 @@ class Rendezvous(RendezvousHandler):
         return self._store.port
 
     def _await_start(self) -> Start:
+        timeout, last_heard = self._settings.peer_timeout_seconds, time.monotonic()
         while True:
             self._heed_signals()
-            self._line = self._line or self._connect()
+            self._line = line = self._line or self._connect()
             self.send(self._member(self._line.address))
             while not isinstance(answer := self.receive(_POLL_SECONDS), Start | Verdict):
                 self._heed_signals()
@@ -134,6 +139,13 @@ class Rendezvous(RendezvousHandler):
             if answer.is_final:
                 cause = answer.cause or Ending("absent", "the job finished without this node")
                 raise cause.as_exception(is_repeat=cause.kind == "absent" and self.is_spoken_for)
+            if line.was_answered:
+                last_heard = time.monotonic()
+            elif time.monotonic() - last_heard > timeout:
+                place = endpoint(self.host, self._port)
+                raise PeerFailure(f"what answers at {place} is not this job's launcher")
+            else:
+                time.sleep(_POLL_SECONDS)
 
     def _connect(self) -> Line:
         timeout = self._settings.peer_timeout_seconds
@@ -143,8 +155,14 @@ class Rendezvous(RendezvousHandler):
         if self._signals.received:
             raise self.announce_stop(self._signals.received[0]).as_exception()
 
+    def _job(self) -> str:
+        """Steps of one Slurm job have the same port."""
+        step = os.environ.get("SLURM_STEP_ID") if self._cluster.source == "slurm" else None
+        return f"forerun {__version__}" + (f" in step {step}" if step else "")
+
     def _member(self, address: str) -> Member:
         return Member(
+            job=self._job(),
             launcher_rank=self._cluster.launcher_rank,
             most_launchers=self._cluster.launchers[-1],
             node_rank=self._cluster.node_rank,

@@ -67,6 +67,7 @@ class Line:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = _own_address(connection.getsockname())
         self._connection, self._sending = connection, threading.Lock()
+        self.was_answered = False
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -95,6 +96,7 @@ class Line:
             while len(pending) < MAX_MESSAGE_BYTES and (chunk := self._read()):
                 *lines, pending = (pending + chunk).split(b"\n")
                 for message in map(decode, lines):
+                    self.was_answered = True
                     (self.send if isinstance(message, Pulse) else self._inbox.put)(message)
         self._inbox.put(None)
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from forerun.corpus.vocabulary import CLS, PAD, SEP, Vocabulary, vocabulary_of_model
 from forerun.files.atomic import staged_files
+from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
-from forerun.files.hub import WEIGHT_FILES, ModelFiles
+from forerun.files.hub import WEIGHT_FILES, ModelFiles, shards
 from forerun.files.structured import line_of_key, read_json
 from forerun.files.text import read_text
 from forerun.formats.tf_checkpoint import find_checkpoint, read_bert_weights
@@ -51,6 +52,14 @@ class Pretrained:
         return vocabulary_of_model(self.files.name, lower_case)
 
     @property
+    def digest(self) -> str:
+        """Of the weights. A TF1 index holds their checksums, and shards lie beside theirs."""
+        if self._tf_prefix:
+            return file_digest(self._tf_prefix.with_name(f"{self._tf_prefix.name}.index"))
+        path = self.files.weights()
+        return "-".join(file_digest(path.with_name(name)) for name in [path.name, *shards(path)])
+
+    @property
     def trained_length(self) -> int | None:
         """The length of the examples that forerun trained it on, if it did."""
         length = read_json(self.config_path, limit=1 << 24).get("forerun", {}).get("max_seq_length")
@@ -64,7 +73,7 @@ class Pretrained:
         for_pairs: bool = False,
     ) -> Encoder:
         """The model. A head that it lacks is an error, or is drawn from `new_heads`."""
-        path = self._tf_prefix or self.files.require(*WEIGHT_FILES)
+        path = self._tf_prefix or self.files.weights()
         verify_weights(path.parent)
         tensors = _read_tensorflow(path) if self._tf_prefix else read_tensors(path)
         kind = self.config.model_type
@@ -181,12 +190,16 @@ def write_description(
 
 
 def export_model(
-    folder: Path, model: Encoder, vocabulary: Vocabulary | None, trained_length: int | None
+    folder: Path,
+    model: Encoder,
+    vocabulary: Vocabulary | None,
+    trained_length: int | None,
+    replaces: Iterable[str] = (),
 ) -> None:
-    """Write a model for transformers. Whatever else is in the folder stays."""
+    """Write a model for transformers. Whatever else is in the folder stays, but for `replaces`."""
     if vocabulary is None:
         logger.warning("no vocabulary is known, so the model has no tokenizer; give --vocab_file")
-    with staged_files(folder) as staging:
+    with staged_files(folder, replaces) as staging:
         write_description(staging, model, vocabulary, trained_length)
         write_tensors(
             staging / WEIGHTS, to_transformers(model.state_dict(), model.config.model_type)

@@ -68,7 +68,7 @@ class ParallelContext:
         on_cuda = self.device.type == "cuda"
         if on_cuda:
             if self.device.index is None:
-                self.device = torch.device("cuda", torch.cuda.current_device())
+                self.device = torch.device("cuda", torch.cuda.current_device() or _gpu_by_rank())
             torch.cuda.set_device(self.device)
         order = LaunchOrder() if on_cuda and self.nranks > 1 else None
         if self.nranks > 1:
@@ -251,3 +251,9 @@ class ParallelContext:
             end(group)
         self.team, self._rings, self._groups = Team(), [], []
         self._peers, self._owns_the_world = None, False
+
+
+def _gpu_by_rank() -> int:
+    """For a script that has chosen none."""
+    local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+    return local_rank if local_rank < torch.cuda.device_count() else 0

@@ -1,15 +1,18 @@
 """Which ranks see the same folder, and copying files to those that do not."""
 
 import os
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
 from forerun.files.atomic import atomic_file, atomic_folder, remove_folder
 from forerun.files.errors import UserError
-from forerun.parallel.team import Team
+from forerun.parallel.team import BrokenOff, Team
 
 _CHUNK_BYTES = 1 << 23
 
@@ -98,6 +101,9 @@ def copy_entries(
         if folder and team.rank == source
         else None
     )[source]
+    names = [name for entry, files in wanted.items() for name in (entry, *files)]
+    if wanted.keys() != {*entries} or any(map(_leads_out, names)):
+        raise UserError(f"rank {source} offers files that do not belong in this folder", folder)
     stale = [
         entry for entry, files in wanted.items() if folder and files != _listing(folder, entry)
     ]
@@ -113,8 +119,15 @@ def copy_entries(
 
     def relay_all() -> None:
         assert folder
-        for entry in filter(all_stale.__contains__, wanted):
-            _relay(team, chain, folder, entry, wanted[entry], keeps=entry in stale)
+        moved = {entry: files for entry, files in wanted.items() if entry in all_stale}
+        names = [name for files in moved.values() for name in files]
+        chunks = _passed_along(team, chain, folder, names)
+        try:
+            for entry, files in moved.items():
+                _take(chunks, folder, entry, files, keeps=entry in stale)
+        finally:
+            if not isinstance(sys.exception(), KeyboardInterrupt):
+                deque(chunks, maxlen=0)  # or a full disk here would leave the others waiting
 
     team.together(relay_all, here=team.rank in chain and len(chain) > 1)
 
@@ -139,6 +152,10 @@ def share_prepared(
     return target
 
 
+def _leads_out(name: str) -> bool:
+    return Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts
+
+
 def _listing(folder: Path, entry: str) -> Listing:
     path = folder / entry
     files = filter(Path.is_file, [path, *sorted(path.rglob("[!.]*"))])
@@ -154,26 +171,38 @@ def _make_room(in_the_way: Sequence[Path], owner: str) -> None:
         remove_folder(path)
 
 
-def _relay(
-    team: Team, chain: Sequence[int], folder: Path, entry: str, files: Listing, *, keeps: bool
-) -> None:
-    """Each node passes a chunk on as it gets it, so many nodes take little longer than one."""
+def _passed_along(
+    team: Team, chain: Sequence[int], folder: Path, names: Sequence[str]
+) -> Iterator[bytes | memoryview]:
+    """The files' chunks, with an empty one after each. Each node passes a chunk on as it gets it,
+    so many nodes take little longer than one."""
     place = chain.index(team.rank)
+    onward = chain[place + 1 : place + 2]
+    try:
+        for name in names:
+            for chunk in _received(team, chain[place - 1]) if place else _read(folder / name):
+                for rank in onward:
+                    team.send(chunk, rank)
+                yield chunk
+    except (OSError, BrokenOff):
+        for rank in onward:
+            team.break_off(rank)
+        raise
+
+
+def _take(
+    chunks: Iterator[bytes | memoryview], folder: Path, entry: str, files: Listing, *, keeps: bool
+) -> None:
     with ExitStack() as stack:
         is_folder = keeps and files and entry not in files
         root = stack.enter_context(atomic_folder(folder / entry)) if is_folder else folder / entry
         for name, (_, time) in files.items():
-            path = root / Path(name).relative_to(entry)
-            chunks = _received(team, chain[place - 1]) if place else _read(path)
-            with ExitStack() as writing:
-                file = writing.enter_context(atomic_file(path)) if keeps else None
-                for chunk in chunks:
-                    for onward in chain[place + 1 : place + 2]:
-                        team.send(chunk, onward)
-                    if file:
-                        file.write(chunk)
+            path, content = root / Path(name).relative_to(entry), takewhile(len, chunks)
             if keeps:
+                with atomic_file(path) as file:
+                    file.writelines(content)
                 os.utime(path, (time, time))
+            deque(content, maxlen=0)
     if keeps and not files:
         remove_folder(folder / entry)
 

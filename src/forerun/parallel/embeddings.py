@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.batching.clicks import Bags, Shard, shares
+from forerun.batching.bags import Bags, Shard
+from forerun.batching.clicks import shares
 from forerun.parallel.context import ParallelContext
 from forerun.parallel.placement import Placement
 from forerun.parallel.rings import Handle

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from forerun.batching.clicks import Shard
+from forerun.batching.bags import Shard
+from forerun.console.quantities import format_memory
 from forerun.files.errors import UserError
 
 MOST_BYTES_TO_COPY = 64_000_000  # for a checkpoint; larger tables would halve what a rank can hold
@@ -37,8 +38,8 @@ class Placement:
 
     def describe(self) -> list[str]:
         lines = [
-            f"rank {rank}: {size_of(self.bytes_on(rank))}, {self.lookups_on(rank):.1f} look-ups a "
-            f"sample: {self._names(shards) or 'no table of its own'}"
+            f"rank {rank}: {format_memory(self.bytes_on(rank))}, {self.lookups_on(rank):.1f} "
+            f"look-ups a sample: {self._names(shards) or 'no table of its own'}"
             for rank, shards in enumerate(self.shards)
         ]
         return [*lines, f"every rank: {self._names(self.replicated)}"] if self.replicated else lines
@@ -119,19 +120,13 @@ def _level(held: Sequence[int], count: int) -> dict[int, int]:
 
 def _too_large(tables: Sequence[Table], nranks: int, row_bytes: int, rank_bytes: int) -> str:
     largest = ", ".join(
-        f"{table.name} with {table.rows:,} rows ({size_of(table.rows * row_bytes)})"
+        f"{table.name} with {table.rows:,} rows ({format_memory(table.rows * row_bytes)})"
         for table in sorted(tables, key=lambda table: -table.rows)[:3]
     )
+    needed = row_bytes * sum(table.rows for table in tables)
     return (
-        f"the tables need {size_of(row_bytes * sum(table.rows for table in tables))}, but there is "
-        f"room for {size_of(rank_bytes)}{f' on each of {nranks} ranks' * (nranks > 1)}. The "
+        f"the tables need {format_memory(needed)}, but there is "
+        f"room for {format_memory(rank_bytes)}{f' on each of {nranks} ranks' * (nranks > 1)}. The "
         f"largest: {largest}. Give them fewer rows or a lower --embedding_dim, use more machines, "
         "or raise --table_memory_gb"
     )
-
-
-def size_of(count: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count / 1e3:.1f} kB"

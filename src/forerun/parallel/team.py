@@ -16,6 +16,10 @@ from forerun.parallel.peers import Peers
 T = TypeVar("T")
 
 
+class BrokenOff(UserError):
+    """The sender could not go on."""
+
+
 class Team:
     """A gloo group, for one thread. Without one it is a world of one."""
 
@@ -72,9 +76,15 @@ class Team:
         if len(data):
             dist.send(_as_tensor(data), rank, self._group)
 
+    def break_off(self, rank: int) -> None:
+        """In place of a `send` that `rank` waits for."""
+        dist.send(torch.tensor([-1]), rank, self._group)
+
     def receive(self, rank: int) -> memoryview:
         size = torch.tensor([0])
         dist.recv(size, rank, self._group)
+        if size < 0:
+            raise BrokenOff("the files could not be read on the node that has them")
         data = torch.empty(int(size), dtype=torch.uint8)
         if len(data):
             dist.recv(data, rank, self._group)

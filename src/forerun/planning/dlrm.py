@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from forerun.batching.clicks import Shard
+from forerun.batching.bags import Shard
 from forerun.models.dlrm import DlrmConfig
 from forerun.parallel.placement import MOST_BYTES_TO_COPY, Placement
 from forerun.planning.device_costs import DeviceCosts

@@ -7,6 +7,7 @@ Peak rates and memory of the SXM parts, without sparsity:
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -94,12 +95,19 @@ def described(gpu: str, constants: Constants = FITTED, network: str | None = Non
     )
 
 
+def _bytes_per_second(text: str) -> float | None:
+    with suppress(UserError):
+        amount = parse_bandwidth(text)
+        return None if amount.relative else amount.value * 1e9
+    return None
+
+
 def network_links(name: str, constants: Constants = FITTED) -> Links:
     """`name` is one of `NETWORKS`, or a node's bandwidth with its unit."""
     if name.lower() in NETWORKS:
         bytes_per_second = NETWORKS[name.lower()] * 1e9 / 8
-    elif name[:1].isdigit() and not (amount := parse_bandwidth(name)).relative:
-        bytes_per_second = amount.value * 1e9
+    elif rate := _bytes_per_second(name):
+        bytes_per_second = rate
     else:
         raise UserError(
             f"--network: expected a bandwidth, such as 100Gbit/s, or one of {', '.join(NETWORKS)}; "

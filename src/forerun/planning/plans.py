@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from forerun.console.progress import duration
+from forerun.console.quantities import duration, format_memory
 from forerun.files.errors import UserError
 from forerun.simulator.results import Span
-from forerun.simulator.units import format_size
 
 _KEYS = (
     *("step_seconds", "total_seconds", "memory_bytes", "command", "nodes", "ranks", "flags"),
@@ -130,8 +129,8 @@ def _why_none(
         needed, room, _ = min(offered, key=lambda each: each.memory_bytes - each.room_bytes)
         remedy = remedy or "more nodes do not help; take a smaller model, rows or micro-batch"
         return (
-            f"nothing fits in memory: the least that a rank needs is {format_size(needed)}, and "
-            f"it has room for {format_size(room)}; {remedy}"
+            f"nothing fits in memory: the least that a rank needs is {format_memory(needed)}, and "
+            f"it has room for {format_memory(room)}; {remedy}"
         )
     fastest = min(plans, key=lambda plan: plan.total_seconds)
     in_time = list(filter(Limits(limits.deadline_seconds).allow, plans))

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from forerun.console.progress import duration
+from forerun.console.quantities import duration, format_memory
+from forerun.files.errors import UserError
 from forerun.planning.plans import Plan
 from forerun.reporting.pages.parts import Bar, Bars, Command, Figure, Page, Section, Table, Tiles
 from forerun.reporting.plan_text import count, evidence, ranking, shown_places, time_text
 from forerun.reporting.timeline_part import timeline_part
-from forerun.simulator.units import format_size
 
 _BEST_SHOWN = 12
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline bubble": 7}
@@ -20,20 +20,24 @@ def plan_page(plans: Sequence[Plan]) -> Page:
     figures = [
         Figure("A step", time_text(best.step_seconds), f"{time_text(low)} to {time_text(high)}"),
         Figure("The run", duration(best.total_seconds), count(best.steps, "step")),
-        Figure("Memory", format_size(best.memory_bytes), "on the fullest rank"),
+        Figure("Memory", format_memory(best.memory_bytes), "on the fullest rank"),
         Figure("Nodes", f"{best.nodes:,}", count(best.ranks, "rank")),
         *([] if best.cost is None else [Figure("Cost", f"{best.cost:,.2f}")]),
     ]
     colours = dict([*_COLOURS.items()][: 2 + any(plans[place].bubble_seconds for place in places)])
     bars = [_bar(place, plans[place]) for place in places]
     note = "The best few, and the best on each number of nodes."
+    try:
+        spans = best.timeline()
+    except UserError:
+        spans, note = [], f"{note} The best one's step has too many operations to draw."
     sections = [
         Section("", [Tiles(figures), Command("To run it", best.command, " ".join(evidence(best)))]),
         Section("Ranking", [Table("", header, rows, ">", note), Bars("A step", colours, bars)]),
-        Section("The best plan's step", list(timeline_part("", best.timeline(), "--timeline"))),
+        Section("The best plan's step", list(timeline_part("", spans))),
     ]
     subtitle = f"The best of {len(plans):,} that fit, going by {best.accuracy.source}"
-    return Page("Plan", subtitle, sections)
+    return Page("Plan", subtitle, sections if spans else sections[:-1])
 
 
 def _bar(place: int, plan: Plan) -> Bar:

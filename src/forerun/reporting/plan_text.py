@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from forerun.console.progress import duration
+from forerun.console.quantities import duration, format_memory
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import wire_bytes
 from forerun.planning.plans import Plan
 from forerun.planning.profile import Links, Profile
 from forerun.reporting.tables import table
-from forerun.simulator.units import format_size
 
 _BEST_SHOWN = 5
 
@@ -19,7 +18,7 @@ def describe_profile(profile: Profile) -> list[str]:
     origin = "" if device.timings else ", going by its data sheet"
     places = {"Within a node": profile.within, "Between nodes": profile.between}
     return [
-        f"{device.name} in {device.precision}, {format_size(device.memory_bytes)}; "
+        f"{device.name} in {device.precision}, {format_memory(device.memory_bytes)}; "
         f"{count(profile.nodes, 'node')} of {count(profile.ranks_per_node, 'rank')}.",
         f"A rank multiplies at {rates.flops_per_second / 1e9:,.0f} GFLOP/s and streams "
         f"{rates.bytes_per_second / 1e9:,.1f} GB/s{origin}.",
@@ -87,7 +86,7 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
         "nodes": str(plan.nodes),
         "step": time_text(plan.step_seconds),
         "total": duration(plan.total_seconds),
-        "memory": format_size(plan.memory_bytes),
+        "memory": format_memory(plan.memory_bytes),
         "exposed comm": f"{plan.exposed_comm_seconds / plan.step_seconds:.0%}",
     }
     if plan.bubble_seconds:

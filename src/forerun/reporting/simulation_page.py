@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from forerun.console.quantities import format_time
 from forerun.reporting.pages.parts import Bar, Bars, Figure, Page, Part, Section, Table, Tiles
 from forerun.reporting.simulation_text import (
     SWEEP_NOTE,
@@ -12,7 +13,6 @@ from forerun.reporting.simulation_text import (
 )
 from forerun.reporting.timeline_part import timeline_part
 from forerun.simulator.results import Result, Sweep
-from forerun.simulator.units import format_time
 
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline": 7}
 _MOST_LAYERS = 40
@@ -21,7 +21,7 @@ _MOST_LAYERS = 40
 def simulation_page(result: Result, title: str) -> Page:
     rows = ((name.replace("  ", "exposed: "), *more) for name, *more in total_rows(result))
     tiles = Tiles([Figure(name.capitalize(), time, part) for name, time, part in rows])
-    timeline = timeline_part("Timeline", result.timeline, "--trace")
+    timeline = timeline_part("Timeline", result.timeline)
     sections = [Section("", [tiles, *timeline]), Section("Where it goes", list(_causes(result)))]
     return Page(title, result.setup.replace("\n", " · "), sections)
 

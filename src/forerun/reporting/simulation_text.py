@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from forerun.console.messages import printable
+from forerun.console.quantities import format_message_size, format_time
 from forerun.reporting.tables import table
 from forerun.simulator.results import Result, StageTimes, Sweep
-from forerun.simulator.units import format_size, format_time
 
 SWEEP_NOTE = "Each rank does the file's work, so more ranks mean a larger global batch."
 _BLAMED = 8
@@ -63,7 +63,7 @@ def blame_rows(result: Result) -> list[list[str]]:
             if times.exposed_comm_ns and times.collective:
                 kind, size_bytes, group = times.collective
                 what = f"{kind.replace('_', '-')} on {group.size:,}"
-                alike[layer.name, stage, what, format_size(size_bytes)].append(times)
+                alike[layer.name, stage, what, format_message_size(size_bytes)].append(times)
     exposed = {key: sum(each.exposed_comm_ns for each in times) for key, times in alike.items()}
     worst = sorted(exposed, key=lambda key: -exposed[key])
     if not worst:

@@ -20,7 +20,7 @@ _COLOURS = {
 _STAGES = {"fwd": "forward", "ig": "backward", "wg": "backward"}
 
 
-def timeline_part(title: str, spans: Sequence[Span], trace_flag: str) -> Iterator[Timeline]:
+def timeline_part(title: str, spans: Sequence[Span]) -> Iterator[Timeline]:
     """None, if nothing takes time. However many spans there are, the page stays small."""
     if not (classes := tracks_by_class(spans)):
         return
@@ -49,7 +49,7 @@ def timeline_part(title: str, spans: Sequence[Span], trace_flag: str) -> Iterato
         "Point at a bar for its name.",
         "Short bars are merged, and coloured by the kind that takes longest." * is_crowded,
         "Not every rank, or every overlapping collective, is drawn." * is_cut,
-        f"{trace_flag} writes all of it, for Perfetto.",
+        "--timeline writes all of it, for Perfetto.",
     ]
     colours = {kind: colour for kind, colour in _COLOURS.items() if kind in kinds}
     yield Timeline(title, colours, tracks, end_ns / unit_ns, unit, " ".join(notes))

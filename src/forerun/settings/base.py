@@ -82,7 +82,7 @@ class Settings:
         values = {name: declaration.default for name, declaration in declared.items()}
         values |= {**self.recipe_defaults(given), **given}
         for name, value in values.items():
-            if value is REQUIRED:
+            if value is REQUIRED or (value == () and declared[name].default is REQUIRED):
                 raise UserError(f"{declared[name].label} is required: {declared[name].help}")
             object.__setattr__(self, name, value)
         object.__setattr__(self, "given", given)
@@ -94,6 +94,11 @@ class Settings:
 
     def validate(self) -> None:
         """Refuse settings that contradict each other. Overrides call `super()`."""
+
+    @classmethod
+    def ignored(cls) -> set[str]:
+        """The settings that are taken only because another command's flags are."""
+        return set()
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
@@ -123,10 +128,14 @@ def declarations(settings: type[Settings]) -> dict[str, Declaration]:
     return found
 
 
-def find_declaration(settings: type[Settings], key: str) -> Declaration:
+def names_in(*groups: type[Settings]) -> set[str]:
+    return {name for group in groups for name in declarations(group)}
+
+
+def find_declaration(settings: type[Settings], key: str, *more: Declaration) -> Declaration:
     spellings = {
         spelling: declaration
-        for declaration in declarations(settings).values()
+        for declaration in (*declarations(settings).values(), *more)
         for spelling in (declaration.name, *declaration.aliases)
     }
     spelling = key.replace("-", "_").lower()

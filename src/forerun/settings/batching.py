@@ -72,7 +72,8 @@ class BatchSettings(Settings):
     )
     global_batch_size: int | None = setting(
         None,
-        "a step's tokens, in rows of max_seq_length; by default it grows with the run's length",
+        "a step's tokens, in rows of max_seq_length; by default it grows with the run's length. "
+        "With TFRecords or a classic recipe, a step's examples",
         at_least=1,
         at_most=1 << 20,
     )
@@ -109,6 +110,14 @@ class BatchSettings(Settings):
             raise UserError("--global_batch_size and --train_batch_size disagree; give one")
 
 
+_OWN_SIZES = "the batch size", "--micro_batch_size", "--gradient_accumulation_steps"
+_DEEPSPEEDS_SIZES = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+)
+
+
 def complete_batch_sizes(
     batch: int | None,
     micro_batch: int | None,
@@ -119,10 +128,10 @@ def complete_batch_sizes(
     """The first two, as far as batch = micro-batch × accumulation × ranks tells them."""
     if accumulation and micro_batch:
         if batch not in (None, product := micro_batch * accumulation * ranks):
+            whole, part, passes = _DEEPSPEEDS_SIZES if config else _OWN_SIZES
             raise UserError(
-                f"train_batch_size is {batch}, but train_micro_batch_size_per_gpu × "
-                f"gradient_accumulation_steps × ranks is {micro_batch} × {accumulation} × {ranks}; "
-                "leave one of the three out",
+                f"{whole} is {batch}, but {part} × {passes} × ranks is "
+                f"{micro_batch} × {accumulation} × {ranks}; leave one of the three out",
                 config,
             )
         return product, micro_batch

@@ -50,5 +50,8 @@ class LaunchSettings(ClusterSettings):
         verbatim=True,
     )
     device_ids: tuple[int, ...] | None = setting(
-        None, "the GPUs for this node's workers, one each; by default all", at_least=0
+        None,
+        "the GPUs for this node's workers, one each; by default all. A script of your own finds "
+        "its GPU in PADDLE_LOCAL_DEVICE_IDS",
+        at_least=0,
     )

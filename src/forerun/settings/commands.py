@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.files.errors import UserError
 from forerun.settings import recipes
-from forerun.settings.base import REQUIRED, Settings, setting
+from forerun.settings.base import REQUIRED, Settings, names_in, setting
 from forerun.settings.batching import MAX_SEQ_LENGTH, BatchSettings, ExampleSettings, MaskSettings
 from forerun.settings.cluster import ClusterSettings
 from forerun.settings.corpus import CorpusSettings, ReadingSettings
@@ -25,6 +25,8 @@ from forerun.settings.training import (
     SpeedSettings,
     TpuSettings,
 )
+
+WRITING = {"output_tfrecord_dir", "num_output_tfrecord", "output_file"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,16 @@ class PrepareSettings(BertSettings):
     """Ignored by `prepare`."""
 
     output_dir: Path = setting(Path(), "the folder of a training run")
+
+    @classmethod
+    def for_examples(cls) -> set[str]:
+        return names_in(ExampleSettings, MaskSettings) | WRITING | {"max_seq_length", "seed"}
+
+    @classmethod
+    def ignored(cls) -> set[str]:
+        reading = {"recipe", "input_file", "model_name", "cache_dir"}
+        reading |= names_in(CorpusSettings, ReadingSettings)
+        return names_in(cls) - reading - cls.for_examples()
 
     @property
     def record_paths(self) -> list[Path]:

@@ -40,7 +40,8 @@ class ColumnSettings(Settings):
         None, "by default label, click, target or y, or else the one column of 0s and 1s"
     )
     dense_columns: tuple[str, ...] | None = setting(
-        None, "the numeric features; by default the columns that hold numbers and are no ids"
+        None,
+        "the numeric features, or None; by default the columns that hold numbers and are no ids",
     )
     categorical_columns: tuple[str, ...] | None = setting(
         None, "the features that get a table each; by default all the others"
@@ -122,7 +123,10 @@ class HybridSettings(Settings):
         4, "one for the all-to-alls, and the rest for the layers' gradients", at_least=1, at_most=64
     )
     table_memory_gb: float | None = setting(
-        None, "what a rank's tables may take; by default from its memory", above=0, at_most=1e9
+        None,
+        "what a rank's tables may take, in 10⁹ bytes; by default from its memory",
+        above=0,
+        at_most=1e9,
     )
     max_replicated_rows: int | None = setting(
         None, "every rank gets a table this small; by default a rank's share of a batch", at_least=0
@@ -160,7 +164,9 @@ class ScoreSettings(Settings):
     input_files: tuple[str, ...] = setting(
         REQUIRED, "logs with the model's columns; with labels, the metrics are reported too"
     )
-    output_file: Path | None = setting(
-        None, "a CSV file for the rows' probabilities; by default they are printed"
+    output: Path | None = setting(
+        None,
+        "a CSV file for the rows' probabilities; by default they are printed",
+        aliases=("output_file",),
     )
     overwrite: bool = setting(False, "replace that file if it exists")

@@ -15,9 +15,15 @@ from forerun.settings.training import DeviceSettings, RunSettings
 class LabelSettings(Settings):
     """Labelled text."""
 
-    train_file: Path = setting(REQUIRED, "sentences or pairs in TSV, CSV or JSONL", common=True)
-    eval_file: Path = setting(REQUIRED, "the same, to evaluate on", common=True)
-    text_columns: tuple[str, ...] = setting((), "one, or two for pairs; by default as in GLUE")
+    train_file: Path = setting(
+        REQUIRED, "sentences or pairs in TSV, CSV or JSONL", common=True, aliases=("train_files",)
+    )
+    eval_file: Path = setting(
+        REQUIRED, "the same, to evaluate on", common=True, aliases=("eval_files",)
+    )
+    text_columns: tuple[str, ...] = setting(
+        (), "one, or two for pairs; by default as in GLUE", aliases=("text_column",)
+    )
     label_column: str | None = setting(None, "by default label, or as in GLUE")
     problem: Literal["auto", "classification", "regression"] = setting(
         "auto", "regression if the labels are numbers and not all whole"
@@ -33,12 +39,16 @@ class LabelSettings(Settings):
 class FinetuneSettings(LabelSettings, RunSettings, DeviceSettings, ClusterSettings):
     """Fine-tuning."""
 
+    can_branch = False
+
     model: str = setting(
         REQUIRED, "a run, a checkpoint, a model's folder or a name on the hub", positional=True
     )
     vocab_file: str | None = setting(
         None, "a vocabulary, for a model that has none beside it", aliases=("tokenizer",)
     )
+    bert_config_file: Path | None = setting(None, "a config, for a model that has none beside it")
+    do_lower_case: bool | None = setting(None, "by default as the vocabulary needs")
     max_seq_length: int = setting(
         128, "longer examples are cut, the longer text first", at_least=5, at_most=MAX_SEQ_LENGTH
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from forerun.files.errors import UserError
-from forerun.settings.base import REQUIRED, Settings, setting
+from forerun.settings.base import REQUIRED, Settings, names_in, setting
 from forerun.settings.cluster import MAX_PROCESSES, ClusterSettings
 from forerun.settings.commands import TrainSettings
 from forerun.settings.dlrm import DlrmSettings
@@ -54,7 +54,7 @@ class ProfileSettings(DeviceSettings, ClusterSettings):
 
     def validate(self) -> None:
         super().validate()
-        idle = {"seconds", "nproc_per_node", "device", "device_ids", "precision"} & {*self.given}
+        idle = {"seconds", *names_in(DeviceSettings, ClusterSettings)} & {*self.given}
         if idle and not self.measures:
             cause = "is for measuring, and --hardware and --nccl_tests measure nothing"
             raise UserError(f"--{min(idle)} {cause}")
@@ -76,11 +76,14 @@ class PlanSettings(Settings):
     )
     network: str | None = setting(None, f"in place of the profile's, {_NETWORK}")
     memory_gb: float | None = setting(
-        None, "what a rank may take; by default nearly all that it has", above=0, at_most=1e9
+        None,
+        "what a rank may take, in 10⁹ bytes; by default nearly all that it has",
+        above=0,
+        at_most=1e9,
     )
     price: float | None = setting(None, "of one node for an hour", above=0, at_most=1e12)
     deadline: Duration | None = setting(
-        None, "take the fewest node-hours that finish within this: 90m, 8h, 2d", above=0
+        None, "take the fewest node-hours that finish within this: 90m, 8h, 2d, or seconds", above=0
     )
     budget: float | None = setting(None, "leave out what costs more, at --price", above=0)
     timeline: Path | None = setting(None, "write the best plan's step here, as a Chrome trace")
@@ -91,8 +94,6 @@ class PlanSettings(Settings):
         super().validate()
         if self.budget and not self.price:
             raise UserError("--budget needs --price, what one node costs for an hour")
-        if self.report and self.timeline and self.report.resolve() == self.timeline.resolve():
-            raise UserError("--report and --timeline name the same file")
         if len(self.nodes) > 64:
             raise UserError(f"--nodes lists {len(self.nodes)} sizes, and the limit is 64")
 

@@ -127,7 +127,7 @@ def _implied_by(given: Mapping[str, Any], recipe: str) -> dict[str, Any]:
         implied["lr_schedule"] = "trapezoid"
     if given.get("global_batch_size") and recipe != "fast":
         implied["train_batch_size"] = given["global_batch_size"]
-    if {"do_train", "do_eval"} & given.keys() and recipe != "fast":
+    if (given.get("do_train") or given.get("do_eval")) and recipe != "fast":
         implied |= {"do_train": recipe == "albert", "do_eval": False}
     return implied
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.files.errors import UserError
-from forerun.settings.base import Settings, setting
+from forerun.settings.base import Settings, names_in, setting
+from forerun.settings.batching import BatchSettings
 from forerun.settings.blocks import LARGEST
 from forerun.settings.commands import BertSettings
+from forerun.settings.efficiency import EfficiencySettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,13 @@ class ScheduleSettings(PreviewSettings, BertSettings):
     """Ignored by `schedule`."""
 
     output_dir: Path = setting(Path(), "the folder of a training run")
+
+    @classmethod
+    def ignored(cls) -> set[str]:
+        used = {"learning_rate", "lr_schedule", "num_warmup_steps", "decay_share", "poly_power"}
+        used |= {"start_warmup_step", "num_train_steps", "recipe"}
+        used |= {"sentence_order_prediction", "random_next_sentence"}
+        return names_in(cls) - used - names_in(PreviewSettings, EfficiencySettings, BatchSettings)
 
     def validate(self) -> None:
         super().validate()

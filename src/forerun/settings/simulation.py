@@ -68,18 +68,20 @@ class SimulateSettings(Settings):
         (), "run for each value of one or two settings: ranks=8,64,512 bandwidth=1x,2x"
     )
     csv: Path | None = setting(None, "write upstream's EndToEnd.csv here, or a sweep's table")
-    trace: Path | None = setting(None, "write a Chrome trace here, to open in Perfetto")
+    timeline: Path | None = setting(
+        None, "write a Chrome trace here, to open in Perfetto", aliases=("trace",)
+    )
     plot: Path | None = setting(None, "draw a sweep here, as .png, .svg or .pdf")
     report: Path | None = setting(None, "write a page here, with the timeline or the sweep")
     overwrite: bool = setting(False, "replace output files that exist")
 
     @property
     def outputs(self) -> list[Path]:
-        return list(filter(None, (self.csv, self.trace, self.plot, self.report)))
+        return list(filter(None, (self.csv, self.timeline, self.plot, self.report)))
 
     @property
     def keeps_timeline(self) -> bool:
-        return bool(self.trace or (self.report and not self.sweep))
+        return bool(self.timeline or (self.report and not self.sweep))
 
     def validate(self) -> None:
         super().validate()
@@ -88,8 +90,8 @@ class SimulateSettings(Settings):
         if self.ranks and self.units_count:
             raise UserError("--ranks and --units_count both set the cluster's size; give one")
         if self.plot and not self.sweep:
-            raise UserError("--plot draws a sweep; add --sweep, or use --trace to see one run")
+            raise UserError("--plot draws a sweep; add --sweep, or use --timeline to see one run")
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UserError("--plot must end in .png, .svg or .pdf")
-        if self.trace and self.sweep:
-            raise UserError("--trace shows one run, so it does not go with --sweep")
+        if self.timeline and self.sweep:
+            raise UserError("--timeline shows one run, so it does not go with --sweep")

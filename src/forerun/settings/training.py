@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from forerun.settings.base import REQUIRED, Settings, setting
 
@@ -105,7 +105,6 @@ class SpeedSettings(Settings):
     gradient_checkpointing: bool = setting(
         False, "save memory by computing each layer again in the backward pass"
     )
-    deterministic: bool = setting(False, "on CUDA, use only kernels that repeat to the bit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +119,7 @@ class ExchangeSettings(Settings):
     )
     nrings: int = setting(1, "process groups that the buckets go round", at_least=1, at_most=64)
     bucket_megabytes: float = setting(
-        25.0, "gradients are sent in buckets of about this size", above=0, at_most=1 << 20
+        25.0, "gradients are sent in buckets of about so many MiB", above=0, at_most=1 << 20
     )
 
 
@@ -144,10 +143,13 @@ class WatchSettings(Settings):
 class RunSettings(WatchSettings):
     """The run."""
 
+    can_branch: ClassVar[bool] = True
+
     output_dir: Path = setting(REQUIRED, "the run's folder", common=True)
     seed: int = setting(
         123, "fixes the weights, the order, the masks and dropout", aliases=("random_seed",)
     )
+    deterministic: bool = setting(False, "on CUDA, use only kernels that repeat to the bit")
     resume_from: Path | None = setting(
         None, "go on from this run or checkpoint, with its settings except those given now"
     )
@@ -161,10 +163,12 @@ class RunSettings(WatchSettings):
     save_checkpoints_per_epoch: bool = setting(False, "save and evaluate after each epoch instead")
     keep_checkpoint_max: int = setting(5, "the newest checkpoints to keep; 0 for all", at_least=0)
     early_stop: bool = setting(
-        False, "evaluate at each checkpoint, stop once accuracy stalls, and export the best"
+        False, "evaluate at each checkpoint, stop once the score stalls, and export the best"
     )
     max_steps_without_increase: int = setting(
-        2, "evaluations in a row without a higher accuracy that stop the run", at_least=1
+        2,
+        "evaluations in a row without a better accuracy, AUC or correlation that stop the run",
+        at_least=1,
     )
     throttle_secs: float = setting(0.0, "the least time between those evaluations", at_least=0)
 
@@ -178,9 +182,9 @@ class EvaluationSettings(Settings):
     )
     eval_batch_size: int | None = setting(None, "examples in an evaluation batch", at_least=1)
     max_eval_steps: int | None = setting(None, "evaluate only so many batches", at_least=1)
-    do_train: bool = setting(True, "train; given alone, it means not to evaluate")
+    do_train: bool = setting(True, "train; alone, under a classic recipe, it means only that")
     do_eval: bool = setting(
-        True, "evaluate into eval_results.txt; given alone, it means not to train"
+        True, "evaluate into eval_results.txt; alone, under a classic recipe, it means only that"
     )
 
 

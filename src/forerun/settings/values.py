@@ -15,7 +15,7 @@ BOOLEAN_WORDS = {
     **dict.fromkeys(("true", "yes", "t", "y", "1"), True),
     **dict.fromkeys(("false", "no", "f", "n", "0"), False),
 }
-_WORDS_FOR_NONE = ("none", "null", "auto", "")
+_WORDS_FOR_NONE = {"none", "null", "auto", ""}
 
 
 def without_none(kind: Any) -> Any:
@@ -29,7 +29,9 @@ def convert(value: object, kind: Any) -> Any:
     """`value` as a `kind`, or a ValueError that says what was expected."""
     plain = without_none(kind)
     if plain is not kind and _means_none(value, plain):
-        return None
+        is_word = value is not None and _means_none(value, str)
+        # Of a list of names, no name is not the same as leaving them to forerun.
+        return () if plain == tuple[str, ...] and is_word else None
     if hasattr(plain, "from_value"):
         return plain.from_value(value)
     if typing.get_origin(plain) is Literal:
@@ -60,7 +62,8 @@ def command_words(value: object) -> tuple[str, ...]:
 def _means_none(value: object, kind: Any) -> bool:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]  # a list flag's one word
-    words = ("none", "") if kind in (str, Path) else _WORDS_FOR_NONE
+    words = {"none", ""} if kind in (str, Path) else _WORDS_FOR_NONE
+    words = words - set(typing.get_args(kind))  # `none` may be one of the choices
     return value is None or (isinstance(value, str) and value.lower() in words)
 
 

@@ -1,4 +1,4 @@
-"""Bandwidths and times as people write and read them."""
+"""Bandwidths and times as people write them."""
 
 import re
 from typing import NamedTuple
@@ -56,20 +56,6 @@ def scaled(text: str, factor: float) -> str:
     """A bandwidth, a time or a factor, so many times as large, in the same unit."""
     number, unit = _split(text, "a number with its unit")
     return f"{number * factor!r}{unit}"
-
-
-def format_time(ns: float) -> str:
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
-        if ns >= size:
-            return f"{ns / size:,.3f} {unit}"
-    return f"{ns:g} ns"
-
-
-def format_size(size_bytes: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size_bytes >= size:
-            return f"{size_bytes / size:,.1f} {unit}"
-    return f"{size_bytes} B"
 
 
 def _split(text: str, expected: str) -> tuple[float, str]:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.batching.labelled import LabelledExamples
-from forerun.batching.packing import ByCount, Cursor, batches_in_order, load_draw, share_of
 from forerun.batching.prefetch import prefetched
+from forerun.batching.sampling import ByCount, Cursor, batches_in_order, load_draw, share_of
 from forerun.models.classifier import Classifier
 from forerun.models.inputs import EncoderInputs
 from forerun.parallel.data_parallel import DataParallel

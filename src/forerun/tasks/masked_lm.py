@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from forerun.batching.cutting import cut_batch
 from forerun.batching.dropping import KeptTokens, choose_kept, dropping_keys
 from forerun.batching.examples import Examples
-from forerun.batching.packing import Cursor, Draw, load_draw, share_of
 from forerun.batching.planned import PlannedStep, Planner
 from forerun.batching.prefetch import prefetched
+from forerun.batching.sampling import Cursor, Draw, load_draw, share_of
 from forerun.batching.sequences import Batch
 from forerun.batching.word_sample import WordSampler
 from forerun.corpus.vocabulary import Vocabulary

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.batching.examples import Examples
-from forerun.batching.packing import batches_in_order
 from forerun.batching.prefetch import prefetched
+from forerun.batching.sampling import batches_in_order
 from forerun.batching.sequences import Batch
 from forerun.models.encoder import Encoder
 from forerun.models.initialization import unigram_log_probabilities
@@ -21,6 +21,8 @@ from forerun.models.inputs import NO_LABEL, EncoderInputs
 from forerun.models.vocabulary_loss import rows_per_chunk
 from forerun.parallel.team import Team
 from forerun.tasks.execution import Execution
+
+_ROWS_IN_A_COUNTED_BATCH = 32  # what --max_eval_steps covers must not depend on the machine
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,11 @@ class Evaluation:
     @property
     def rows(self) -> int:
         """About how many examples it takes."""
-        limit = self.max_batches * (self.batch_rows or 32) if self.max_batches else None
+        limit = (
+            self.max_batches * (self.batch_rows or _ROWS_IN_A_COUNTED_BATCH)
+            if self.max_batches
+            else None
+        )
         counts = (each.count(0) for each in {self.masked, self.pairs} if each)
         return sum(min(count, limit or count) for count in counts)
 
@@ -114,7 +120,8 @@ def _batches(
     model: Encoder, examples: Examples, evaluation: Evaluation, execution: Execution, which: slice
 ) -> Iterator[tuple[Batch, list[EncoderInputs]]]:
     collate = execution.collator(model, training=False)
-    rows = evaluation.batch_rows or execution.micro_batch_rows
+    rows = _ROWS_IN_A_COUNTED_BATCH if evaluation.max_batches else execution.micro_batch_rows
+    rows = evaluation.batch_rows or rows
     batches = batches_in_order(examples, rows, which)
     collated = ((each, list(map(collate, execution.split(each, len(each))))) for each in batches)
     return prefetched(collated, execution.prefetch)

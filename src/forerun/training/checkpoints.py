@@ -43,7 +43,7 @@ def require_whole(checkpoint: Path) -> None:
     try:
         verify(checkpoint)
     except Damaged as error:
-        way = "restore it, or give another checkpoint to --resume_from or `forerun export`"
+        way = "restore it, or use another checkpoint"
         raise UserError(f"{error.cause}; {way}", error.path) from None
 
 

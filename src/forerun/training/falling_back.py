@@ -17,8 +17,7 @@ logger = logging.getLogger(__name__)
 def newest_whole_checkpoint(run: RunFolder, team: Team, *, holds: bool) -> Path | None:
     """For the rank that `holds` a disk's folder, that disk's. Newer ones there are set aside."""
     found = team.together(lambda: survey(run.path), here=holds) or Survey(None, {})
-    is_finished = run.summary_file.exists() and run.model.exists()
-    view = bool(found.newest_whole), is_finished, bool(found.damaged)
+    view = bool(found.newest_whole), run.is_finished, bool(found.damaged)
     any_whole, any_finished, any_damaged = map(any, zip(*team.gather(view), strict=True))
     # People thin out a finished run's checkpoints, and nothing is trained from those.
     if any_damaged and not any_finished:

@@ -127,9 +127,7 @@ def why_not_compile(device: torch.device) -> str | None:
 
 
 @contextmanager
-def failures_explained(
-    for_less_memory: str = "lower --micro_batch_size or use --gradient_checkpointing",
-) -> Iterator[None]:
+def failures_explained(for_less_memory: str) -> Iterator[None]:
     """The failures inside torch that are the machine's doing, and that a flag can avoid."""
     try:
         yield

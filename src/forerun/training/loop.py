@@ -169,6 +169,7 @@ class Loop:
     def _diverged(self, sign: str) -> UserError:
         self._writer.wait()
         checkpoint = self.keeping.run.newest_checkpoint()
-        way = f"--resume_from {checkpoint} in a new folder, with" if checkpoint else "again with"
+        way = f"--resume_from {checkpoint}" if self.settings.can_branch else "again"
+        way = f"{way} in a new folder, with" if checkpoint else "again with"
         cause = f"diverged at step {self.state.step}: {sign}. Try {way} a lower --learning_rate"
         return UserError(cause, self.keeping.run.path)

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from forerun.console.progress import ShowProgress, duration
+from forerun.console.progress import ShowProgress
+from forerun.console.quantities import duration
 from forerun.training.horizon import Horizon
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState

@@ -11,7 +11,7 @@ from forerun.files.atomic import remove_leftovers, write_json, write_text
 from forerun.files.errors import UserError, from_os_error
 from forerun.files.hub import checkpoint_folders
 from forerun.files.lock import exclusive
-from forerun.files.structured import read_json, read_versioned_json
+from forerun.files.structured import read_versioned_json
 from forerun.training.horizon import Fit
 
 FORMAT_VERSION = 1
@@ -46,10 +46,18 @@ class RunFolder:
         shown = self.attempts_file, self.guesses_file, self.report_file, self.trackers
         return [*logs, *shown, self.trace_file, self.workload_file, self.checkpoints, self.model]
 
+    @property
+    def is_finished(self) -> bool:
+        return self.summary_file.exists() and self.model.exists()
+
     @contextmanager
     def held(self) -> Iterator[None]:
         with exclusive(self.path, "run"):
-            for path in () if self.read_record() else self.results:
+            record = self.read_record()
+            if not record and (last := self.newest_checkpoint()) and (last / "state.json").exists():
+                cause = f"is gone; restore it, or give {last} to a new run as its initial model"
+                raise UserError(cause, self.record_file)
+            for path in () if record else self.results:
                 if os.path.lexists(path):
                     cause = (
                         "was not written by forerun and is in the way; choose another --output_dir"
@@ -73,13 +81,18 @@ class RunFolder:
         return next(reversed(checkpoint_folders(self.path)), None)
 
     def read_fits(self) -> list[Fit]:
-        exists = self.clock_file.is_file()
-        fits = read_json(self.clock_file, limit=1 << 27)["fits"] if exists else []
-        return [Fit(**fit) for fit in fits]
+        if not self.clock_file.is_file():
+            return []
+        content = read_versioned_json(self.clock_file, FORMAT_VERSION, limit=1 << 27)
+        try:
+            return [Fit(**fit) for fit in content["fits"]]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"is damaged ({error}); restore it", self.clock_file) from None
 
     def write_fits(self, fits: Sequence[Fit]) -> None:
         if self.writes:
-            write_json(self.clock_file, {"fits": [fit._asdict() for fit in fits]})
+            content = {"format_version": FORMAT_VERSION, "fits": [fit._asdict() for fit in fits]}
+            write_json(self.clock_file, content)
 
     def append(self, log: Path, line: Mapping[str, Any]) -> None:
         if not self.writes:

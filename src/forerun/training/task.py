@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from forerun.batching.packing import Cursor
+from forerun.batching.sampling import Cursor
 from forerun.parallel.shards import Rows
 
 MicroBatch = TypeVar("MicroBatch")

@@ -16,11 +16,9 @@ from forerun.settings.efficiency import FUNCTIONS
 from forerun.settings.training import TpuSettings, WatchSettings
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
-from forerun.workflows.records import find_parent, shown
+from forerun.workflows.records import LIMITS, cannot_change, find_parent, without_overridden
 from forerun.workflows.resuming import FREE_KEYS, as_recorded, small_file_digest
 
-# Giving one of a group drops all that the parent had of it.
-_LIMITS = {"max_minutes", "num_train_steps", "max_epochs"}
 _BATCH_SIZES = {"global_batch_size", "train_batch_size"}
 _TRAINING_DATA = {"input_files", "input_file", "data_dir", "train_tfrecord_dir"}
 _EVALUATION_DATA = {"eval_files", "eval_tfrecord_dir"}
@@ -63,10 +61,9 @@ class Parent:
         old, given = self.record["settings"], settings.given
         for name in _FIXED_BY_THE_WEIGHTS & given.keys():
             if as_recorded(settings)[name] != old[name] and not self._same_file(name, settings):
-                cause = f"--{name} cannot change with --resume_from: it was {shown(old[name])}"
-                raise UserError(cause)
+                raise cannot_change(name, self.record)
         names = {*self.record["given"], "recipe"}
-        names |= set() if _LIMITS & given.keys() else {"learning_rate"}  # it suits one length
+        names |= set() if LIMITS & given.keys() else {"learning_rate"}  # it suits one length
         names |= set() if old["train_batch_size"] else {"global_batch_size"}
         names -= {"output_dir", "resume_from", "stop_after_step", "do_train", "do_eval"}
         names -= {*_WHERE_IT_RUNS, *_replaced_by(settings), "gradient_accumulation_steps"}
@@ -75,9 +72,8 @@ class Parent:
         inherited |= {name: path for name, path in self.record["data"]["paths"].items() if path}
         if "data_dir" in inherited:
             inherited["data_dir"] = self.run.path / inherited["data_dir"]
-        for group in (_LIMITS, _BATCH_SIZES, _TRAINING_DATA, _EVALUATION_DATA):
-            if group & given.keys():
-                inherited = {name: value for name, value in inherited.items() if name not in group}
+        groups = LIMITS, _BATCH_SIZES, _TRAINING_DATA, _EVALUATION_DATA
+        inherited = without_overridden(inherited, given, *groups)
         if settings.asked_for.get("optimizer", old["optimizer"]) != old["optimizer"]:
             inherited.pop("learning_rate", None)
         return TrainSettings.from_mapping(overlaid(inherited, given))

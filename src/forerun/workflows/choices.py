@@ -1,5 +1,6 @@
 """What forerun decides for a run. It decides once: a resumed run reads the choices back."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,10 +16,9 @@ from forerun.training import hardware
 from forerun.training.state import TrainingState
 from forerun.workflows.devices import gpus_asked_for
 from forerun.workflows.efficiency import Efficiency
+from forerun.workflows.memory import micro_batch_rows, shards_of
 from forerun.workflows.scaling import Scale, epoch_limit, peak_rate
 
-# Past these a larger pass is no faster, and on a CPU it falls out of the cache.
-_MOST_TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16384, "cuda": 131072, "xla": 131072}
 _SECONDS_TO_REPAY_COMPILING = {"cpu": 1200, "cuda": 300}
 
 
@@ -61,7 +61,7 @@ def choose(
     rows, micro_batch, counts_examples = batch_sizes(
         scale, config, examples, context.nranks, from_records=from_records
     )
-    recompute, shards = settings.gradient_checkpointing, _shards(settings, context)
+    recompute, shards = settings.gradient_checkpointing, shards_of(settings, context)
     fitting = micro_batch_rows(config, length, device, recompute=recompute, shards=shards)
     fitting = max(1, fitting * length // row_tokens(settings))
     step_tokens = rows * row_tokens(settings)
@@ -76,6 +76,7 @@ def choose(
         limits.append(start.step + max(10, round((deadline - start.seconds) / step_seconds)))
     elif deadline:
         limits.append(start.step)
+    repays = _repays_compiling(device, precision, (min(limits) - start.step) * step_seconds)
     return Choices(
         global_batch_size=rows,
         micro_batch_size=micro_batch or min(rows, fitting),
@@ -83,7 +84,7 @@ def choose(
         or peak_rate(settings, config, step_tokens, min(limits)),
         sampled_words=scale.sampled_words(config),
         precision=precision,
-        compile=_compile(settings, device, precision, (min(limits) - start.step) * step_seconds),
+        compile=chooses_to_compile(settings, device, is_worth_it=repays),
         counts_examples=counts_examples,
         max_steps=max_steps,
         last_step=last_step,
@@ -113,44 +114,10 @@ def batch_sizes(
     assert rows
     counts_examples = bool(settings.train_batch_size) or from_records or settings.use_tpu
     if counts_examples and examples.count(0) < rows and not settings.techniques.draws_examples:
+        flag = "global_batch_size" if settings.global_batch_size else "train_batch_size"
         cause = f"there are {examples.count(0)} examples, too few for a batch of {rows}"
-        raise UserError(f"{cause}; lower --train_batch_size")
+        raise UserError(f"{cause}; lower --{flag}")
     return rows, micro_batch, counts_examples
-
-
-def micro_batch_rows(
-    config: BertConfig, length: int, device: torch.device, *, recompute: bool, shards: int = 1
-) -> int:
-    """The most rows, as a power of two, whose activations fit beside the weights."""
-    # Saved for the backward pass, in floats for each token; dropout also keeps attention's scores.
-    layer = 16 * config.hidden_size + (2 if config.reach is None else 4) * config.intermediate_size
-    if config.attention_probs_dropout_prob:
-        layer += 2 * config.hidden_size + 3 * config.num_attention_heads * length
-    layers = config.num_hidden_layers
-    floats = layers * config.hidden_size + 2 * layer if recompute else (layers + 1) * layer
-    spare = 0.7 * hardware.memory_bytes(device) - training_bytes(config, shards)
-    rows = min(spare / (4 * floats), _MOST_TOKENS_AT_ONCE[device.type]) // length
-    return 1 << max(int(rows), 1).bit_length() - 1
-
-
-def training_bytes(config: BertConfig, shards: int = 1) -> int:
-    """Weights, gradients, two optimizer slots and room for an update, in fp32. Sharded, that room
-    also takes the gradients while they accumulate, and a whole copy to evaluate."""
-    return 4 * config.weights * (4 + shards) // shards
-
-
-def _shards(settings: TrainSettings, context: ParallelContext) -> int:
-    return context.nranks if settings.sharding == "fsdp" else 1
-
-
-def check_model_fits(config: BertConfig, settings: TrainSettings, context: ParallelContext) -> None:
-    device, shards = context.device, _shards(settings, context)
-    needed, present = training_bytes(config, shards), hardware.memory_bytes(device)
-    if needed > present:
-        raise UserError(
-            f"a model of {config.weights:,} weights needs {needed / 2**30:.1f} GiB to train, "
-            f"and the {device.type} device has {present / 2**30:.1f} GiB"
-        )
 
 
 def _rows(scale: Scale, config: BertConfig) -> int:
@@ -186,12 +153,14 @@ def step_limits(
     return min(last, steps or last), None
 
 
-def _compile(settings: TrainSettings, device: torch.device, precision: str, seconds: float) -> bool:
+def chooses_to_compile(settings: TrainSettings, device: torch.device, *, is_worth_it: bool) -> bool:
     obstacle = hardware.why_not_compile(device)
     if settings.compile and obstacle:
         raise UserError(f"--compile cannot be used: {obstacle}")
-    if settings.compile is not None:
-        return settings.compile
+    return is_worth_it and not obstacle if settings.compile is None else settings.compile
+
+
+def _repays_compiling(device: torch.device, precision: str, seconds: float) -> bool:
     if device.type == "cpu" and precision == "fp32":
         return False  # the step is nearly all matrix multiplies, and compiling gains nothing
-    return not obstacle and seconds >= _SECONDS_TO_REPAY_COMPILING[device.type]
+    return seconds >= _SECONDS_TO_REPAY_COMPILING.get(device.type, math.inf)

@@ -7,10 +7,26 @@ from typing import Any
 
 from forerun.files.atomic import write_json
 from forerun.files.errors import UserError
+from forerun.files.structured import read_versioned_json
 from forerun.training.checkpoints import require_whole
 from forerun.training.loop import Loop
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
 logger = logging.getLogger(__name__)
+
+
+def finished_summary(run: RunFolder, scored_on: str, scorer: str) -> dict[str, Any] | None:
+    """None if there is training or evaluating to do. `scorer` is the command for a bare model."""
+    if not run.is_finished:
+        return None
+    summary = read_versioned_json(run.summary_file, FORMAT_VERSION)
+    if summary.get("evaluation_digest") == scored_on:
+        logger.info("This run is finished. --resume_from extends it in a new folder.")
+        return summary
+    if not run.newest_checkpoint():
+        cause = f"is finished and has no checkpoint to evaluate anew; use `forerun {scorer}`"
+        raise UserError(cause, run.path)
+    return None
 
 
 def conclude(
@@ -38,7 +54,7 @@ def conclude(
     if not all(map(math.isfinite, metrics.values())):
         raise UserError("training diverged: the model's loss is not finite", run.path)
     paths = {"checkpoint": str(run.checkpoint(step)), "model": str(run.model)}
-    summary = {"finished": True, **metrics, **progress, **paths}
+    summary = {"finished": True, **metrics, **progress, **paths, "format_version": FORMAT_VERSION}
 
     def write() -> None:
         if step != state.step:

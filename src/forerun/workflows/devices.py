@@ -6,15 +6,16 @@ import torch
 
 from forerun.files.errors import UserError
 from forerun.settings.commands import TrainSettings
+from forerun.settings.training import DeviceSettings
 from forerun.tasks.execution import Execution, XlaExecution
 from forerun.training import hardware, xla
 from forerun.workflows.inputs import Inputs
 from forerun.workflows.training_data import prediction_slots
 
 
-def open_device(settings: TrainSettings, local_rank: int | None = None) -> torch.device:
+def open_device(settings: DeviceSettings, local_rank: int | None = None) -> torch.device:
     """`local_rank` is None in a world of one."""
-    if not settings.use_tpu:
+    if not (isinstance(settings, TrainSettings) and settings.use_tpu):
         return hardware.choose_device(
             settings.device, _ids(settings, local_rank is not None), local_rank
         )
@@ -25,12 +26,12 @@ def open_device(settings: TrainSettings, local_rank: int | None = None) -> torch
     return xla.open_device(settings)
 
 
-def gpus_for_workers(settings: TrainSettings) -> Sequence[int]:
-    ids = _ids(settings, several=(settings.nproc_per_node or 1) > 1)
-    return () if settings.use_tpu else hardware.gpus_to_use(settings.device, ids)
+def gpus_for_workers(settings: DeviceSettings) -> Sequence[int]:
+    ids = _ids(settings, several=(settings.given.get("nproc_per_node") or 1) > 1)
+    return () if settings.given.get("use_tpu") else hardware.gpus_to_use(settings.device, ids)
 
 
-def _ids(settings: TrainSettings, several: bool) -> tuple[int, ...] | None:
+def _ids(settings: DeviceSettings, several: bool) -> tuple[int, ...] | None:
     """The classic recipes' default of GPU 0 cannot be meant for several ranks."""
     return None if several and "device_ids" not in settings.given else settings.device_ids
 

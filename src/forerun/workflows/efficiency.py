@@ -10,16 +10,16 @@ import xxhash
 
 from forerun.batching.drawing import CurriculumDrawer, Drawer, OrdinaryDrawer, packing_drawer
 from forerun.batching.examples import TextExamples
-from forerun.batching.packing import ByCount, ByTokens, Cursor
 from forerun.batching.packs import PackRules
 from forerun.batching.planned import Planner
 from forerun.batching.ragged import Ints
-from forerun.corpus.store import kept_array
+from forerun.batching.sampling import ByCount, ByTokens, Cursor
 from forerun.efficiency.difficulties import Build, Difficulties
 from forerun.efficiency.metrics import BUILT_IN, Measurer
 from forerun.efficiency.plan import special_tokens
 from forerun.efficiency.ranking import Ranking
 from forerun.efficiency.schedules import Schedules
+from forerun.files.arrays import kept_array
 from forerun.files.errors import UserError
 from forerun.models.config import BertConfig
 from forerun.settings.base import declarations

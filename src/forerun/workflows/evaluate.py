@@ -18,11 +18,11 @@ from forerun.settings.commands import EvalSettings, TrainSettings
 from forerun.tasks import scoring
 from forerun.training import checkpoints, hardware
 from forerun.training.run_folder import RunFolder
-from forerun.workflows.choices import micro_batch_rows
 from forerun.workflows.devices import make_execution, open_device
 from forerun.workflows.inputs import Inputs
-from forerun.workflows.prepare import given_vocabulary, vocabulary_to_train
+from forerun.workflows.memory import micro_batch_rows
 from forerun.workflows.training_data import check_records_fit, load_evaluation, load_training_data
+from forerun.workflows.vocabularies import given_vocabulary, vocabulary_to_train
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def evaluate(settings: EvalSettings) -> dict[str, float]:
         )
         inputs = Inputs.find(job, run)
         source = Pretrained(settings.model, settings.bert_config_file)
-        with hardware.failures_explained():
+        with hardware.failures_explained("lower --max_seq_length, or use --device cpu"):
             metrics = _score(source, given_vocabulary(job), job, inputs, open_device(job))
     del metrics["loss"]
     return metrics

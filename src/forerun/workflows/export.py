@@ -5,9 +5,10 @@ from pathlib import Path
 from forerun.console.messages import show_messages
 from forerun.corpus.vocabulary import load_vocabulary
 from forerun.files.errors import UserError
+from forerun.files.outputs import check_outputs
 from forerun.models.pretrained import Pretrained, check_fit, export_model
 from forerun.settings.commands import ExportSettings
-from forerun.workflows.prepare import check_same_ids
+from forerun.workflows.vocabularies import check_same_ids
 
 _MODEL_FILES = (
     "model.safetensors",
@@ -28,9 +29,7 @@ def export(settings: ExportSettings) -> Path:
         raise UserError(
             "is a checkpoint, which an export would spoil; choose another folder", folder
         )
-    for name in () if settings.overwrite else _MODEL_FILES:
-        if (folder / name).exists():
-            raise UserError("exists already; choose another folder, or --overwrite", folder / name)
+    check_outputs([folder / name for name in _MODEL_FILES], overwrite=settings.overwrite)
 
     source = Pretrained(settings.checkpoint, settings.bert_config_file)
     model, vocabulary = source.load(), source.vocabulary(settings.do_lower_case)
@@ -38,5 +37,5 @@ def export(settings: ExportSettings) -> Path:
         vocabulary = load_vocabulary(settings.vocab_file, settings.do_lower_case)
         check_same_ids(vocabulary, settings.vocab_file, settings.checkpoint)
     check_fit(model.config, vocabulary, 1, source.config_path)
-    export_model(folder, model, vocabulary, source.trained_length)
+    export_model(folder, model, vocabulary, source.trained_length, replaces=_MODEL_FILES)
     return folder

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from forerun.batching.cutting import cut_batch
-from forerun.batching.packing import Cursor, load_draw
 from forerun.batching.planned import Planner
+from forerun.batching.sampling import Cursor, load_draw
+from forerun.console.quantities import format_memory
 from forerun.models.config import BertConfig
 from forerun.parallel.context import ParallelContext
 from forerun.planning.bert.job import BertJob, Way
@@ -18,7 +19,6 @@ from forerun.planning.bert.memory import tensor_bytes
 from forerun.planning.bert.shapes import DrawnStep, passes_of
 from forerun.planning.measuring.device import resident_bytes
 from forerun.settings.commands import TrainSettings
-from forerun.simulator.units import format_size
 from forerun.training import hardware
 from forerun.workflows.setting_up import Setup
 from forerun.workflows.training_data import TrainingData
@@ -90,7 +90,7 @@ def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
     fitting = next((each for each in smaller if needed(each) <= room), None)
     logger.warning(
         "a rank will need about %s, and has %s; %s",
-        *(format_size(now), format_size(room)),
+        *(format_memory(now), format_memory(room)),
         f"--micro_batch_size {fitting} would fit"
         if fitting
         else "not even one row fits; try --gradient_checkpointing or --sharding fsdp",

@@ -34,7 +34,9 @@ def hand_out(setup: Setup | None, asked: TrainSettings, run: RunFolder, team: Te
         return setup
     plan = team.from_first(lambda: setup and _describe(setup, run))
     own_paths = {name: asked.given[name] for name in _PATHS_OF_THE_NODE & asked.given.keys()}
-    settings = TrainSettings.from_mapping(plan["settings"] | own_paths)
+    # What comes over the network must not be able to name code to run.
+    sent = {name: value for name, value in plan["settings"].items() if name not in FUNCTIONS}
+    settings = TrainSettings.from_mapping(sent | own_paths)
     inputs = setup.inputs if setup else _inputs(plan, settings, run)
 
     copy_entries(team, run.path, [run.record_file.name, run.clock_file.name])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from forerun.corpus.build import source_digests
-from forerun.corpus.sources import Source, expand
+from forerun.corpus.sources import Source, expand, not_evaluated
 from forerun.files.errors import UserError
 from forerun.formats.tfrecord import PretrainingRecords, is_tfrecord
 from forerun.settings.commands import TrainSettings
@@ -39,9 +39,11 @@ class Input:
     ) -> Self:
         if record_folder:
             return cls(folder, record_paths=records_in(record_folder))
-        first = expand(patterns[0])[0][0] if patterns else None
+        own = {path.resolve() for path in exclude}
+        first = expand(patterns[0], own)[0][0] if patterns else None
         if first and first.is_file() and (first.suffix in _RECORD_SUFFIXES or is_tfrecord(first)):
-            return cls(folder, record_paths=[path for each in patterns for path, _ in expand(each)])
+            paths = [path for each in patterns for path, _ in expand(each, own)]
+            return cls(folder, record_paths=paths)
         return cls(folder, sources_for(folder, patterns, exclude))
 
     @property
@@ -93,10 +95,12 @@ class Inputs(NamedTuple):
         training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, own)
         if training.record_paths and settings.input_file and not evaluation.paths:
             return cls(training, training)  # as Google's script does
-        # `--input_files corpus/ --eval_files corpus/test.txt` does not mean to train on the test.
-        held_out = {path.resolve() for path in evaluation.paths}
-        kept = [each for each in training.sources if each.path.resolve() not in held_out]
-        training = replace(training, sources=kept or training.sources)
+        kept = not_evaluated(training.paths, evaluation.paths)
+        training = replace(
+            training,
+            sources=[each for each in training.sources if each.path in kept],
+            record_paths=[path for path in training.record_paths if path in kept],
+        )
         is_prepared = bool(settings.data_dir) and not training.paths
         return cls(replace(training, is_prepared=is_prepared), evaluation)
 

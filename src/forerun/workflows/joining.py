@@ -3,13 +3,16 @@
 import logging
 import os
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import torch
 
 from forerun.cluster.description import Cluster
 from forerun.cluster.discovery import discover
+from forerun.console.messages import show_messages
 from forerun.files.errors import PeerFailure, UserError
 from forerun.launching.reports import has_launcher
 from forerun.parallel.context import ParallelContext
@@ -17,13 +20,40 @@ from forerun.parallel.strategy import ParallelStrategy, launcher_hosts_store
 from forerun.parallel.team import Team
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings
+from forerun.settings.training import DeviceSettings
+from forerun.training.hardware import failures_explained
 from forerun.training.signals import Interrupted
+from forerun.workflows.devices import gpus_for_workers, open_device
+from forerun.workflows.launch import in_workers
 
 _MAY_DIFFER = {"device", "device_ids", "prepare_workers", *declarations(ClusterSettings)}
 
 
+def on_every_rank(
+    command: str,
+    settings: ClusterSettings,
+    work: Callable[[ParallelContext], Mapping[str, Any]],
+    *,
+    for_less_memory: str,
+    nrings: int = 1,
+) -> dict[str, Any]:
+    """Start workers that run `command`, if this process is to. Otherwise join the ranks, if there
+    are others, and do the `work`."""
+    show_messages()
+    assert isinstance(settings, DeviceSettings)
+    gpus = gpus_for_workers(settings)
+    if result := in_workers(command, settings, len(gpus) or 1, gpus):
+        return result
+    with (
+        _joined(settings, partial(open_device, settings), nrings) as context,
+        torch.random.fork_rng(devices=[]),
+        failures_explained(for_less_memory),
+    ):
+        return dict(work(context))
+
+
 @contextmanager
-def joined(
+def _joined(
     settings: ClusterSettings, open_device: Callable[[int | None], torch.device], nrings: int
 ) -> Iterator[ParallelContext]:
     """`open_device` gets this rank's index on its node, or None in a world of one.

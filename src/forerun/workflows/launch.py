@@ -25,7 +25,8 @@ from forerun.settings.functions import Functions
 logger = logging.getLogger(__name__)
 
 _FORERUN = sys.executable, "-P", "-m", "forerun"
-_FOR_MANY_RANKS = "train", "finetune", "dlrm", "profile", "cluster"
+_ON_DEVICES = "train", "finetune", "dlrm", "profile"
+_FOR_MANY_RANKS = *_ON_DEVICES, "cluster"
 
 
 def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, 
     a signal raises `KeyboardInterrupt` with a `signal_number`.
     """
     show_messages()
+    settings = _with_flags_passed_on(settings)
     command = _resolve(settings.command)
     devices = range(machine.visible_gpus()) if settings.device_ids is None else settings.device_ids
     cluster = discover(settings, default_processes=len(devices) or 1)
@@ -49,6 +51,19 @@ def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, 
     show_warnings(cluster)
     stdout = None if cluster.is_follower else stdout or sys.stdout
     return _run(command, cluster, settings, settings.log_dir or Path("log"), devices, stdout)
+
+
+def _with_flags_passed_on(settings: LaunchSettings) -> LaunchSettings:
+    """A command of forerun's has to know the launcher's timeout and GPUs."""
+    match settings.command:
+        case ["forerun", name, *flags] if name in _ON_DEVICES:
+            if timeout := settings.given.get("peer_timeout_seconds"):
+                flags.append(f"--peer_timeout_seconds={timeout}")
+            has_own = any(flag.replace("-", "_").startswith("__device_ids") for flag in flags)
+            if settings.device_ids and not has_own:
+                flags.append(f"--device_ids={','.join(map(str, settings.device_ids))}")
+            return settings.replace(command=("forerun", name, *flags))
+    return settings
 
 
 def _refuse_copies(command: Sequence[str], cluster: Cluster) -> None:

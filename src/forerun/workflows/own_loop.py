@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from forerun.batching.drawing import packing_drawer
-from forerun.batching.packing import Cursor
 from forerun.batching.packs import PackRules
 from forerun.batching.planned import PlannedStep, Planner
 from forerun.batching.ragged import Ints, offsets_of
+from forerun.batching.sampling import Cursor
 from forerun.console.messages import show_messages
 from forerun.efficiency.difficulties import Difficulties
 from forerun.efficiency.metrics import Measurer

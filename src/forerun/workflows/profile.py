@@ -1,12 +1,12 @@
 """Measuring the machines at hand, or describing others, for `forerun plan`."""
 
 import logging
-import os
 from dataclasses import replace
 from typing import Any
 
 from forerun.console.messages import show_messages
 from forerun.files.errors import UserError
+from forerun.files.outputs import check_outputs
 from forerun.planning import hardware
 from forerun.planning.nccl_tests import read_tests, with_tests
 from forerun.planning.profile import Profile
@@ -30,15 +30,7 @@ def profile(settings: ProfileSettings) -> dict[str, Any]:
 
 
 def check_output(settings: ProfileSettings) -> None:
-    if settings.output.is_dir():
-        raise UserError("is a folder; --output names the profile's file", settings.output)
-    if settings.output.exists() and not settings.overwrite:
-        raise UserError("exists; add --overwrite to replace it", settings.output)
-    folder = next(each for each in settings.output.absolute().parents if each.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UserError(
-            f"cannot be written, since {folder} is no folder open to you", settings.output
-        )
+    check_outputs([settings.output], overwrite=settings.overwrite, inputs=settings.nccl_tests)
 
 
 def finish(found: Profile, settings: ProfileSettings) -> dict[str, Any]:

@@ -28,8 +28,7 @@ from forerun.planning.measuring.links import LinkTimer
 from forerun.planning.profile import Device, Links, Profile, Timings
 from forerun.settings.planning import ProfileSettings
 from forerun.training import hardware
-from forerun.workflows.joining import joined
-from forerun.workflows.launch import in_workers
+from forerun.workflows.joining import on_every_rank
 from forerun.workflows.profile import check_output, finish
 
 logger = logging.getLogger(__name__)
@@ -38,18 +37,13 @@ _LINKS_SHARE = 0.3  # of the time
 
 
 def measure(settings: ProfileSettings) -> dict[str, Any]:
-    gpus = hardware.gpus_to_use(settings.device, settings.device_ids)
-    if content := in_workers("profile", settings, len(gpus) or 1, gpus):
-        return content
-    open_device = partial(hardware.choose_device, settings.device, settings.device_ids)
-    with (
-        joined(settings, open_device, nrings=1) as context,
-        torch.random.fork_rng(devices=[]),
-        hardware.failures_explained("lower --seconds, which sets how large the shapes get"),
-    ):
+    def work(context: ParallelContext) -> dict[str, Any]:
         context.team.by_one(partial(check_output, settings))
         found = _measure(settings, context)
         return dict(context.team.from_first(partial(finish, found, settings)))
+
+    way = "lower --seconds, which sets how large the shapes get"
+    return on_every_rank("profile", settings, work, for_less_memory=way)
 
 
 def _measure(settings: ProfileSettings, context: ParallelContext) -> Profile:

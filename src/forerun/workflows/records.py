@@ -19,6 +19,8 @@ from forerun.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+LIMITS = {"max_minutes", "num_train_steps", "max_epochs"}
+
 Record = Mapping[str, Any]
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -50,9 +52,9 @@ def circumstances(settings: RunSettings, context: ParallelContext) -> dict[str, 
 
 def read_record(run: RunFolder, command: str) -> dict[str, Any] | None:
     record = run.read_record()
-    if record and (theirs := record.get("command", "train")) != command:
+    if record and (theirs := record.get("command")) != command:
         raise UserError(f"holds a run of `forerun {theirs}`, not of `forerun {command}`", run.path)
-    for key in ("settings", "given", "data", "parent"):
+    for key in ("settings", "given", "choices", "data", "parent"):
         if record and key not in record:
             raise UserError(f"is damaged: it has no {key}; restore it", run.record_file)
     return record
@@ -105,11 +107,10 @@ def goes_on(run: RunFolder, changes: Sequence[str]) -> bool:
 
 
 def refusal(run: RunFolder, changes: Sequence[str]) -> UserError:
-    cause = (
-        f"holds a run that this command would change: {'; '.join(changes)}. Restore that, or go "
-        f"on in a new --output_dir with --resume_from {run.path}"
-    )
-    return UserError(cause, run.path)
+    can_branch = (run.read_record() or {}).get("command") != "finetune"
+    way = f"go on in a new --output_dir with --resume_from {run.path}"
+    cause = f"holds a run that this command would change: {'; '.join(changes)}. Restore that, or "
+    return UserError(cause + (way if can_branch else "choose a new --output_dir"), run.path)
 
 
 def with_recorded_defaults(
@@ -123,6 +124,19 @@ def with_recorded_defaults(
         and then != values.get(name, then)
     }
     return settings.replace(**outdated)
+
+
+def without_overridden(
+    inherited: Mapping[str, Any], given: Collection[str], *groups: set[str]
+) -> dict[str, Any]:
+    """Giving one setting of a group drops all that the parent had of it."""
+    dropped = {name for group in groups if group.intersection(given) for name in group}
+    return {name: value for name, value in inherited.items() if name not in dropped}
+
+
+def cannot_change(name: str, parent: Record) -> UserError:
+    then = shown(parent["settings"][name])
+    return UserError(f"--{name} cannot change with --resume_from: it was {then}")
 
 
 def find_parent(

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import from_os_error
+from forerun.files.outputs import check_outputs
 from forerun.reporting.pages.render import is_own_page, write_page
 from forerun.reporting.runs.page import runs_page
 from forerun.reporting.runs.reading import differing_settings, read_runs
@@ -21,10 +22,8 @@ def report(settings: ReportSettings) -> dict[str, Any]:
         path = (
             settings.output or RunFolder(runs[0].folder if len(runs) == 1 else Path()).report_file
         )
-        if path.exists() and not path.is_file():
-            raise UserError("is not a file that can be replaced", path)
-        if path.exists() and not (settings.overwrite or is_own_page(path)):
-            raise UserError("is not forerun's; choose another --output, or add --overwrite", path)
+        is_own = path.is_file() and is_own_page(path)
+        check_outputs([path], overwrite=settings.overwrite or is_own)
     except OSError as error:
         raise from_os_error(error) from error
     write_page(path, runs_page(runs))

@@ -6,13 +6,13 @@ from typing import Any
 
 import xxhash
 
-from forerun.files.structured import read_json
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.parallel.context import ParallelContext
 from forerun.settings.commands import TrainSettings
 from forerun.training.run_folder import RunFolder
 from forerun.workflows import resuming
 from forerun.workflows.branching import Parent
+from forerun.workflows.concluding import finished_summary
 from forerun.workflows.evaluate import evaluate_run
 from forerun.workflows.inputs import Inputs
 from forerun.workflows.prepare import with_cached_model
@@ -46,12 +46,9 @@ class Request:
         run = self._run
         if not self._settings.do_train:
             inherited = self._parent.checkpoint if self._parent else None
-            return evaluate_run(self._settings, run, self._inputs, self._context.device, inherited)
-        summary = read_json(run.summary_file) if self._record and run.summary_file.exists() else {}
-        if run.model.exists() and summary.get("evaluation_digest") == self.evaluation_digest():
-            logger.info("This run is finished. --resume_from extends it in a new folder.")
-            return summary
-        return None
+            settings = resuming.with_recorded_reading(run, self._settings, self._inputs)
+            return evaluate_run(settings, run, self._inputs, self._context.device, inherited)
+        return finished_summary(run, self.evaluation_digest(), "eval") if self._record else None
 
     def set_up(self) -> Setup:
         settings, record = self._inputs.with_record_length(self._settings), self._record

@@ -1,6 +1,7 @@
 """A run's record, and whether a command is the same run going on."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -17,12 +18,13 @@ from forerun.settings.base import declarations
 from forerun.settings.blocks import leaves
 from forerun.settings.cluster import ClusterSettings
 from forerun.settings.commands import TrainSettings
+from forerun.settings.corpus import ReadingSettings
 from forerun.settings.efficiency import FUNCTIONS, EfficiencySettings
 from forerun.settings.training import ExchangeSettings, TpuSettings
 from forerun.training import hardware
 from forerun.training.run_folder import RunFolder
 from forerun.workflows import records
-from forerun.workflows.choices import Choices
+from forerun.workflows.choices import Choices, chooses_to_compile
 from forerun.workflows.inputs import Inputs
 from forerun.workflows.records import shown
 
@@ -36,7 +38,7 @@ _FREE = {
     *("gradient_accumulation_steps", *declarations(ClusterSettings)),
 }
 # These change only the rounding and dropout's draws, and may have to on another cluster.
-_HOW_IT_IS_SPLIT = {"micro_batch_size", *declarations(ExchangeSettings)}
+_HOW_IT_IS_SPLIT = {"micro_batch_size", "compile", *declarations(ExchangeSettings)}
 _FREE_WITHOUT_EARLY_STOPPING = {"eval_batch_size", "max_eval_steps"}
 # These may move; it is what they hold that is compared.
 _SMALL_FILES = ("vocab_file", "bert_config_file", "stop_words_file")
@@ -140,6 +142,19 @@ def with_recorded_defaults(record: Mapping[str, Any], settings: TrainSettings) -
     return records.with_recorded_defaults(record, settings, as_recorded(settings), free)
 
 
+def with_recorded_reading(run: RunFolder, settings: TrainSettings, inputs: Inputs) -> TrainSettings:
+    """For scoring a run on the text that it held out, which must leave its token store alone."""
+    record = records.read_record(run, "train")
+    if not record or inputs.evaluation.paths or not inputs.training.sources:
+        return settings
+    now, then = inputs.training.digests(), record["data"]["files"]["input_files"]
+    if changes := records.changed_files("input_files", then, now):
+        cause = f"was trained on other text ({changes[0]}); give the text to score as --eval_files"
+        raise UserError(cause, run.path)
+    reading = declarations(ReadingSettings).keys() - {"prepare_workers"}
+    return settings.replace(**{name: record["settings"][name] for name in reading})
+
+
 def recorded_choices(
     record: Mapping[str, Any], settings: TrainSettings, context: ParallelContext
 ) -> Choices:
@@ -147,10 +162,12 @@ def recorded_choices(
     if settings.use_tpu and choices.sampled_words:
         cause = "this run samples the words that it predicts, which a TPU cannot"
         raise UserError(f"{cause}; go on with --resume_from", settings.output_dir)
-    choices = replace(
-        choices, micro_batch_size=_micro_batch_size(choices, settings, context.nranks)
-    )
-    split = as_recorded(settings) | {"micro_batch_size": choices.micro_batch_size}
+    compiles = choices.compile and record["device"] == device.type
+    now = {
+        "micro_batch_size": _micro_batch_size(choices, settings, context.nranks),
+        "compile": chooses_to_compile(settings, device, is_worth_it=compiles),
+    }
+    choices, split = Choices(**asdict(choices) | now), as_recorded(settings) | now
     then_and_now = {
         "the device": (record["device"], device.type),
         "the number of ranks": (record["ranks"], context.nranks),
@@ -169,7 +186,7 @@ def recorded_choices(
     if record["device"] == device.type:
         return choices
     precision = hardware.choose_precision(settings.precision, device)
-    return replace(choices, precision=precision, compile=bool(settings.compile))
+    return replace(choices, precision=precision)
 
 
 def _micro_batch_size(choices: Choices, settings: TrainSettings, ranks: int) -> int:
@@ -213,5 +230,7 @@ def as_recorded(settings: TrainSettings) -> dict[str, Any]:
     values |= settings.techniques.blocks()
     values |= {name: sorted(getattr(settings, name) or ()) or None for name in FUNCTIONS}
     if settings.init_checkpoint:
-        values["init_checkpoint"] = str(Path(settings.init_checkpoint))  # without a last slash
+        name = str(Path(settings.init_checkpoint))  # without a last slash
+        cached = settings.cache_dir and re.search(r"models--([^/]+)/snapshots/\w+$", name)
+        values["init_checkpoint"] = cached[1].replace("--", "/") if cached else name
     return values

@@ -12,7 +12,7 @@ from forerun.efficiency.notices import tell_of_rate_factors
 from forerun.efficiency.plan import StepPlan, Work, special_tokens
 from forerun.efficiency.preview import Preview
 from forerun.efficiency.schedules import Schedules, rate_factor
-from forerun.files.errors import UserError
+from forerun.files.outputs import check_outputs
 from forerun.settings.batching import complete_batch_sizes
 from forerun.settings.blocks import with_defaults
 from forerun.settings.data_efficiency import DataEfficiency, Techniques
@@ -29,8 +29,7 @@ def schedule(settings: ScheduleSettings) -> Preview:
     """Difficulties, kept tokens, batch sizes, rates and compute saved, at `settings.steps`."""
     show_messages()
     report_for_schedule(settings)
-    if settings.plot and settings.plot.exists() and not settings.overwrite:
-        raise UserError("exists; add --overwrite to replace it", settings.plot)
+    check_outputs([settings.plot], overwrite=settings.overwrite)
     run = _ImaginedRun(settings)
     preview = run.preview(settings.steps or run.spread(_PARTS_SHOWN))
     if batching := settings.techniques.dynamic_batching:

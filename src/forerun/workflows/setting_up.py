@@ -15,9 +15,10 @@ from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 from forerun.workflows import records, resuming
 from forerun.workflows.branching import Parent
-from forerun.workflows.choices import Choices, check_model_fits, choose
+from forerun.workflows.choices import Choices, choose
 from forerun.workflows.efficiency import Efficiency
 from forerun.workflows.inputs import Inputs
+from forerun.workflows.memory import check_model_fits
 from forerun.workflows.scaling import Scale
 from forerun.workflows.starting_point import StartingPoint
 from forerun.workflows.training_data import TrainingData, check_records_fit, load_training_data
@@ -63,10 +64,11 @@ def set_up(
     if parent:
         state = parent.branch(state, settings, data.identity)
     identity = data.identity | {"difficulties": efficiency.identity()}
-    if record and not (changes := _changes(record["data"], identity, inputs)):
+    changes = _changes(record["data"], identity, inputs) if record else []
+    if record and not changes:
         choices = resuming.recorded_choices(record, settings, context)
     elif own_checkpoint:
-        raise records.refusal(run, changes if record else ["its run.json is gone"])
+        raise records.refusal(run, changes)
     else:
         choices = _decide(scale, config, data, efficiency, inputs, context, state, parent)
         run.clock_file.unlink(missing_ok=True)
@@ -84,7 +86,7 @@ def set_up(
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any], inputs: Inputs) -> list[str]:
     if any(then[key] != now[key] for key in now.keys() - {"difficulties"}):
         return [f"the token store {inputs.training.folder} holds other text"]
-    before = then.get("difficulties", {})
+    before = then["difficulties"]
     return [
         f"{what} has changed"
         for what, sign in now["difficulties"].items()

@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 
 from forerun.files.errors import UserError, suggestion
+from forerun.files.outputs import check_outputs
 from forerun.settings.simulation import SimulateSettings
 from forerun.simulator.results import Result, Sweep, SweepPoint
 from forerun.simulator.units import parse_bandwidth, parse_latency, scaled
@@ -30,10 +30,10 @@ def simulate(settings: SimulateSettings) -> Result:
             write_simai_csv(settings.csv, result, settings.workload.stem, settings.num_passes)
         else:
             write_astra_csv(settings.csv, result, settings.workload.stem)
-    if settings.trace:
+    if settings.timeline:
         from forerun.reporting.trace import write_trace
 
-        write_trace(settings.trace, result.timeline)
+        write_trace(settings.timeline, result.timeline)
     if settings.report:
         from forerun.reporting.pages.render import write_page
         from forerun.reporting.simulation_page import simulation_page
@@ -120,12 +120,4 @@ def _parse_axes(words: Sequence[str]) -> dict[str, list[str]]:
 
 def _check_outputs(settings: SimulateSettings) -> None:
     inputs = (settings.workload, settings.network, settings.system, settings.busbw)
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for path in settings.outputs:
-        if os.path.realpath(path) in taken:
-            raise UserError("is already an input or an output of this run", path)
-        if path.exists() and not path.is_file():
-            raise UserError("is not a file that can be replaced", path)
-        if path.exists() and not settings.overwrite:
-            raise UserError("exists; choose another name, or add --overwrite", path)
-        taken.add(os.path.realpath(path))
+    check_outputs(settings.outputs, overwrite=settings.overwrite, inputs=inputs)

@@ -59,6 +59,8 @@ def resolve_bus(table: BusBandwidths | None, settings: SimulateSettings, gpus: i
     if table is None and not settings.bandwidth:
         raise UserError("is SimAI's; give --busbw, or --bandwidth", settings.workload)
     (bandwidth,), (latency,) = _link_flags(settings, 1, from_file=table is not None)
+    if settings.gpus_per_server and not table:
+        raise UserError("--gpus_per_server chooses among the bandwidths of --busbw")
     if settings.latency and latency.relative:
         raise UserError("--latency: a table of bus bandwidths has no latency to multiply")
     return BusCosts(

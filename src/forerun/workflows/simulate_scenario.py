@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
+from forerun.console.quantities import format_time
 from forerun.files.errors import UserError
 from forerun.settings.base import declarations
 from forerun.settings.simulation import SimulateSettings
@@ -25,7 +26,6 @@ from forerun.simulator import (
 from forerun.simulator.groups import Groups
 from forerun.simulator.model import DLRM_POLICIES
 from forerun.simulator.summation import add_pipeline
-from forerun.simulator.units import format_time
 from forerun.simulator.workload import STAGES, Kind
 from forerun.workflows.simulate_cluster import resolve_bus, resolve_network
 
@@ -106,6 +106,8 @@ class Scenario:
                 f"the experts' gradients cross {groups.replicas // experts:,} whole group(s) only"
             )
         costs = resolve_bus(self._busbw, settings, gpus)
+        if self._busbw and costs.bandwidths.path is None:
+            self._warn("a bandwidth with a unit replaces all those of --busbw; 2x would scale them")
         passes, timeline = settings.num_passes, settings.keeps_timeline
         latency = f" and {format_time(costs.latency_ns)} a step" if costs.latency_ns else ""
         setup = f"{gpus:,} GPUs on bus bandwidths{latency}"

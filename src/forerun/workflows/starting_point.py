@@ -25,8 +25,8 @@ from forerun.models.neighbour_start import start_on_neighbours
 from forerun.models.pretrained import Pretrained, check_fit
 from forerun.settings.commands import TrainSettings
 from forerun.workflows.inputs import Inputs
-from forerun.workflows.prepare import given_vocabulary, vocabulary_to_train
 from forerun.workflows.training_data import TrainingData, check_records_fit
+from forerun.workflows.vocabularies import given_vocabulary, vocabulary_to_train
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def new_model(
 
 
 def _architecture(settings: TrainSettings, has_pairs: bool) -> str:
-    """A ModernBERT learns sooner, but a size's name alone has always meant a BERT."""
+    """A ModernBERT learns sooner, but `--model_size` alone names a standard BERT."""
     is_bert = settings.model_size or has_pairs or settings.use_tpu or settings.recipe != "fast"
     return settings.architecture or ("bert" if is_bert else "modernbert")
 

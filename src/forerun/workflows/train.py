@@ -7,29 +7,24 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
-
-from forerun.console.messages import show_messages
 from forerun.efficiency.notices import warn_of_left_out
 from forerun.files.atomic import write_json
 from forerun.models.encoder import Encoder
 from forerun.models.pretrained import Pretrained, export_model
+from forerun.parallel.context import ParallelContext
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.guessing import fill_masks
 from forerun.tasks.masked_lm import MaskedLM
-from forerun.training.hardware import failures_explained
 from forerun.training.keeping import kept, tell_of_safety
 from forerun.training.loop import Loop
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 from forerun.workflows.assembly import assemble
 from forerun.workflows.chronicle import dispensable
 from forerun.workflows.concluding import conclude
-from forerun.workflows.devices import gpus_for_workers, open_device
 from forerun.workflows.evaluate import write_results
 from forerun.workflows.foresight import warn_if_it_cannot_fit
 from forerun.workflows.handing_out import hand_out
-from forerun.workflows.joining import joined
-from forerun.workflows.launch import in_workers
+from forerun.workflows.joining import on_every_rank
 from forerun.workflows.request import Request
 from forerun.workflows.watching import Watch
 
@@ -45,32 +40,28 @@ def train(settings: TrainSettings) -> dict[str, Any]:
     Returns the content of `summary.json`. After `stop_after_step`, its `finished` is false.
     Without `do_train`, it returns only the metrics and the `step`.
     """
-    show_messages()
-    started_at = time.monotonic()
-    gpus = gpus_for_workers(settings)
-    if summary := in_workers("train", settings, len(gpus) or 1, gpus):
-        return summary
-    with (
-        joined(settings, partial(open_device, settings), settings.nrings) as context,
-        torch.random.fork_rng(devices=[]),
-        failures_explained(),
-    ):
-        team, request = context.team, Request(settings, context)
-        team.by_one(request.check)
-        with kept(settings.output_dir, team) as keeping, Watch(settings, context) as watch:
-            if answer := team.from_first(request.answer_without_training):
-                return dict(answer)
-            tell_of_safety(keeping, team)
-            scored_on = team.from_first(request.evaluation_digest)
-            setup = hand_out(team.by_one(request.set_up), settings, keeping.run, team)
-            warn_if_it_cannot_fit(setup, context)
-            loop, task = assemble(setup, keeping, context)
-            setup_limit = _MOST_SETUP_SHARE * 60 * (setup.settings.max_minutes or math.inf)
-            loop.state.seconds += min(time.monotonic() - started_at, setup_limit)
-            metrics = watch.train(loop)
-            if metrics is not None and setup.choices.deadline_seconds is not None:
-                setup.efficiency.warn_of_ending(task.planner, loop.state.step)
-            return _conclude(loop, task, metrics, setup.settings, scored_on, watch.findings)
+    work = partial(_train, settings, time.monotonic())
+    way = "lower --micro_batch_size or use --gradient_checkpointing"
+    return on_every_rank("train", settings, work, for_less_memory=way, nrings=settings.nrings)
+
+
+def _train(settings: TrainSettings, started_at: float, context: ParallelContext) -> dict[str, Any]:
+    team, request = context.team, Request(settings, context)
+    team.by_one(request.check)
+    with kept(settings.output_dir, team) as keeping, Watch(settings, context) as watch:
+        if answer := team.from_first(request.answer_without_training):
+            return dict(answer)
+        tell_of_safety(keeping, team)
+        scored_on = team.from_first(request.evaluation_digest)
+        setup = hand_out(team.by_one(request.set_up), settings, keeping.run, team)
+        warn_if_it_cannot_fit(setup, context)
+        loop, task = assemble(setup, keeping, context)
+        setup_limit = _MOST_SETUP_SHARE * 60 * (setup.settings.max_minutes or math.inf)
+        loop.state.seconds += min(time.monotonic() - started_at, setup_limit)
+        metrics = watch.train(loop)
+        if metrics is not None and setup.choices.deadline_seconds is not None:
+            setup.efficiency.warn_of_ending(task.planner, loop.state.step)
+        return _conclude(loop, task, metrics, setup.settings, scored_on, watch.findings)
 
 
 def _conclude(

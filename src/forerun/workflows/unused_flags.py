@@ -1,49 +1,38 @@
-"""Both commands take every flag, as the classic scripts did. This says which ones do nothing."""
+"""Saying which of the flags that were given do nothing in this command."""
 
 import logging
 from collections.abc import Iterable
 
 from forerun.efficiency.notices import warn_of_unused
-from forerun.settings.base import Settings, declarations
-from forerun.settings.batching import BatchSettings, ExampleSettings, MaskSettings
-from forerun.settings.commands import BertSettings, PrepareSettings, TrainSettings
-from forerun.settings.corpus import CorpusSettings, ReadingSettings
-from forerun.settings.efficiency import EfficiencySettings
-from forerun.settings.schedule import PreviewSettings, ScheduleSettings
+from forerun.settings.base import Settings, names_in
+from forerun.settings.batching import ExampleSettings, MaskSettings
+from forerun.settings.commands import WRITING, BertSettings, PrepareSettings, TrainSettings
+from forerun.settings.corpus import ReadingSettings
+from forerun.settings.schedule import ScheduleSettings
 from forerun.settings.training import (
     ExchangeSettings,
     LengthSettings,
     OptimizerSettings,
+    RunSettings,
     TpuSettings,
 )
 
 logger = logging.getLogger(__name__)
 
-_WRITING = {"output_tfrecord_dir", "num_output_tfrecord", "output_file"}
 _ALBERT_BUT_NOT_GOOGLE = {
     *("ngram", "favor_shorter_ngram", "random_next_sentence"),
     *("optimizer", "poly_power", "start_warmup_step"),
 }
 
 
-def _names(*groups: type[Settings]) -> set[str]:
-    return {name for group in groups for name in declarations(group)}
-
-
 def report_for_prepare(settings: PrepareSettings) -> None:
     _warn_if_meant_for_albert(settings)
-    reading = _names(CorpusSettings, ReadingSettings) | {
-        "recipe",
-        "input_file",
-        "model_name",
-        "cache_dir",
-    }
-    examples = _names(ExampleSettings, MaskSettings) | _WRITING | {"max_seq_length", "seed"}
-    _report(settings, _names(PrepareSettings) - reading - examples, "`forerun train` uses them")
+    _report(settings, settings.ignored(), "`forerun train` uses them")
     if settings.record_paths:
         _report_for_examples(settings)
     else:
-        _report(settings, examples, "a token store holds no examples; training makes them")
+        cause = "a token store holds no examples; training makes them"
+        _report(settings, settings.for_examples(), cause)
     if settings.output_file:
         _report(settings, ["num_output_tfrecord"], "--output_file names the files")
 
@@ -61,57 +50,61 @@ def report_for_train(
             "this trains a small model from random weights"
         )
     if not settings.do_train:
-        training = _names(LengthSettings, OptimizerSettings) | {"early_stop", "train_batch_size"}
+        training = names_in(LengthSettings, OptimizerSettings) | {"early_stop", "train_batch_size"}
         _report(asked, training, "nothing is trained without --do_train")
     if not settings.evaluates:
         _report(
             asked,
-            ["eval_tfrecord_dir", "eval_batch_size", "max_eval_steps"],
+            ["eval_files", "eval_tfrecord_dir", "eval_batch_size", "max_eval_steps"],
             "they are for --do_eval",
         )
-    if settings.save_checkpoints_per_epoch:
-        _report(asked, ["save_checkpoints_steps"], "checkpoints are saved after each epoch")
-    _report(asked, _WRITING, "`forerun prepare` writes TFRecords")
+    _report(asked, WRITING, "`forerun prepare` writes TFRecords")
     if from_records:
         cause = "the TFRecords hold finished examples, whose shapes are used"
-        _report(asked, _names(ExampleSettings, MaskSettings) | {"max_seq_length"}, cause)
+        _report(asked, names_in(ExampleSettings, MaskSettings) | {"max_seq_length"}, cause)
         if settings.train_tfrecord_dir:
             _report(asked, ["input_files"], "training is on --train_tfrecord_dir")
     elif settings.do_train:
         _report_for_examples(settings)
     if not settings.use_tpu:
-        _report(asked, _names(TpuSettings) - {"use_tpu"}, "they are for --use_tpu")
+        _report(asked, names_in(TpuSettings) - {"use_tpu"}, "they are for --use_tpu")
     else:
         cause = "PyTorch/XLA uses the machine that it runs on, so they are not needed"
         _report(asked, ["tpu_name", "tpu_zone", "gcp_project", "master", "device"], cause)
     if ranks == 1:
-        _report(asked, _names(ExchangeSettings), "there is only one rank")
+        _report(asked, names_in(ExchangeSettings), "there is only one rank")
     elif settings.sharding == "fsdp":
         _report(asked, ["bucket_megabytes"], "FSDP sends each layer's gradients as one")
-    if device != "cuda":
-        _report(asked, ["device_ids"], f"they number GPUs, and the device is {device}")
-    if not settings.early_stop:
-        _report(asked, ["max_steps_without_increase", "throttle_secs"], "they are for --early_stop")
+    report_for_run(settings, asked, device)
+    if settings.do_train and not (settings.text_files or settings.eval_files):
+        _report(asked, names_in(ReadingSettings), "no text is read")
+    if settings.lr_schedule != "trapezoid":
+        _report(asked, ["decay_share"], "it is for the trapezoid schedule")
     if settings.lr_schedule != "polynomial":
         _report(asked, ["poly_power", "start_warmup_step"], "they are for the polynomial schedule")
     if settings.num_workers:
         _report(asked, ["num_workers"], "one thread makes batches faster than they are used")
 
 
+def report_for_run(settings: RunSettings, asked: Settings, device: str) -> None:
+    if settings.save_checkpoints_per_epoch:
+        _report(asked, ["save_checkpoints_steps"], "checkpoints are saved after each epoch")
+    if not settings.early_stop:
+        _report(asked, ["max_steps_without_increase", "throttle_secs"], "they are for --early_stop")
+    if device != "cuda":
+        _report(asked, ["device_ids", "deterministic"], f"they are for GPUs, and this is {device}")
+
+
 def report_for_schedule(settings: ScheduleSettings) -> None:
     warn_of_unused(settings.unused_deepspeed_keys)
-    rates = {"learning_rate", "lr_schedule", "num_warmup_steps", "decay_share", "poly_power"}
-    used = _names(PreviewSettings, EfficiencySettings, BatchSettings) | rates
-    used |= {"start_warmup_step", "num_train_steps", "recipe"}
-    used |= {"sentence_order_prediction", "random_next_sentence"}
-    _report(settings, _names(ScheduleSettings) - used, "`forerun train` uses them")
+    _report(settings, settings.ignored(), "`forerun train` uses them")
 
 
 def _unused_deepspeed_keys(settings: TrainSettings, device: str, ranks: int) -> list[str]:
     keys, from_file = settings.unused_deepspeed_keys, settings.from_deepspeed
     idle = {"num_workers"} if settings.num_workers else set()
     if ranks == 1:
-        idle |= {name for name in _names(ExchangeSettings) if from_file.get(name) != "none"}
+        idle |= {name for name in names_in(ExchangeSettings) if from_file.get(name) != "none"}
     elif settings.sharding == "fsdp":
         idle.add("bucket_megabytes")
     if device == "cuda" and settings.techniques.data_efficiency.data_sampling.pin_memory:
@@ -134,6 +127,8 @@ def _warn_if_meant_for_albert(settings: BertSettings) -> None:
 def _report_for_examples(settings: BertSettings) -> None:
     if not settings.has_pairs:
         _report(settings, ["short_seq_prob"], "only pairs have a target length")
+    if settings.ngram == 1:
+        _report(settings, ["favor_shorter_ngram"], "--ngram is 1")
     needed = round(settings.max_seq_length * settings.masked_lm_prob)
     cap = settings.max_predictions_per_seq
     if cap is not None and cap < needed:
@@ -146,4 +141,4 @@ def _report_for_examples(settings: BertSettings) -> None:
 
 def _report(settings: Settings, names: Iterable[str], cause: str) -> None:
     if flags := [f"--{name}" for name in sorted(names) if name in settings.given]:
-        logger.info("No effect here: %s (%s).", ", ".join(flags), cause)
+        logger.warning("no effect here: %s (%s).", ", ".join(flags), cause)

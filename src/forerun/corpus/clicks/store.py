@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from forerun.corpus.clicks.features import Features
-from forerun.corpus.store import map_array
+from forerun.files.arrays import map_array
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
 

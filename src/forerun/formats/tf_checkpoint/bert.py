@@ -48,7 +48,6 @@ class BertWeights:
     tensors: dict[str, NDArray[np.float32]]  # without the decoder, which is the word embeddings
     skipped: list[str]  # the optimizer's state and the step
     unknown: list[str]  # such as a fine-tuned classifier
-    global_step: int | None
 
 
 def read_bert_weights(prefix: Path) -> BertWeights:
@@ -64,7 +63,7 @@ def read_bert_weights(prefix: Path) -> BertWeights:
             skipped.append(name)
         else:
             unknown.append(name)
-    return BertWeights(tensors, skipped, unknown, _global_step(checkpoint))
+    return BertWeights(tensors, skipped, unknown)
 
 
 def _transformers_name(name: str) -> str | None:
@@ -83,12 +82,3 @@ def _refuse_other_models(checkpoint: Checkpoint) -> None:
         found = ", ".join(list(checkpoint.variables)[:3]) or "none"
         cause = f"is not a BERT checkpoint: it lacks {_WORD_EMBEDDINGS} (first variables: {found})"
         raise UserError(cause, checkpoint.prefix)
-
-
-def _global_step(checkpoint: Checkpoint) -> int | None:
-    if "global_step" not in checkpoint.variables:
-        return None
-    step = checkpoint.read("global_step")
-    if step.size != 1 or not np.isfinite(step).all():
-        raise UserError("global_step is not one number", checkpoint.prefix)
-    return int(step.item())

@@ -19,7 +19,7 @@ class PretrainingRecords:
     """The records of `paths`, numbered from 0 through the files in the order given.
 
     The first use of a set of files checks every record and leaves an index in `index_folder`.
-    No data file stays open between reads, so threads and worker processes can share the object.
+    No data file stays open between reads, so threads can share the object.
     """
 
     def __init__(self, paths: Sequence[Path], index_folder: Path) -> None:
@@ -28,10 +28,6 @@ class PretrainingRecords:
 
     def __len__(self) -> int:
         return int(self._first_numbers[-1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker maps the offsets itself, where it would otherwise be sent a copy."""
-        return {name: value for name, value in vars(self).items() if name != "_offsets"}
 
     def read(self, record_numbers: Sequence[int] | NDArray[np.integer[Any]]) -> PretrainingBatch:
         """A row for each number, in the order given."""

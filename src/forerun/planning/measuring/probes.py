@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from forerun.batching.clicks import Shard, bags_of
+from forerun.batching.bags import Shard, bags_of
 from forerun.batching.keys import Purpose, make_key, permute
 from forerun.batching.ragged import Ints, offsets_of
 from forerun.corpus.clicks.rows import ClickRows

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from forerun.console.progress import duration
+from forerun.console.quantities import duration, format_memory
 from forerun.reporting.pages.parts import (
     Bar,
     Bars,
@@ -17,7 +17,6 @@ from forerun.reporting.pages.parts import (
 from forerun.reporting.pages.scales import short
 from forerun.reporting.runs.curves import Curves, title_of
 from forerun.reporting.runs.reading import BASELINES, Run, differing_settings
-from forerun.simulator.units import format_size
 from forerun.training.attempts import Attempt
 
 _PHASES = {
@@ -159,7 +158,7 @@ def _predictions(runs: Sequence[Run]) -> Iterator[Table]:
         for run in runs
         for key, title, shown in (
             ("step_seconds", "a step", _step_time),
-            ("memory_bytes", "peak memory", lambda size: format_size(int(size))),
+            ("memory_bytes", "peak memory", lambda size: format_memory(int(size))),
         )
         if (predicted := run.timed.get(f"predicted.{key}"))
         and (measured := run.timed.get(f"measured.{key}"))

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.batching.clicks import Shard, bags_of, shares
+from forerun.batching.bags import Shard, bags_of
+from forerun.batching.clicks import shares
 from forerun.batching.ragged import Ints
 from forerun.corpus.clicks.store import ClickStore
 from forerun.parallel.context import ParallelContext

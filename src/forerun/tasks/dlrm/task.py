@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.batching.clicks import RowSet
-from forerun.batching.packing import Cursor
 from forerun.batching.prefetch import prefetched
 from forerun.batching.ragged import Ints
+from forerun.batching.sampling import Cursor
 from forerun.models.dlrm_files import write_description
 from forerun.parallel.shards import Rows
 from forerun.tasks.dlrm.batches import ClickBatch, collate

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from forerun.batching.clicks import RowSet, hold_out
+from forerun.console.quantities import format_memory
 from forerun.corpus.clicks.store import ClickStore
 from forerun.files.errors import UserError
 from forerun.models.dlrm import DlrmConfig
 from forerun.models.tensor_files import StoredTensors
 from forerun.parallel.context import ParallelContext
 from forerun.parallel.disks import copy_entries
-from forerun.parallel.placement import MOST_BYTES_TO_COPY, Placement, Table, place, size_of
+from forerun.parallel.placement import MOST_BYTES_TO_COPY, Placement, Table, place
 from forerun.settings.dlrm import DlrmSettings
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.task import ClickPrediction
@@ -22,7 +23,7 @@ from forerun.training.learning_rate import Trapezoid
 from forerun.training.loop import Loop
 from forerun.training.state import TrainingState
 from forerun.workflows.dlrm.choices import Choices
-from forerun.workflows.dlrm.memory import table_bytes
+from forerun.workflows.dlrm.memory import row_bytes, table_bytes
 from forerun.workflows.dlrm.request import stores_folder
 from forerun.workflows.handing_out import checkpoint_here
 from forerun.workflows.horizons import make_horizon
@@ -49,7 +50,7 @@ def assemble(
         evaluation = RowSet(stores[1], 0, len(stores[1]))
     if settings.early_stop and evaluation.clicks() in (0, len(evaluation)):
         raise UserError("--early_stop needs rows of both labels to evaluate on")
-    hardware.tune_process(context.device)
+    hardware.tune_process(context.device, deterministic=settings.deterministic)
     task = ClickPrediction(
         model=placed_model(settings, stores[0], choices.global_batch_size, context),
         training=training,
@@ -115,11 +116,13 @@ def placement_of(
     columns = zip(store.features.columns.categorical, config.table_rows, store.lookups, strict=True)
     gigabytes, small = settings.table_memory_gb, settings.max_replicated_rows
     if gigabytes and gigabytes * 1e9 > room:
-        logger.warning("--table_memory_gb is above the %s that a rank seems to have", size_of(room))
+        logger.warning(
+            "--table_memory_gb is above the %s that a rank seems to have", format_memory(room)
+        )
     return place(
         [Table(*column) for column in columns],
         nranks,
-        row_bytes=4 * (config.embedding_dim + (settings.optimizer == "adagrad")),
+        row_bytes=row_bytes(settings),
         rank_bytes=int(gigabytes * 1e9) if gigabytes else room,
         # Up to there, all-reducing a table's gradient sends less than its two all-to-alls.
         replicate_up_to=batch_size // nranks if small is None else small,

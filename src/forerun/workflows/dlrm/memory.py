@@ -4,14 +4,20 @@ import socket
 
 import torch
 
+from forerun.console.quantities import format_memory
 from forerun.files.errors import UserError
 from forerun.models.dlrm import DlrmConfig
 from forerun.parallel.context import ParallelContext
-from forerun.parallel.placement import size_of
+from forerun.settings.dlrm import DlrmSettings
 from forerun.training.hardware import memory_bytes
 
 _USABLE_SHARE = 0.8
 _COPIES_OF_DENSE_WEIGHTS = 5  # weights, gradients, state, and a checkpoint's copy of two of them
+
+
+def row_bytes(settings: DlrmSettings) -> int:
+    """With Adagrad's one number for the row."""
+    return 4 * (settings.embedding_dim + (settings.optimizer == "adagrad"))
 
 
 def table_bytes(config: DlrmConfig, batch_size: int, context: ParallelContext) -> int:
@@ -29,7 +35,7 @@ def table_bytes(config: DlrmConfig, batch_size: int, context: ParallelContext) -
     least = int(min(context.team.gather(room)))
     if least < 0:
         raise UserError(
-            f"the dense layers and a batch need {size_of(rest)}, which is more than a rank has; "
+            f"the dense layers and a batch need {format_memory(rest)}, more than a rank has; "
             "lower --top_mlp, --bottom_mlp or --global_batch_size"
         )
     return least

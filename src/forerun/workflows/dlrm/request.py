@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from forerun.batching.packing import Cursor
+from forerun.batching.sampling import Cursor
 from forerun.corpus.clicks import build
 from forerun.corpus.clicks.columns import columns_of, listed
 from forerun.corpus.clicks.store import ClickStore
-from forerun.corpus.sources import Source, find_sources
+from forerun.corpus.sources import Source, find_sources, not_evaluated
 from forerun.files.errors import UserError
 from forerun.models.dlrm_files import SavedDlrm
 from forerun.parallel.context import ParallelContext
@@ -24,6 +24,7 @@ from forerun.training.state import TrainingState
 from forerun.workflows import records
 from forerun.workflows.dlrm.choices import Choices, choose
 from forerun.workflows.records import Record
+from forerun.workflows.unused_flags import report_for_run
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,6 @@ _WHERE_IT_RUNS = {
     *declarations(WatchSettings),
 }
 _FIXED_BY_THE_WEIGHTS = {"optimizer", *declarations(ColumnSettings), *declarations(ShapeSettings)}
-_LIMITS = {"max_epochs", "num_train_steps", "max_minutes"}
 _EVALUATION = {"eval_files", "held_out_share"}
 
 
@@ -48,6 +48,7 @@ class Request:
 
     def __init__(self, settings: DlrmSettings) -> None:
         self._run = run = RunFolder(settings.output_dir)
+        self._asked = settings
         self._parent: Record | None = None
         self._inherited_checkpoint = None
         if settings.resume_from:
@@ -60,12 +61,8 @@ class Request:
             find_sources(patterns, exclude=own, known_digests=build.known_digests(folder))
             for patterns in (settings.train_files, settings.eval_files)
         )
-        # `--train_files logs/ --eval_files logs/day_23` does not mean to train on that day.
-        held_out = {each.path.resolve() for each in self._evaluation}
-        kept = [each for each in training if each.path.resolve() not in held_out]
-        self._training = kept or training
-        if held_out and not kept:
-            logger.warning("--eval_files are the training files, so the metrics will flatter")
+        kept = not_evaluated([each.path for each in training], [e.path for e in self._evaluation])
+        self._training = [each for each in training if each.path in kept]
         self._data = {
             "train_files": _digests(self._training),
             "eval_files": _digests(self._evaluation),
@@ -74,6 +71,7 @@ class Request:
     def plan(self, context: ParallelContext) -> dict[str, Any]:
         """Convert the logs and record the run, or check that it is the recorded one. The result
         is all that a rank needs to set up its part."""
+        report_for_run(self._settings, self._asked, context.device.type)
         run, record = self._run, self._record_to_keep()
         own_checkpoint = run.newest_checkpoint()
         checkpoint = own_checkpoint or self._inherited_checkpoint
@@ -105,7 +103,8 @@ class Request:
         free = {*_WHERE_IT_RUNS, *self._data, *records.free_run_settings(settings)}
         changes = records.changed_flags(record, values, _asked_for(settings), free)
         # New files to evaluate on change no weight, unless they decide when to stop.
-        may_change = bool(settings.eval_files) and not settings.early_stop
+        has_rows = settings.eval_files or record["choices"]["held_out_rows"]
+        may_change = has_rows and not settings.early_stop
         for flag in ["train_files"] if may_change else self._data:
             changes += records.changed_files(flag, then[flag], self._data[flag])
         if not records.goes_on(self._run, changes):
@@ -133,12 +132,14 @@ class Request:
     def _branched(self, state: TrainingState, parent: Record) -> TrainingState:
         """The cursor means nothing among other rows, so with those a new epoch begins."""
 
-        def order(values: Record, data: Record) -> list[object]:
-            held_out = 0 if data["eval_files"] else values["held_out_share"]
+        def order(values: Record, data: Record, holds_out: bool) -> list[object]:
+            held_out = holds_out * values["held_out_share"]
             return [values["seed"], held_out, *data["train_files"].values()]
 
-        now = order(self._settings.to_dict(), self._data)
-        cursor = state.cursor if order(parent["settings"], parent["data"]) == now else Cursor()
+        held_out = parent["choices"]["held_out_rows"] or not parent["data"]["eval_files"]
+        then = order(parent["settings"], parent["data"], bool(held_out))
+        now = order(self._settings.to_dict(), self._data, not self._evaluation)
+        cursor = state.cursor if then == now else Cursor()
         seen = {*parent["data"]["train_files"].values()} & {*self._data["train_files"].values()}
         if seen and cursor is not state.cursor and not self._evaluation:
             logger.warning(
@@ -172,13 +173,10 @@ def _with_inherited(settings: DlrmSettings, parent: Record) -> DlrmSettings:
     old, given, now = parent["settings"], settings.given, records.plain_values(settings)
     for name in sorted(_FIXED_BY_THE_WEIGHTS & given.keys()):
         if now[name] != old[name]:
-            cause = f"--{name} cannot change with --resume_from: it was {records.shown(old[name])}"
-            raise UserError(cause)
+            raise records.cannot_change(name, parent)
     inherited = {name: old[name] for name in {*parent["given"]} - _WHERE_IT_RUNS}
     inherited |= {name: list(files) for name, files in parent["data"].items()}
-    for group in (_EVALUATION, _LIMITS):  # giving one drops all that the parent had of them
-        if group & given.keys():
-            inherited = {name: value for name, value in inherited.items() if name not in group}
+    inherited = records.without_overridden(inherited, given, _EVALUATION, records.LIMITS)
     return DlrmSettings.from_mapping(inherited | dict(given))
 
 

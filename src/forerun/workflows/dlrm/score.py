@@ -1,9 +1,7 @@
 """A trained DLRM's click probabilities for new logs."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.batching.clicks import Shard, bags_of
+from forerun.batching.bags import Shard, bags_of
 from forerun.console.messages import show_messages
 from forerun.console.progress import progress
 from forerun.corpus.clicks.rows import ClickRows, read_logs
 from forerun.corpus.sources import expand
 from forerun.files.atomic import atomic_file
-from forerun.files.errors import UserError
 from forerun.files.hub import ModelFiles
+from forerun.files.outputs import check_outputs
 from forerun.models.dlrm import DenseLayers
 from forerun.models.dlrm_files import SavedDlrm
 from forerun.parallel.context import ParallelContext
@@ -34,7 +32,7 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
     `probabilities` as an array. If every row has a label, `auc` and `log_loss` too."""
     show_messages()
     paths = [path for pattern in settings.input_files for path, _ in expand(pattern)]
-    _check_output(settings, paths)
+    check_outputs([settings.output], overwrite=settings.overwrite, inputs=paths)
     folder = ModelFiles(settings.model.absolute()).folder
     assert folder
     saved = SavedDlrm(folder)
@@ -43,7 +41,7 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
     probabilities, count = [], 0
     labelled: list[tuple[Tensor, Tensor]] | None = []  # an exact AUC needs every logit
     with ExitStack() as stack, progress("Scoring") as show:
-        file = settings.output_file and stack.enter_context(atomic_file(settings.output_file))
+        file = settings.output and stack.enter_context(atomic_file(settings.output))
         for rows, done in read_logs(paths, saved.features.columns, needs_labels=False):
             logits = torch.cat(_logits(layers, tables, saved.features.with_table_rows(rows)))
             if file:
@@ -71,14 +69,6 @@ def as_csv(probabilities: NDArray[np.float32], *, header: bool = True) -> Iterat
         yield "probability\n"
     for first in range(0, len(probabilities), _LINES_AT_ONCE):
         yield "".join(map("{:.7g}\n".format, probabilities[first:][:_LINES_AT_ONCE].tolist()))
-
-
-def _check_output(settings: ScoreSettings, inputs: list[Path]) -> None:
-    output = settings.output_file
-    if output and output.resolve() in {path.resolve() for path in inputs}:
-        raise UserError("is one of --input_files; choose another --output_file", output)
-    if output and os.path.lexists(output) and not settings.overwrite:
-        raise UserError("exists already; --overwrite replaces it", output)
 
 
 @torch.no_grad()

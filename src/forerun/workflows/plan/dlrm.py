@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.batching.clicks import RowSet, Shard, bags_of
-from forerun.batching.packing import Cursor
+from forerun.batching.bags import Shard, bags_of
+from forerun.batching.clicks import RowSet
+from forerun.batching.sampling import Cursor
 from forerun.corpus.clicks.store import ClickStore
 from forerun.planning.dlrm import DlrmJob, Way, predict
 from forerun.planning.plans import Candidate, Plan
@@ -17,6 +18,7 @@ from forerun.settings.planning import DlrmPlanSettings
 from forerun.training.state import TrainingState
 from forerun.workflows.dlrm.assembly import config_of, placement_of
 from forerun.workflows.dlrm.choices import choose
+from forerun.workflows.dlrm.memory import row_bytes
 from forerun.workflows.dlrm.request import Request
 from forerun.workflows.plan.command import with_command, within_time_limit
 from forerun.workflows.plan.target import Target
@@ -36,8 +38,7 @@ class DlrmCandidates:
         settings, target, config = self._settings, self._target, self._config
         ranks, size = nodes * target.ranks_per_node, self._choices.global_batch_size
         # Tables that do not fit are placed all the same, to tell how much they would need.
-        tables = 4 * (config.embedding_dim + 1) * sum(config.table_rows)
-        least = tables // ranks + 4 * (config.embedding_dim + 1)
+        least = row_bytes(settings) * (sum(config.table_rows) // ranks + 1)
         allowed = int(1e9 * (settings.table_memory_gb or 0))
         room = max(allowed or target.room_bytes * 3 // 4, least)
         roomy = settings.replace(table_memory_gb=None)

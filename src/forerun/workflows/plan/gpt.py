@@ -30,6 +30,8 @@ def gpu_counts(settings: GptPlanSettings, target: Target) -> list[int]:
 
 
 def gpt_candidates(settings: GptPlanSettings, target: Target, gpus: int) -> Iterator[Candidate]:
+    if gpus > target.profile.ranks_per_node and gpus % target.profile.ranks_per_node:
+        return iter(())
     model = Gpt(
         layers=settings.layers,
         hidden_size=settings.hidden_size,

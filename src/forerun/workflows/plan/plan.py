@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from forerun.console.messages import show_messages
-from forerun.files.errors import UserError
+from forerun.files.outputs import check_outputs
 from forerun.planning.plans import Candidate, Limits, Plan, ranked
 from forerun.reporting.trace import write_trace
 from forerun.settings.planning import (
@@ -29,9 +29,8 @@ Candidates = Callable[[int], Iterable[Candidate]]
 def plan(settings: PlanSettings) -> list[Plan]:
     """Every configuration that fits in memory and within the limits, best first."""
     show_messages()
-    for path in filter(None, (settings.timeline, settings.report)):
-        if path.exists() and not settings.overwrite:
-            raise UserError("exists; add --overwrite to replace it", path)
+    outputs, inputs = [settings.timeline, settings.report], [Path(settings.profile)]
+    check_outputs(outputs, overwrite=settings.overwrite, inputs=inputs)
     target = Target.of(settings)
     limits = Limits(settings.deadline, settings.budget)
     if isinstance(settings, GptPlanSettings):

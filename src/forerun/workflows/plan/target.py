@@ -40,7 +40,7 @@ class Target:
             raise UserError(f"{cause}; use --nodes", settings.profile)
         if per_node > 1 and not profile.within:
             _warn_of_guess("within a node", f"--nproc_per_node {per_node}")
-        if max(nodes) > 1 and not profile.between:
+        if (max(nodes) > 1 or max(given.get("gpus") or [0]) > per_node) and not profile.between:
             _warn_of_guess("between nodes", "on two or more nodes, or give --network")
         room = (settings.memory_gb or 0) * 1e9 or _USABLE_SHARE * profile.memory_per_rank(per_node)
         return cls(hardware.completed(profile), nodes, per_node, int(room))

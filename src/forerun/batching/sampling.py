@@ -108,13 +108,6 @@ class ByCount:
         return max(0, math.ceil(sum(steps) + beyond) - cursor.position // self.size)
 
 
-def training_batches(
-    examples: Examples, sampler: Sampler, cursor: Cursor
-) -> Iterator[tuple[Batch, Cursor]]:
-    for draw, after in sampler.draws(examples, cursor):
-        yield load_draw(examples, draw), after
-
-
 def load_draw(examples: Examples, draw: Draw) -> Batch:
     return Batch.join([examples.load(epoch, numbers) for epoch, numbers in draw])
 

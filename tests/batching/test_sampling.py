@@ -6,16 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import contents, make_documents, prepare, write_documents
 
-from forerun.batching import packing, spans
+from forerun.batching import sampling, spans
 from forerun.batching.examples import evaluation_examples
-from forerun.batching.packing import ByTokens, Cursor, share_of, training_batches
 from forerun.batching.prefetch import prefetched
+from forerun.batching.sampling import ByTokens, Cursor, load_draw, share_of
 from forerun.batching.sequences import Batch
 from forerun.batching.spans import example_starts, held_out_tokens
 
 
 def packed_batches(examples, tokens, cursor):
-    return training_batches(examples, ByTokens(tokens), cursor)
+    draws = ByTokens(tokens).draws(examples, cursor)
+    return ((load_draw(examples, draw), after) for draw, after in draws)
 
 
 def same(first, second):
@@ -61,7 +62,7 @@ def test_a_batch_follows_from_its_cursor_alone(store, monkeypatch, rows, skipped
     *_, (_, cursor), (expected, after) = islice(
         packed_batches(examples, rows * 32, Cursor()), skipped + 2
     )
-    monkeypatch.setattr(packing, "_WINDOW", window)
+    monkeypatch.setattr(sampling, "_WINDOW", window)
     batch, again = next(packed_batches(examples, rows * 32, cursor))
     assert same(batch, expected) and again == after
 
