@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+ORDINARY_TESTS := --numprocesses auto --maxprocesses 8 --ignore tests/system --ignore tests/installed
 
-.PHONY: install demo test test-system fuzz lint docs
+.PHONY: install demo test test-system test-installed test-lowest fuzz lint docs
 
 install: $(INSTALLED)
 
@@ -17,11 +18,22 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest --ignore tests/system
+	$(BIN)/pytest $(ORDINARY_TESTS)
 
 # Needs root, for network namespaces, and the programs that .ci/system-packages installs.
 test-system: $(INSTALLED)
 	$(BIN)/pytest tests/system
+
+# From a wheel and from the last commit, in a clean environment.
+test-installed: $(INSTALLED)
+	$(BIN)/pytest tests/installed
+
+# Not part of CI: the tests, with the lowest versions that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv --system-site-packages build/lowest
+	$(PYTHON) tests/installed/lowest_versions.py > build/lowest/constraints.txt
+	build/lowest/bin/pip install --quiet --constraint build/lowest/constraints.txt --editable '.[dev]'
+	build/lowest/bin/python -m pytest $(ORDINARY_TESTS)
 
 # Not part of CI. Findings are kept in build/fuzz until the next run.
 FUZZ_SECONDS ?= 1800
@@ -37,6 +49,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# docs/flags.md is made from the settings' declarations; a test checks that it is current.
+# The flag reference and the list of promises are made from the code. Tests check both.
 docs: $(INSTALLED)
 	$(BIN)/python -m forerun.cli.reference > docs/flags.md
+	$(BIN)/python tests/promises/surface.py

@@ -103,6 +103,10 @@ class Runs:
             "eval_steps": 0,
             "bert_config_file": str(model),
             "dropout": 0,
+            "context_start": False,
+            "sampled_words": 0,
+            "decay_share": 0.6,
+            "weight_decay": 0.01,
             "max_seq_length": LENGTH,
             "max_minutes": arguments.minutes,
         }

@@ -4,11 +4,14 @@ import resource
 
 import psutil
 from readers import READERS
+from samples import write_vocabulary
 
 from forerun import UserError
 from forerun.cluster.slurm_lists import expand_nodes, expand_tasks
 from forerun.corpus.blocks import read_blocks
 from forerun.corpus.sources import find_sources
+from forerun.corpus.vocabulary import load_vocabulary
+from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.formats.tf_checkpoint.table import read_table
 from forerun.formats.tfrecord import PretrainingRecords
 from forerun.settings.corpus import ReadingSettings
@@ -19,6 +22,11 @@ OTHER_READERS = {
     "tasks": lambda path: expand_tasks(path.read_text()),
     "model.index": read_table,
     "a.tfrecord": lambda path: PretrainingRecords([path], path.parent),
+    "many.tfrecord": lambda path: PretrainingRecords([path] * 1_000_001, path.parent),
+    "tokenizer_config.json": lambda path: load_vocabulary(
+        write_vocabulary(path.with_name("vocab.txt"))
+    ),
+    "checkpoint": lambda path: find_checkpoint(path.parent),
 }
 
 

@@ -106,6 +106,10 @@ PAST_A_LIMIT = [
     ("tasks", lambda: "2(x999999999)", "more than 65,536 entries"),
     ("a.tfrecord", lambda: record_header(2**60), "over the limit of 268,435,456"),
     ("a.tfrecord", lambda: record_of([2**40]), "4,194,30"),
+    ("a.tfrecord", lambda: record_of([1] * (M + 1)), "longer than the limit of 1,048,576 tokens"),
+    ("many.tfrecord", lambda: "", "can read 1 to 1,000,000 TFRecord files"),
+    ("tokenizer_config.json", lambda: endless("", "a"), f"limit of {32 * M:,} characters"),
+    ("checkpoint", lambda: endless("", "a"), f"limit of {16 * M:,} characters"),
     ("model.index", lambda: bytes(64 * M + 1), "larger than the limit of 67,108,864 bytes"),
     ("model.index", lambda: plain.table([bytes(65 * M)], snappy=True), "expands past the limit"),
 ]

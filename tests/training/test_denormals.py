@@ -1,3 +1,5 @@
+from functools import partial
+
 import samples
 import torch
 
@@ -10,7 +12,9 @@ def share_flushed():
     return (products.view(torch.int32) == 0).float().mean().item()
 
 
-def test_every_thread_flushes_while_a_run_trains_and_none_afterwards(job, monkeypatch):
+def test_every_thread_flushes_while_a_run_trains_and_none_afterwards(job, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     seen, loss = set(), MaskedLM.loss
     monkeypatch.setattr(MaskedLM, "loss", lambda *each: seen.add(share_flushed()) or loss(*each))
     assert share_flushed() == 0
