@@ -151,7 +151,7 @@ def test_a_damaged_best_checkpoint_is_not_exported(job, monkeypatch):
     job |= {"early_stop": True, "save_checkpoints_steps": 3, "throttle_secs": 0}
     train(job, stop_after_step=7)
     flip_a_bit(job["output_dir"] / "checkpoints/step-3/model.safetensors")
-    with pytest.raises(UserError, match=r"step-3/model\.safetensors: is damaged.*forerun export"):
+    with pytest.raises(UserError, match=r"step-3/model\.safetensors: is damaged.*name another"):
         train(job)
     assert not (job["output_dir"] / "model").exists()
 

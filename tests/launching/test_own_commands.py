@@ -40,12 +40,21 @@ def test_launch_and_its_command_share_their_flags(monkeypatch, capsys):
     train = ["train", "--input_files=a", "--output_dir=b", "--device_ids=4,5,6", "--max_restarts=7"]
     assert main(["launch", "--json", "--peer_timeout_seconds=9", *train]) == 0
     assert json.loads(capsys.readouterr().out) == {
-        "command": ["forerun", *train, "--peer_timeout_seconds=9.0"],
+        "command": ["forerun", *train],
         "device_ids": [4, 5, 6],
         "max_restarts": 7,
         "peer_timeout_seconds": 9,
         "log_dir": str(Path("b", "logs")),
     }
+
+
+@pytest.mark.parametrize("own", [[], ["--device-ids=4,5"]])
+def test_workers_learn_the_launchers_timeout_and_gpus_once(own, monkeypatch):
+    monkeypatch.setattr("forerun.workflows.launch._run", lambda command, *more: command)
+    flags = {"peer_timeout_seconds": 9, "device_ids": [4, 5]}
+    words = forerun.launch(forerun.LaunchSettings(command=["forerun", "dlrm", *own], **flags))
+    passed_on = ["--peer_timeout_seconds=9.0", *([] if own else ["--device_ids=4,5"])]
+    assert words[words.index("dlrm") + 1 :] == own + passed_on
 
 
 def test_a_scripts_strategy_has_the_launchers_timeout(script, monkeypatch):

@@ -27,7 +27,8 @@ def blocks(page, language):
 
 def commands(block):
     lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines())
-    return [words[1:] for words in lines if words[:1] == ["forerun"]]
+    # A command for two hosts is run by system/test_two_hosts.py, on hosts of its own.
+    return [words[1:] for words in lines if words[:1] == ["forerun"] and "--ips" not in words]
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,6 @@ def test_every_flag_that_the_manual_names_exists():
     reference = PAGES["flags.md"].read_text()
     known = set(re.findall(r"--\w+", reference))
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
-    foreign |= {"--epochs", "--bind"}
+    foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
     for page, path in PAGES.items():
         assert set(re.findall(r"(?<![\w-])--[a-z]\w*", path.read_text())) <= known | foreign, page

@@ -15,6 +15,7 @@ import forerun
 from forerun import DlrmPlanSettings, TrainPlanSettings, UserError
 from forerun.cli.arguments import parse_arguments
 from forerun.cli.main import main
+from forerun.console.quantities import format_seconds
 from forerun.models.bert import Bert
 from forerun.models.config import BertConfig
 from forerun.planning.bert.job import BertJob
@@ -76,7 +77,8 @@ def test_a_plan_runs_nothing_and_its_command_shows_predicted_beside_measured(
         best = plans(job, profile(), nodes=1)[0]
     assert not job["output_dir"].exists()
     assert main(shlex.split(best.command)[1:]) == 0
-    assert f"A step: predicted {best.step_seconds:.4g} s, measured " in capsys.readouterr().out
+    predicted = format_seconds(best.step_seconds)
+    assert f"A step: predicted {predicted}, measured " in capsys.readouterr().out
     summary = json.loads((job["output_dir"] / "summary.json").read_text())
     assert (
         summary["step"] == best.steps and summary["predicted"]["memory_bytes"] == best.memory_bytes
@@ -236,7 +238,7 @@ def test_a_run_that_cannot_fit_is_told_the_micro_batch_that_would(job, monkeypat
     monkeypatch.setattr("forerun.workflows.foresight.resident_bytes", lambda device: 1 << 20)
     monkeypatch.setattr(hardware, "memory_bytes", lambda device: 16 << 20)
     train(job, micro_batch_size=256)
-    assert "and has 16.0 MiB; --micro_batch_size 64 would fit" in caplog.text
+    assert "and has 16.8 MB; --micro_batch_size 64 would fit" in caplog.text
     caplog.clear()
     train(job, micro_batch_size=64, output_dir=job["output_dir"].with_name("smaller"))
     assert "would fit" not in caplog.text

@@ -49,7 +49,7 @@ def test_the_charts_hold_what_the_run_logged(job):
     assert parts["Learning rate"].lines[0].ys == [line["learning_rate"] for line in logged]
     rate = np.divide(*(logged[-1][key] - logged[-2][key] for key in ("tokens", "seconds")))
     assert parts["Tokens a second"].lines[0].ys[-1] == pytest.approx(rate)
-    assert parts["Predicted against measured"].rows[0][1:3] == ["a step", "2.00 s"]
+    assert parts["Predicted against measured"].rows[0][1:3] == ["a step", "2 s"]
     assert "not comparable with the evaluation" in (folder / "report.html").read_text()
     phases = report(folder)["runs"][0]["phase_seconds"]
     assert phases.keys() == {

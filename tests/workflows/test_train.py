@@ -239,7 +239,7 @@ def test_commands_that_begin_together_share_one_new_store(job, tmp_path):
     text = {name: job[name] for name in ("input_files", "vocab_file")}
     settings = forerun.PrepareSettings(**text, data_dir=tmp_path / "store")
     with ThreadPoolExecutor(2) as pool:
-        with exclusive(settings.data_dir, "test"):
+        with exclusive(settings.data_dir, "test", name=".store.lock"):
             both = [pool.submit(forerun.prepare, settings) for _ in range(2)]
             assert not wait(both, timeout=0.3).done
         assert sorted(each.result()["reused"] for each in both) == [False, True]

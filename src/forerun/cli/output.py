@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.console.messages import printable
-from forerun.console.quantities import duration, format_memory
+from forerun.console.quantities import duration, format_memory, format_seconds
 
 
 def print_result(result: object, as_json: bool, *lines: str) -> None:
@@ -24,7 +24,7 @@ def run_lines(summary: Mapping[str, Any], unit: str, scores: list[str]) -> list[
 def _watched_lines(summary: Mapping[str, Any]) -> list[str]:
     lines = []
     for key, title, shown in (
-        ("step_seconds", "A step", "{:.4g} s".format),
+        ("step_seconds", "A step", format_seconds),
         ("memory_bytes", "Peak memory", format_memory),
     ):
         if predicted := summary.get("predicted", {}).get(key):

@@ -65,7 +65,7 @@ def build_store(
     _refuse_foreign_files(folder)
     building = folder / store.BUILDING
     try:
-        with exclusive(folder, "command", waits=True):
+        with exclusive(folder, "command", name=store.LOCK, waits=True):
             if existing := _intact_store(folder, fingerprint):
                 return existing, True
             _begin(building, fingerprint)

@@ -16,6 +16,7 @@ from forerun.files.structured import read_versioned_json
 
 FORMAT_VERSION = 1
 MANIFEST = "store.json"
+LOCK = ".store.lock"  # not a run's, since the two may share a folder
 TOKENS, WORDS, SENTENCES, DOCUMENTS = "tokens.bin", "words.bin", "sentences.bin", "documents.bin"
 COUNTS, TOKENIZER, DERIVED, BUILDING = "counts.bin", "tokenizer", "derived", ".building"
 ENTRIES = (TOKENS, WORDS, SENTENCES, DOCUMENTS, COUNTS, TOKENIZER, DERIVED, MANIFEST)

@@ -15,11 +15,13 @@ LOCK_NAME = ".lock"
 
 
 @contextmanager
-def exclusive(folder: Path, holder: str, *, waits: bool = False) -> Iterator[None]:
+def exclusive(
+    folder: Path, holder: str, *, name: str = LOCK_NAME, waits: bool = False
+) -> Iterator[None]:
     """Make `folder` and hold it. The system lets go of it when the process dies."""
     if folder.exists() and not folder.is_dir():
         raise UserError("is a file, where a folder is needed", folder)
-    lock = filelock.FileLock(folder / LOCK_NAME)
+    lock = filelock.FileLock(folder / name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)

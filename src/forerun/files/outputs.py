@@ -20,5 +20,6 @@ def check_outputs(
             raise UserError("exists; add --overwrite to replace it, or choose another name", path)
         folder = next(each for each in path.absolute().parents if each.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise UserError(f"cannot be written, since {folder} is no folder open to you", path)
+            cause = f"cannot be written, since {folder} is no folder open to you"
+            raise UserError(f"{cause}; choose another path", path)
         taken.add(os.path.realpath(path))

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -12,7 +13,6 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from forerun import __version__
 from forerun.cluster import machine, network
 from forerun.cluster.description import Cluster
 from forerun.cluster.endpoints import endpoint
@@ -158,7 +158,7 @@ class Rendezvous(RendezvousHandler):
     def _job(self) -> str:
         """Steps of one Slurm job have the same port."""
         step = os.environ.get("SLURM_STEP_ID") if self._cluster.source == "slurm" else None
-        return f"forerun {__version__}" + (f" in step {step}" if step else "")
+        return f"forerun {version('forerun')}" + (f" in step {step}" if step else "")
 
     def _member(self, address: str) -> Member:
         return Member(

@@ -11,8 +11,12 @@ from forerun.models.inputs import NO_LABEL
 _CPU_TILE_LOGITS = 1 << 19  # small enough to stay in the cache from one operation to the next
 
 
+def most_logits(device_type: str) -> int:
+    return 1 << 26 if device_type == "cpu" else 1 << 27
+
+
 def rows_per_chunk(vocab_size: int, device: torch.device) -> int:
-    return max(128, (1 << 26 if device.type == "cpu" else 1 << 27) // vocab_size)
+    return max(128, most_logits(device.type) // vocab_size)
 
 
 def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.futures import Future
 
 from forerun.parallel.context import ParallelContext
 from forerun.parallel.rings import Handle
-from forerun.planning.measuring.device import now
+from forerun.planning.measuring.readings import now
 from forerun.simulator.model import Layer, Step
 from forerun.simulator.results import Span
 from forerun.simulator.workload import STAGES, Kind, Stage

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from forerun.console.quantities import duration, format_memory
+from forerun.console.quantities import duration, format_memory, format_seconds
 from forerun.files.errors import UserError
 from forerun.planning.plans import Plan
 from forerun.reporting.pages.parts import Bar, Bars, Command, Figure, Page, Section, Table, Tiles
-from forerun.reporting.plan_text import count, evidence, ranking, shown_places, time_text
+from forerun.reporting.plan_text import count, evidence, ranking, shown_places
 from forerun.reporting.timeline_part import timeline_part
 
 _BEST_SHOWN = 12
@@ -16,9 +16,13 @@ _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline bubble": 7}
 def plan_page(plans: Sequence[Plan]) -> Page:
     best, places = plans[0], shown_places(plans, _BEST_SHOWN)
     header, *rows = ranking(plans, places)
-    low, high = best.step_seconds_range
+    spread = " to ".join(map(format_seconds, best.step_seconds_range))
     figures = [
-        Figure("A step", time_text(best.step_seconds), f"{time_text(low)} to {time_text(high)}"),
+        Figure(
+            "A step",
+            format_seconds(best.step_seconds),
+            spread,
+        ),
         Figure("The run", duration(best.total_seconds), count(best.steps, "step")),
         Figure("Memory", format_memory(best.memory_bytes), "on the fullest rank"),
         Figure("Nodes", f"{best.nodes:,}", count(best.ranks, "rank")),
@@ -43,4 +47,4 @@ def plan_page(plans: Sequence[Plan]) -> Page:
 def _bar(place: int, plan: Plan) -> Bar:
     times = plan.compute_seconds, plan.exposed_comm_seconds, plan.bubble_seconds
     name = f"#{place + 1}, {count(plan.nodes, 'node')}"
-    return Bar(name, dict(zip(_COLOURS, times, strict=True)), time_text(plan.step_seconds))
+    return Bar(name, dict(zip(_COLOURS, times, strict=True)), format_seconds(plan.step_seconds))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.console.quantities import duration, format_memory
+from forerun.console.quantities import duration, format_memory, format_seconds
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import wire_bytes
 from forerun.planning.plans import Plan
@@ -30,7 +30,8 @@ def _links(links: Links) -> str:
     kind, points = next(iter(links.curves.items()))
     size, seconds, stolen = points[-1]
     rate = wire_bytes(kind, size, links.ranks) / max(seconds, 1e-9)
-    text = f"{kind} takes at least {time_text(points[0].seconds)}, and sends {rate / 1e6:,.0f} MB/s"
+    least = format_seconds(points[0].seconds)
+    text = f"{kind} takes at least {least}, and sends {rate / 1e6:,.0f} MB/s"
     if stolen:
         text += f"; compute loses {stolen / seconds:.0%} of that time, and makes it "
         text += f"{links.slowdown:.1f} times as long"
@@ -43,8 +44,8 @@ def describe_plans(plans: Sequence[Plan]) -> list[str]:
     return [
         table(cells, ">" * len(cells[0])),
         "",
-        f"The best of {len(plans):,} that fit: {count(best.steps, 'step')} of {time_text(low)} to "
-        f"{time_text(high)}, going by {best.accuracy.source}.",
+        f"The best of {len(plans):,} that fit: {count(best.steps, 'step')} of "
+        f"{format_seconds(low)} to {format_seconds(high)}, going by {best.accuracy.source}.",
         *evidence(best),
         "",
         best.command,
@@ -84,7 +85,7 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
     row = {
         "#": str(place + 1),
         "nodes": str(plan.nodes),
-        "step": time_text(plan.step_seconds),
+        "step": format_seconds(plan.step_seconds),
         "total": duration(plan.total_seconds),
         "memory": format_memory(plan.memory_bytes),
         "exposed comm": f"{plan.exposed_comm_seconds / plan.step_seconds:.0%}",
@@ -97,13 +98,6 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
         text = ("no", "yes")[value] if isinstance(value, bool) else str(value).removesuffix(".0")
         row[_SHORT_TITLES.get(name, name.removesuffix("_parallel"))] = text
     return row
-
-
-def time_text(seconds: float) -> str:
-    for unit, size in (("s", 1), ("ms", 1e-3)):
-        if seconds >= size:
-            return f"{seconds / size:.4g} {unit}"
-    return f"{seconds * 1e6:.3g} us"
 
 
 def count(number: int, noun: str) -> str:

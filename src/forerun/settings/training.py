@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from forerun.settings.base import REQUIRED, Settings, setting
 
 ModelSize = Literal["tiny", "mini", "small", "medium", "base", "large"]
+TPU_ADDRESS = "tpu_name", "tpu_zone", "gcp_project", "master"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,7 @@ def require_whole(checkpoint: Path) -> None:
     try:
         verify(checkpoint)
     except Damaged as error:
-        way = "restore it, or use another checkpoint"
+        way = "restore it, or name another of the run's checkpoints in its place"
         raise UserError(f"{error.cause}; {way}", error.path) from None
 
 

@@ -17,10 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from forerun.files.errors import UserError
-from forerun.settings.training import TpuSettings
+from forerun.settings.training import TPU_ADDRESS, TpuSettings
 from forerun.training.updater import DenseUpdater, Outcome
-
-ADDRESS_FLAGS = ("tpu_name", "tpu_zone", "gcp_project", "master")
 
 
 def on_tpu_vm() -> bool:
@@ -64,7 +62,7 @@ def _command_for_tpu_vm(settings: TpuSettings) -> str:
     flags = [
         f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in settings.given.items()
-        if name not in ADDRESS_FLAGS
+        if name not in TPU_ADDRESS
     ]
     name = settings.tpu_name if settings.tpu_name and "://" not in settings.tpu_name else "NAME"
     place = (

@@ -17,7 +17,7 @@ from forerun.parallel.context import ParallelContext
 from forerun.planning.bert.job import BertJob, Way
 from forerun.planning.bert.memory import tensor_bytes
 from forerun.planning.bert.shapes import DrawnStep, passes_of
-from forerun.planning.measuring.device import resident_bytes
+from forerun.planning.measuring.readings import resident_bytes
 from forerun.settings.commands import TrainSettings
 from forerun.training import hardware
 from forerun.workflows.setting_up import Setup

@@ -17,14 +17,9 @@ from forerun.cluster.discovery import discover
 from forerun.console.progress import progress
 from forerun.files.errors import UserError
 from forerun.parallel.context import ParallelContext
-from forerun.planning.measuring.device import (
-    KernelTimer,
-    Round,
-    device_name,
-    release_free_memory,
-    resident_bytes,
-)
+from forerun.planning.measuring.device import KernelTimer, Round
 from forerun.planning.measuring.links import LinkTimer
+from forerun.planning.measuring.readings import device_name, release_free_memory, resident_bytes
 from forerun.planning.profile import Device, Links, Profile, Timings
 from forerun.settings.planning import ProfileSettings
 from forerun.training import hardware

@@ -10,6 +10,7 @@ from forerun.settings.commands import WRITING, BertSettings, PrepareSettings, Tr
 from forerun.settings.corpus import ReadingSettings
 from forerun.settings.schedule import ScheduleSettings
 from forerun.settings.training import (
+    TPU_ADDRESS,
     ExchangeSettings,
     LengthSettings,
     OptimizerSettings,
@@ -70,7 +71,7 @@ def report_for_train(
         _report(asked, names_in(TpuSettings) - {"use_tpu"}, "they are for --use_tpu")
     else:
         cause = "PyTorch/XLA uses the machine that it runs on, so they are not needed"
-        _report(asked, ["tpu_name", "tpu_zone", "gcp_project", "master", "device"], cause)
+        _report(asked, [*TPU_ADDRESS, "device"], cause)
     if ranks == 1:
         _report(asked, names_in(ExchangeSettings), "there is only one rank")
     elif settings.sharding == "fsdp":

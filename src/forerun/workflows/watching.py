@@ -7,10 +7,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from forerun.console.quantities import format_seconds
 from forerun.files.atomic import write_text
 from forerun.files.errors import PeerFailure, UserError
 from forerun.parallel.context import ParallelContext
-from forerun.planning.measuring.device import peak_bytes
+from forerun.planning.measuring.readings import peak_bytes
 from forerun.planning.recording import Pace, Recorder, wrap
 from forerun.reporting.trace import write_trace
 from forerun.reporting.trackers.tracking import Tracking, check_installed
@@ -96,10 +97,8 @@ class Watch:
         def step(method: Callable[[float], object], rate: float) -> object:
             outcome = method(rate)
             if len(pace.seconds) == _STEPS_BEFORE_COMPARING:
-                mean = statistics.mean(pace.settled)
-                logger.info(
-                    "So far a step takes %.4g s; the plan's mean is %.4g s.", mean, predicted
-                )
+                times = map(format_seconds, (statistics.mean(pace.settled), predicted or 0))
+                logger.info("So far a step takes %s; the plan's mean is %s.", *times)
             return outcome
 
         if predicted := self._settings.predicted_step_seconds:

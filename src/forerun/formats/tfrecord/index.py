@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import filelock
 import numpy as np
 import xxhash
 
 from forerun.console.progress import progress
 from forerun.files.atomic import atomic_file, write_json
 from forerun.files.errors import UserError, from_os_error
+from forerun.files.lock import in_turn
 from forerun.files.structured import read_versioned_json
 from forerun.formats.tfrecord.check import RecordFile, Summary, check
 from forerun.formats.tfrecord.pretraining import Layout
@@ -37,12 +37,8 @@ def ensure_index(paths: Sequence[Path], folder: Path) -> tuple[Summary, Path]:
     total_bytes = sum(size for _, size, _ in identities)
     if summary := _load(paths, offsets_path):
         return summary, offsets_path
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(offsets_path.with_suffix(".lock")):
-            summary = _load(paths, offsets_path) or _build(paths, offsets_path, total_bytes)
-    except OSError as error:
-        raise from_os_error(error, folder) from error
+    with in_turn(offsets_path):
+        summary = _load(paths, offsets_path) or _build(paths, offsets_path, total_bytes)
     return summary, offsets_path
 
 

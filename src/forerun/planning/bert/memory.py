@@ -1,9 +1,9 @@
 """The most that a rank's tensors take at once."""
 
+from forerun.models.vocabulary_loss import most_logits
 from forerun.planning.bert.job import BertJob, Way
 from forerun.planning.bert.shapes import Pass
 
-_MOST_LOGITS = {"cpu": 1 << 26}  # at once; twice as many elsewhere
 _SLACK = 1.15  # an allocator's, in gaps between blocks that are still in use
 
 
@@ -19,7 +19,7 @@ def tensor_bytes(job: BertJob, way: Way, ranks: int, passes: int, shape: Pass) -
     held += weights / 2 * (ranks > 1 and way.gradient_compression == "bf16")
     gathered = (blocks[0] + blocks[-1] + 2 * blocks[1]) * 2 * (shards > 1)
     low_precision = weights / 2 * (job.precision != "fp32")
-    logits = 4 * min(shape.selected * job.predicted_words, _MOST_LOGITS.get(job.device, 1 << 27))
+    logits = 4 * min(shape.selected * job.predicted_words, most_logits(job.device))
     forward = held + gathered + low_precision + _activations(job, shape) + logits + words
     gradients = max(held, weights / shards)
     backward = gradients + gathered + 2 * words

@@ -1,18 +1,9 @@
 """Timing every kernel at a spread of shapes, within a budget of time."""
 
-import ctypes
-import gc
-import platform
-import re
 import statistics
-import sys
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 
@@ -20,6 +11,7 @@ from forerun.parallel.team import Team
 from forerun.planning.device_costs import from_rates
 from forerun.planning.kernels import KERNELS
 from forerun.planning.measuring.probes import Probe, Probes, Run
+from forerun.planning.measuring.readings import now
 from forerun.planning.profile import Rates, Sample, Timings
 from forerun.training.hardware import DTYPES
 
@@ -115,52 +107,3 @@ def _time(run: Run, device: torch.device) -> tuple[float, float]:
         return between - started, 0.0
     run.backward(result)
     return between - started, now(device) - between
-
-
-def now(device: torch.device) -> float:
-    """Once the device has done what the computation's stream was given."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    elif device.type == "mps":
-        torch.mps.synchronize()
-    return time.perf_counter()
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def release_free_memory(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    elif platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def resident_bytes(device: torch.device) -> int:
-    """What the process holds on the device, apart from tensors."""
-    if device.type != "cuda":
-        return int(psutil.Process().memory_info().rss)
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free - torch.cuda.memory_reserved(device)
-
-
-def peak_bytes(device: torch.device) -> int:
-    """The most that the process has held on the device."""
-    if device.type == "cuda":
-        return resident_bytes(device) + torch.cuda.max_memory_reserved(device)
-    with suppress(OSError):  # on Linux, getrusage starts from the parent's peak
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return 1024 * int(found[1])
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes, on macOS

@@ -11,7 +11,8 @@ from forerun.parallel import collectives
 from forerun.parallel.collectives import Finish
 from forerun.parallel.team import Team
 from forerun.planning.link_costs import COMPRESSED, CURVES
-from forerun.planning.measuring.device import now, typical
+from forerun.planning.measuring.device import typical
+from forerun.planning.measuring.readings import now
 from forerun.planning.profile import Links, Point
 
 _SMALLEST_BYTES, _GROWTH = 1 << 10, 4

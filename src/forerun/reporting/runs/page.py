@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from forerun.console.quantities import duration, format_memory
+from forerun.console.quantities import duration, format_memory, format_seconds
 from forerun.reporting.pages.parts import (
     Bar,
     Bars,
@@ -139,7 +139,7 @@ def _phases(runs: Sequence[Run]) -> Iterator[Part]:
         steps, total = run.timed["step"], sum(run.phase_seconds.values())
         seconds = {_PHASES[key][0]: run.phase_seconds.get(key, 0) for key in phases}
         mean = {name: each / steps for name, each in seconds.items()}
-        bars.append(Bar(run.name, mean, _step_time(total / steps)))
+        bars.append(Bar(run.name, mean, format_seconds(total / steps)))
     notes = ["The mean over the run, on the first rank."]
     if "exchange" in phases:
         notes.append("Exchange is the part that computing does not hide.")
@@ -157,7 +157,7 @@ def _predictions(runs: Sequence[Run]) -> Iterator[Table]:
         [run.name, title, shown(predicted), shown(measured), f"{predicted / measured - 1:+.1%}"]
         for run in runs
         for key, title, shown in (
-            ("step_seconds", "a step", _step_time),
+            ("step_seconds", "a step", format_seconds),
             ("memory_bytes", "peak memory", lambda size: format_memory(int(size))),
         )
         if (predicted := run.timed.get(f"predicted.{key}"))
@@ -220,7 +220,3 @@ def _score(key: str, value: float) -> str:
 
 def _rate(run: Run) -> float:
     return run.totals["tokens"] / max(run.totals["seconds"], 1e-3)
-
-
-def _step_time(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"

@@ -62,7 +62,8 @@ def follow(
         for group, log in logs.items():
             _send(group, iter(log), client, bookmark)
     if ending.result() == "finished":
-        client.log([_within("summary", numbers_in(read_json(run.summary_file)))])
+        summary = read_json(run.summary_file) | {"format_version": None}
+        client.log([_within("summary", numbers_in(summary))])
     client.close(ending.result())
 
 

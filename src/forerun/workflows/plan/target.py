@@ -66,7 +66,7 @@ def _check_device(settings: DeviceSettings, profile: Profile, source: str) -> No
         )
     if not device.timings:
         return
-    from forerun.planning.measuring.device import device_name
+    from forerun.planning.measuring.readings import device_name
     from forerun.training.hardware import choose_device
 
     try:
