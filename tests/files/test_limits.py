@@ -109,7 +109,6 @@ PAST_A_LIMIT = [
     ("a.tfrecord", lambda: record_of([1] * (M + 1)), "longer than the limit of 1,048,576 tokens"),
     ("many.tfrecord", lambda: "", "can read 1 to 1,000,000 TFRecord files"),
     ("tokenizer_config.json", lambda: endless("", "a"), f"limit of {32 * M:,} characters"),
-    ("checkpoint", lambda: endless("", "a"), f"limit of {16 * M:,} characters"),
     ("model.index", lambda: bytes(64 * M + 1), "larger than the limit of 67,108,864 bytes"),
     ("model.index", lambda: plain.table([bytes(65 * M)], snappy=True), "expands past the limit"),
 ]
@@ -128,6 +127,11 @@ def test_past_a_limit_a_file_is_refused(apart, tmp_path, name, content, message)
     data = content()
     (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
     assert message in apart(capped.refusal, tmp_path / name, MEGABYTES)
+
+
+def test_an_endless_file_named_checkpoint_is_taken_for_another_programs(apart, tmp_path):
+    (path := tmp_path / "checkpoint").write_bytes(endless("", "a"))
+    assert apart(capped.refusal, path, MEGABYTES) == "it was read"
 
 
 def test_a_quote_that_never_closes_in_a_corpus_is_refused(apart, tmp_path):

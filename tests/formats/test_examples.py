@@ -134,7 +134,9 @@ def test_compressed_records_are_recognised_and_explained(tmp_path, compress, nam
         list(read_examples(path))
 
 
-@pytest.mark.parametrize("content", [b"", b"Plain text.\n", gzip.compress(b"text", mtime=0), b"\x1f\x8b!"])
+@pytest.mark.parametrize(
+    "content", [b"", b"Plain text.\n", gzip.compress(b"text", mtime=0), b"\x1f\x8b!"]
+)
 def test_other_files_are_not_tfrecords(tmp_path, content):
     (tmp_path / "a.tfrecord").write_bytes(content)
     assert not any(map(is_tfrecord, [tmp_path / "a.tfrecord", tmp_path, tmp_path / "absent"]))

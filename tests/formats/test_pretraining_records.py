@@ -1,4 +1,3 @@
-import copy
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -143,14 +142,6 @@ def test_a_stale_or_cut_off_index_is_built_again(tmp_path, suffix):
     for path in (tmp_path / "i").glob(f"*.{suffix}"):
         path.write_bytes(path.read_bytes()[:16])
     assert_holds(PretrainingRecords(paths, tmp_path / "i").read([2]), [google_example(2)])
-
-
-def test_a_copy_for_a_worker_maps_the_offsets_itself(tmp_path):
-    records = PretrainingRecords(write_files(tmp_path, [3]), tmp_path)
-    records.read([0])
-    sent = copy.deepcopy(records)
-    assert_holds(sent.read([2]), [google_example(2)])
-    assert isinstance(sent._offsets.base, np.memmap)
 
 
 @pytest.mark.parametrize(

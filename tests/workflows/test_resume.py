@@ -172,7 +172,7 @@ def test_resume_from_inherits_everything_that_is_not_given(job, tmp_path):
 
 
 def test_resume_from_extends_a_finished_run_and_warms_up_again(job, tmp_path):
-    train(job, learning_rate=3e-3)
+    train(job, learning_rate=3e-3, decay_share=0.6)
     branch = {"resume_from": job["output_dir"], "output_dir": tmp_path / "longer", "print_steps": 1}
     with pytest.raises(UserError, match="at its end"):
         train(branch)

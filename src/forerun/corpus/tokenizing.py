@@ -115,8 +115,11 @@ def tokenize_blocks(
                     processes = pools.enter_context(
                         loky.ProcessPoolExecutor(workers, initializer=start)
                     )
+                    # A signal lands in the main thread, and would leave the pool half started.
+                    sender = pools.enter_context(ThreadPoolExecutor(1))
                 if is_slow and processes:
-                    pending.append(processes.submit(_tokenize_in_worker, batch))
+                    sent = sender.submit(processes.submit, _tokenize_in_worker, batch)
+                    pending.append(sent.result())
                 else:
                     pending.append(threads.submit(encoder.tokenize_all, batch))
                 if len(pending) > 2 * workers:

@@ -34,9 +34,9 @@ def read_profile(path: Path) -> Profile:
 
 
 def from_json(content: Mapping[str, Any], path: Path | None = None) -> Profile:
-    if content.get("format_version") is not None:
+    if has_version := isinstance(content.get("format_version"), int):
         check_version(content, FORMAT_VERSION, path)
-    if content.get("format_version") is None or "device" not in content:
+    if not has_version or "device" not in content:
         raise UserError(f"is not a profile; {_AGAIN}", path)
     try:
         profile: Profile = _load(Profile, content, "")

@@ -52,11 +52,11 @@ def circumstances(settings: RunSettings, context: ParallelContext) -> dict[str, 
 
 def read_record(run: RunFolder, command: str) -> dict[str, Any] | None:
     record = run.read_record()
-    if record and (theirs := record.get("command")) != command:
-        raise UserError(f"holds a run of `forerun {theirs}`, not of `forerun {command}`", run.path)
-    for key in ("settings", "given", "choices", "data", "parent"):
+    for key in ("command", "settings", "given", "choices", "data", "parent"):
         if record and key not in record:
             raise UserError(f"is damaged: it has no {key}; restore it", run.record_file)
+    if record and (theirs := record["command"]) != command:
+        raise UserError(f"holds a run of `forerun {theirs}`, not of `forerun {command}`", run.path)
     return record
 
 
