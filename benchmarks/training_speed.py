@@ -30,8 +30,9 @@ from forerun.batching.keys import Purpose, make_key
 from forerun.batching.masking import Masker
 from forerun.batching.planned import Planner
 from forerun.batching.sampling import ByTokens, Cursor
+from forerun.batching.word_sample import WordSampler
 from forerun.efficiency.schedules import Schedules
-from forerun.models.config import config_class
+from forerun.models.config import MODEL_SIZES, config_class
 from forerun.models.config_file import as_transformers_config
 from forerun.parallel.data_parallel import Alone
 from forerun.tasks.execution import Execution
@@ -52,14 +53,16 @@ SETTINGS = forerun.TrainSettings(
     context_start=False,
     neighbour_start=False,
 )
+SAMPLED = "with the sampled softmax"
 CPU = torch.device("cpu")
 
 
 def forerun_step(
-    config, store, examples, rows, precision, compiled, techniques=SETTINGS.techniques
+    config, store, examples, rows, precision, compiled, techniques=SETTINGS.techniques, words=0
 ):
     schedules = Schedules(techniques, {}, LENGTH)
     model = new_model(config, SETTINGS, examples, store.token_counts)
+    sampler = words and WordSampler(store.token_counts, config.vocab_size, words, SETTINGS.seed)
     task = MaskedLM(
         model=model,
         parallel=Alone(model),
@@ -68,6 +71,7 @@ def forerun_step(
         planner=Planner(
             schedules, OrdinaryDrawer(examples, ByTokens(rows * LENGTH)), special_tokens=2
         ),
+        word_sampler=sampler or None,
         evaluation=None,
         token_counts=store.token_counts,
         max_seq_length=LENGTH,
@@ -163,6 +167,9 @@ def compare(size, folder, arguments):
             True,
             {"precision": precision, "compiled": compiled},
         )
+    if (arguments.architecture, size) == ("modernbert", "mini"):
+        options = {"precision": precision, "compiled": False, "words": 8 * MODEL_SIZES[size][1]}
+        makers[SAMPLED] = forerun_step, True, options
     for each, attention in itertools.product({"fp32", precision}, ("sdpa", "eager")):
         options = {"precision": each, "attention": attention, "compiled": False}
         makers[f"transformers {each} {attention}"] = peer_step, False, options
@@ -201,6 +208,8 @@ def compare(size, folder, arguments):
     judge(f"{size}, times transformers as it ships", ours, theirs, at_least=target)
     theirs = measured[fastest(measured, "transformers")]
     met = judge(f"{size}, times transformers at its fastest", ours, theirs, at_least=target)
+    if SAMPLED in measured:
+        judge(f"{size}, {SAMPLED}, which is less work", measured[SAMPLED], theirs)
     if size == "base":
         config = kind.of_size(size, len(forerun.TokenStore(folder).vocabulary))
         done = [rate * config.training_flops_per_token(LENGTH, 0.15) / 1e9 for rate in ours]
