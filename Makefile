@@ -30,9 +30,9 @@ test-installed: $(INSTALLED)
 
 # Not part of CI: the tests, with the lowest versions that pyproject.toml allows.
 test-lowest:
-	$(PYTHON) -m venv --system-site-packages build/lowest
+	$(PYTHON) -m venv build/lowest
 	$(PYTHON) tests/installed/lowest_versions.py > build/lowest/constraints.txt
-	build/lowest/bin/pip install --quiet --constraint build/lowest/constraints.txt --editable '.[dev]'
+	build/lowest/bin/pip install --quiet --no-compile --constraint build/lowest/constraints.txt --editable '.[dev]'
 	build/lowest/bin/python -m pytest $(ORDINARY_TESTS)
 
 # Not part of CI. Findings are kept in build/fuzz until the next run.

@@ -120,3 +120,10 @@ def test_a_sampled_run_is_the_same_resumed_or_split_and_not_that_of_all_words(jo
     torch.testing.assert_close(words("split", micro_batch_size=2), plain, atol=2e-3, rtol=0)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(words("whole", sampled_words=0), plain, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("steps", "warns"), [(None, True), (12, False)])
+def test_much_time_for_little_text_is_warned_of(job, caplog, steps, warns):
+    job |= {"max_minutes": 10, "num_train_steps": steps, "stop_after_step": 1}
+    forerun.train(forerun.TrainSettings(**job))
+    assert ("learn it by heart" in caplog.text) == warns

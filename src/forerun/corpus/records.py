@@ -30,8 +30,8 @@ def find_column(names: Sequence[str], wanted: str | None) -> int | None:
 
 def _no_column(names: Sequence[str], wanted: str | None, path: Path, line: int | None) -> UserError:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
-    cause = f"has no column {wanted or 'text'!r} (found {shown}); name one with --text_column"
-    return UserError(cause, path, line)
+    cause = f"has no column {wanted or 'text'!r} (found {shown})"
+    return UserError(f"{cause}; name one with --text_column, or leave the file out", path, line)
 
 
 def looks_like_jsonl(head: str) -> bool:

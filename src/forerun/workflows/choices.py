@@ -76,6 +76,8 @@ def choose(
         limits.append(start.step + max(10, round((deadline - start.seconds) / step_seconds)))
     elif deadline:
         limits.append(start.step)
+    if deadline and not settings.early_stop:
+        scale.warn_of_repetition(min(limits) * step_tokens)
     repays = _repays_compiling(device, precision, (min(limits) - start.step) * step_seconds)
     return Choices(
         global_batch_size=rows,

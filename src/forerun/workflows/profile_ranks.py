@@ -52,9 +52,9 @@ def _measure(settings: ProfileSettings, context: ParallelContext) -> Profile:
     for_links = _LINKS_SHARE * settings.seconds * (team.size > 1)
     kernels = _Kernels(context, precision, settings.seconds - for_links)
     # A machine's speed drifts, so the kernels are timed at both ends.
-    kernels.take_rounds(0.5)
+    kernels.take_half("first")
     within, between = _links(context, nodes, for_links)
-    kernels.take_rounds(0.5)
+    kernels.take_half("second")
     timings = kernels.timings()
     del kernels
     release_free_memory(device)  # which leaves the code, and the libraries' own buffers
@@ -89,9 +89,9 @@ class _Kernels:
         self._together: list[Round] = []
         self._alone: list[Round] = []
 
-    def take_rounds(self, share: float) -> None:
+    def take_half(self, which: str) -> None:
         started, done = time.monotonic(), 0.0
-        with _progress("Kernels") as show:
+        with _progress(f"Kernels, {which} half") as show:
             while done < 1:
                 self._together.append(self._timer.round())
                 self._team.sum([0])
@@ -99,7 +99,7 @@ class _Kernels:
                     torch.set_num_threads(self._threads[1])
                     self._alone.append(self._timer.round())
                     torch.set_num_threads(self._threads[0])
-                own = (time.monotonic() - started) / (share * self._seconds)
+                own = (time.monotonic() - started) / (self._seconds / 2)
                 (done,) = self._team.sum([own * (self._team.rank == 0)])
                 show(min(done, 1))
 

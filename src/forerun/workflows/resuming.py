@@ -163,7 +163,7 @@ def recorded_choices(
         cause = "this run samples the words that it predicts, which a TPU cannot"
         raise UserError(f"{cause}; go on with --resume_from", settings.output_dir)
     compiles = choices.compile and record["device"] == device.type
-    now = {
+    now: dict[str, Any] = {
         "micro_batch_size": _micro_batch_size(choices, settings, context.nranks),
         "compile": chooses_to_compile(settings, device, is_worth_it=compiles),
     }

@@ -1,5 +1,6 @@
 """The defaults that follow from the size of a job. docs/recipe.md says what each rests on."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +11,8 @@ from forerun.models.config import MODEL_SIZES, BertConfig
 from forerun.settings.commands import TrainSettings
 from forerun.training import hardware
 from forerun.workflows.training_data import TrainingData
+
+logger = logging.getLogger(__name__)
 
 _EPOCHS_FROM_SCRATCH, _EPOCHS_CONTINUING = 10, 3
 _TOKENS_PER_WEIGHT = 40
@@ -70,6 +73,14 @@ class Scale:
             return usual
         tokens = 1 << round(math.log2(1 + 1.2 * math.sqrt(self._run_tokens(config))))
         return min(max(tokens, usual // 2), _MOST_STEP_TOKENS)
+
+    def warn_of_repetition(self, tokens: float) -> None:
+        if (passes := tokens / self.corpus_tokens) > _MOST_USEFUL_EPOCHS:
+            logger.warning(
+                "the time will do for about %.0f passes over so little text, and the model may "
+                "learn it by heart; --early_stop keeps the best checkpoint",
+                passes,
+            )
 
     def _run_tokens(self, config: BertConfig) -> float:
         settings = self.settings
