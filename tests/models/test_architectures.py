@@ -62,6 +62,7 @@ def test_logits_and_gradients_are_those_of_transformers_also_after_export(tmp_pa
 
 
 def test_dropped_tokens_leave_the_others_where_they_stood(tmp_path):
+    pytest.importorskip("transformers", "5.27")  # this calls one of its layers directly
     model, judge = pair(tmp_path, "modernbert", MODERN)
     batch, seen = random_batch(50, [200], segments=1), {}
     kept = np.flatnonzero(np.random.default_rng(0).random(200) < 0.5)
