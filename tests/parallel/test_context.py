@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ranks import outcomes, results
 
 from forerun import ParallelContext, ParallelStrategy, PeerFailure, UserError
+from forerun.parallel.store import host_store
 
 
 def joined(nrings=1, timeout=60, device="cpu"):
@@ -225,3 +226,15 @@ def test_the_manuals_script_runs():
         return printed
 
     assert results(2, run) == [[0, 1], [1, 1]]
+
+
+def test_a_rank_that_reaches_the_store_of_the_job_before_comes_again():
+    def join(rank):
+        if rank == 0:
+            earlier = host_store("127.0.0.1", int(os.environ["MASTER_PORT"]))
+            earlier.wait(["forerun/greeting/1"])
+            del earlier
+        with joined() as context:
+            return context.team.sum([1])
+
+    assert results(2, join) == [[2], [2]]

@@ -19,7 +19,7 @@ from forerun.parallel import collectives
 from forerun.parallel.collectives import Finish, Group
 from forerun.parallel.peers import Peers, call_roll
 from forerun.parallel.rings import CudaRing, Handle, HostRing, LaunchOrder, Ring
-from forerun.parallel.store import open_store
+from forerun.parallel.store import join_at
 from forerun.parallel.strategy import ParallelStrategy
 from forerun.parallel.team import Team
 
@@ -219,8 +219,7 @@ class ParallelContext:
             store = call_roll(dist.distributed_c10d._get_default_store(), rank, nranks, seconds)
         else:
             host, port = self.strategy.master_address
-            store = open_store(host, port, is_first=rank == 0, timeout_seconds=seconds)
-            store = call_roll(store, rank, nranks, seconds)
+            store = join_at(host, port, rank, nranks, seconds)
             if interface := interface_towards(host):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # A connection of its own, since one that waits for a key holds up all who share it.

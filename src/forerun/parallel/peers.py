@@ -23,6 +23,10 @@ _BEATS_TO_JUDGE = 4
 _SIGNS_OF_THE_NETWORK = ("gloo", "NCCL", "Timed out", "Connection closed", "Connection reset")
 
 
+class StoreLost(PeerFailure):
+    """The store closed during a roll call."""
+
+
 def call_roll(store: dist.Store, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
     """Wait for every rank, and give a part of the store that no earlier attempt has written to.
 
@@ -41,7 +45,7 @@ def call_roll(store: dist.Store, rank: int, nranks: int, timeout_seconds: float)
         all_came = _appears(ours, "called", deadline) and ours.get("called") == b"0"
         absent = [] if all_came else _absent(ours, range(1, nranks))
     except dist.DistError:
-        raise PeerFailure("rank 0 left before all the ranks had arrived") from None
+        raise StoreLost("rank 0 left before all the ranks had arrived") from None
     if absent:
         time.sleep(1 if rank == 0 else 0)  # its store tells the others whom they were waiting for
         raise PeerFailure(f"{named(absent)} did not arrive within {timeout_seconds:g} s")

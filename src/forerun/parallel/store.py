@@ -10,9 +10,26 @@ import torch.distributed as dist
 from forerun.cluster.endpoints import endpoint
 from forerun.cluster.network import listen
 from forerun.files.errors import PeerFailure
+from forerun.parallel.peers import StoreLost, call_roll
 from forerun.parallel.strategy import launcher_hosts_store
 
 _SECONDS_BETWEEN_KNOCKS = 0.05
+
+
+def join_at(host: str, port: int, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
+    """Once every rank has come. One that comes straight from an earlier job at this port may
+    first reach that job's store, as rank 0 is about to close it."""
+
+    def attempt() -> dist.Store:
+        store = open_store(host, port, is_first=rank == 0, timeout_seconds=timeout_seconds)
+        return call_roll(store, rank, nranks, timeout_seconds)
+
+    try:
+        return attempt()
+    except (StoreLost, dist.DistError):
+        if rank == 0 or launcher_hosts_store():
+            raise
+    return attempt()
 
 
 def open_store(host: str, port: int, *, is_first: bool, timeout_seconds: float) -> dist.TCPStore:

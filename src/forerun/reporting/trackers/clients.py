@@ -65,7 +65,7 @@ class WeightsAndBiases:
             name=os.environ.get("WANDB_NAME", subject.name),
             id=subject.id,
             resume="allow",
-            dir=os.environ.get("WANDB_DIR", subject.folder),
+            dir=os.environ.get("WANDB_DIR", str(subject.folder)),
             config=dict(subject.settings),
             settings=wandb.Settings(console="off"),
         )
