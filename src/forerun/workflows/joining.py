@@ -5,7 +5,6 @@ import os
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ def on_every_rank(
     if result := in_workers(command, settings, len(gpus) or 1, gpus):
         return result
     with (
-        _joined(settings, partial(open_device, settings), nrings) as context,
+        _joined(settings, nrings) as context,
         torch.random.fork_rng(devices=[]),
         failures_explained(for_less_memory),
     ):
@@ -53,14 +52,12 @@ def on_every_rank(
 
 
 @contextmanager
-def _joined(
-    settings: ClusterSettings, open_device: Callable[[int | None], torch.device], nrings: int
-) -> Iterator[ParallelContext]:
-    """`open_device` gets this rank's index on its node, or None in a world of one.
-    Only rank 0 shows messages."""
+def _joined(settings: ClusterSettings, nrings: int) -> Iterator[ParallelContext]:
+    """Only rank 0 shows messages."""
+    assert isinstance(settings, DeviceSettings)
     cluster = discover(settings)
     strategy = ParallelStrategy.from_cluster(cluster, nrings, settings.peer_timeout_seconds)
-    device = open_device((cluster.local_rank or 0) if strategy.nranks > 1 else None)
+    device = open_device(settings, (cluster.local_rank or 0) if strategy.nranks > 1 else None)
     if cluster.interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", cluster.interface)
     logger = logging.getLogger("forerun")

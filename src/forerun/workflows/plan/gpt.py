@@ -17,7 +17,7 @@ def gpu_counts(settings: GptPlanSettings, target: Target) -> list[int]:
     if all(degrees) and not (settings.gpus or settings.nodes):
         counts = [math.prod(filter(None, degrees))]
     per_node = target.profile.ranks_per_node
-    for count in (each for each in counts if each > per_node and each % per_node):
+    for count in (each for each in counts if _splits_a_node(each, target)):
         raise UserError(f"{count} GPUs are no whole number of nodes, which have {per_node} each")
     if not any(next(gpt_candidates(settings, target, gpus), None) for gpus in counts):
         raise UserError(
@@ -30,7 +30,7 @@ def gpu_counts(settings: GptPlanSettings, target: Target) -> list[int]:
 
 
 def gpt_candidates(settings: GptPlanSettings, target: Target, gpus: int) -> Iterator[Candidate]:
-    if gpus > target.profile.ranks_per_node and gpus % target.profile.ranks_per_node:
+    if _splits_a_node(gpus, target):
         return iter(())
     model = Gpt(
         layers=settings.layers,
@@ -45,3 +45,8 @@ def gpt_candidates(settings: GptPlanSettings, target: Target, gpus: int) -> Iter
     fixed = {name: each for name in Layout._fields if (each := getattr(settings, name)) is not None}
     search = GptSearch(model, target.profile, gpus, settings.num_train_steps)
     return search.candidates(fixed, target.room_bytes)
+
+
+def _splits_a_node(gpus: int, target: Target) -> bool:
+    per_node = target.profile.ranks_per_node
+    return gpus > per_node and gpus % per_node > 0
