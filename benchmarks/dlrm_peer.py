@@ -20,8 +20,8 @@ from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from forerun.batching.clicks import RowSet, shares
-from forerun.batching.sampling import Cursor
+from forerun.data.batching.sampling import Cursor
+from forerun.data.clicks.batches import RowSet, shares
 from forerun.models.dlrm import DlrmConfig
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 

@@ -25,19 +25,19 @@ from hosts import two_hosts, why_unavailable
 from measuring import fastest, judge, machine, print_rates, rates
 
 from forerun import ParallelContext, ParallelStrategy, discover
-from forerun.batching.clicks import RowSet
-from forerun.batching.keys import Key
-from forerun.batching.sampling import Cursor
-from forerun.corpus.clicks.build import training_store
-from forerun.corpus.clicks.columns import choose_columns
-from forerun.corpus.clicks.store import ClickStore
-from forerun.corpus.sources import find_sources
+from forerun.data.batching.keys import Key
+from forerun.data.batching.sampling import Cursor
+from forerun.data.clicks.batches import RowSet
+from forerun.data.clicks.build import training_store
+from forerun.data.clicks.columns import choose_columns
+from forerun.data.clicks.store import ClickStore
+from forerun.data.corpus.sources import find_sources
 from forerun.settings.dlrm import DlrmSettings
+from forerun.tasks.dlrm.build import placed_model
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.task import ClickPrediction
 from forerun.training.hardware import tune_process
 from forerun.training.loop import train_step
-from forerun.workflows.dlrm.assembly import placed_model
 
 # The sizes of the Criteo Kaggle set's 26 columns, up to a million, and MLPerf's MLPs.
 TABLE_ROWS = [
@@ -112,7 +112,7 @@ def worker(arguments: argparse.Namespace) -> None:
 
         def turn(run: Callable[[int], None]) -> int:
             run(steps)
-            context.team.sum([0])
+            context.comm.sum([0])
             return steps * size
 
         for run in contenders.values():

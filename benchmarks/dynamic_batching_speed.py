@@ -17,12 +17,12 @@ from deepspeed.runtime.data_pipeline.data_sampling.variable_batch_size_and_lr im
 )
 from measuring import judge, machine, print_rates, rates
 
-from forerun.batching.drawing import EpochDrawer
-from forerun.batching.packs import PackRules
-from forerun.batching.planned import Planner
-from forerun.batching.sampling import Cursor
-from forerun.efficiency.ranking import Ranking
-from forerun.efficiency.schedules import Schedules
+from forerun.data.batching.drawing import EpochDrawer
+from forerun.data.batching.packs import PackRules
+from forerun.data.batching.planned import Planner
+from forerun.data.batching.sampling import Cursor
+from forerun.data.curriculum.ranking import Ranking
+from forerun.data.curriculum.schedules import Schedules
 from forerun.settings.deepspeed import read_deepspeed_config
 
 LONGEST, MAX_TOKENS, PACKS = 512, 4096, 8

@@ -17,9 +17,9 @@ import transformers
 from measuring import fastest, judge, machine, print_rates, rates
 
 import forerun
-from forerun.batching.examples import SpanExamples
-from forerun.batching.masking import Masker
-from forerun.batching.sampling import ByTokens, Cursor, load_draw
+from forerun.data.batching.examples import SpanExamples
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.sampling import ByTokens, Cursor, load_draw
 from forerun.settings.batching import MaskSettings
 
 LENGTH, ROWS_A_ROUND = 128, 4096

@@ -23,17 +23,17 @@ from measuring import judge, machine
 from torch.nn.parallel import DistributedDataParallel
 
 import forerun
-from forerun.batching.keys import Purpose, make_key
-from forerun.training.agreement import Agreement
-from forerun.training.checkpoint_writer import CheckpointWriter
-from forerun.training.checkpoints import are_sound
-from forerun.training.keeping import kept
+from forerun.commands.assembly import assemble
+from forerun.commands.handing_out import hand_out
+from forerun.commands.request import Request
+from forerun.data.batching.keys import Purpose, make_key
+from forerun.training.checkpoint.manager import are_sound
+from forerun.training.checkpoint.replication import open_run_dir
+from forerun.training.checkpoint.writer import CheckpointWriter
 from forerun.training.loop import train_step
-from forerun.training.optimizers import make_optimizers
+from forerun.training.optim.optimizers import make_optimizers
 from forerun.training.signals import StopRequest
-from forerun.workflows.assembly import assemble
-from forerun.workflows.handing_out import hand_out
-from forerun.workflows.request import Request
+from forerun.training.step_sync import StepSync
 
 LINKS = {"loopback": None, "1gbit": "1gbit", "200mbit": "200mbit"}
 LARGE_MEGABYTES = {"loopback": 100, "1gbit": 16, "200mbit": 8}  # each takes 60 ms or more
@@ -51,17 +51,17 @@ JOB = {
 def make_loop(context, folder, name, **changes):
     paths = {"data_dir": folder / "store", "output_dir": folder / name}
     settings = forerun.TrainSettings(**JOB, **paths, **changes)
-    request, team = Request(settings, context), context.team
-    team.by_one(request.check)
-    with kept(settings.output_dir, team) as keeping:
-        setup = hand_out(team.by_one(request.set_up), settings, keeping.run, team)
-        return assemble(setup, keeping, context)[0]
+    request, comm = Request(settings, context), context.comm
+    comm.on_rank0(request.check)
+    with open_run_dir(settings.output_dir, comm) as storage:
+        setup = hand_out(comm.on_rank0(request.set_up), settings, storage.run, comm)
+        return assemble(setup, storage, context)[0]
 
 
 def forerun_step(loop):
     """All that a step of the loop sends: the gradients, the counts, the loss and the clock."""
     batches = loop.task.batches(loop.state.cursor)
-    agreement = Agreement(loop.context.team, StopRequest(), 0)
+    agreement = StepSync(loop.context.comm, StopRequest(), 0)
     key = make_key(0, Purpose.DROPOUT)
 
     def step():
@@ -128,11 +128,11 @@ def urgent_on(context, ring, megabytes, pieces):
 
 
 def saving(loop, step):
-    writer = CheckpointWriter(loop.keeping, loop.context.new_team(), keep=2)
+    writer = CheckpointWriter(loop.storage, loop.context.new_comm(), keep=2)
 
     def save():
         loop.state.step += 1
-        loop.context.team.sum([are_sound(weights := loop.task.weights())])
+        loop.context.comm.sum([are_sound(weights := loop.task.weights())])
         writer.save(weights, loop.updater.state(), loop.state, loop.task.describe)
 
     def pause():

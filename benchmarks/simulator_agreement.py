@@ -13,9 +13,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from forerun.commands.simulate import simulate
 from forerun.settings.simulation import SimulateSettings
 from forerun.simulator.schedules import SCHEDULES
-from forerun.workflows.simulate import simulate
 
 COLLECTIVES = ["ALLREDUCE", "ALLGATHER", "REDUCESCATTER", "ALLTOALL"]
 IMPLEMENTATIONS = ["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]

@@ -19,8 +19,8 @@ from functools import partial
 from pathlib import Path
 
 import forerun
+from forerun.commands.simulate import simulate
 from forerun.settings.simulation import SimulateSettings
-from forerun.workflows.simulate import simulate
 
 FORERUN = Path(sys.executable).with_name("forerun")
 

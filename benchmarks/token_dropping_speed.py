@@ -11,8 +11,8 @@ from measuring import judge, machine, print_rates, rates
 from training_speed import CPU, LENGTH, SETTINGS, forerun_step
 
 import forerun
-from forerun.batching.examples import SpanExamples
-from forerun.batching.masking import Masker
+from forerun.data.batching.examples import SpanExamples
+from forerun.data.batching.masking import Masker
 from forerun.models.config import BertConfig
 from forerun.settings.deepspeed import read_deepspeed_config
 from forerun.training import hardware

@@ -24,24 +24,24 @@ import transformers
 from measuring import fastest, judge, machine, print_rates, rates
 
 import forerun
-from forerun.batching.drawing import OrdinaryDrawer
-from forerun.batching.examples import SpanExamples
-from forerun.batching.keys import Purpose, make_key
-from forerun.batching.masking import Masker
-from forerun.batching.planned import Planner
-from forerun.batching.sampling import ByTokens, Cursor
-from forerun.batching.word_sample import WordSampler
-from forerun.efficiency.schedules import Schedules
+from forerun.data.batching.drawing import OrdinaryDrawer
+from forerun.data.batching.examples import SpanExamples
+from forerun.data.batching.keys import Purpose, make_key
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.negative_samples import NegativeSampler
+from forerun.data.batching.planned import Planner
+from forerun.data.batching.sampling import ByTokens, Cursor
+from forerun.data.curriculum.schedules import Schedules
+from forerun.distributed.parallelize import SingleDevice
 from forerun.models.config import MODEL_SIZES, config_class
 from forerun.models.config_file import as_transformers_config
-from forerun.parallel.data_parallel import Alone
 from forerun.tasks.execution import Execution
-from forerun.tasks.masked_lm import MaskedLM
+from forerun.tasks.mlm.model_init import new_model
+from forerun.tasks.mlm.task import MaskedLM
 from forerun.training import hardware
 from forerun.training.loop import train_step
-from forerun.training.optimizers import make_optimizers
-from forerun.training.updater import DenseUpdater
-from forerun.workflows.starting_point import new_model
+from forerun.training.optim.optimizers import make_optimizers
+from forerun.training.optim.updater import DenseUpdater
 
 LENGTH, RATE = 128, 1e-4
 ROWS = {"mini": 32, "base": 8}  # so that all the processes fit in memory together
@@ -62,16 +62,16 @@ def forerun_step(
 ):
     schedules = Schedules(techniques, {}, LENGTH)
     model = new_model(config, SETTINGS, examples, store.token_counts)
-    sampler = words and WordSampler(store.token_counts, config.vocab_size, words, SETTINGS.seed)
+    sampler = words and NegativeSampler(store.token_counts, config.vocab_size, words, SETTINGS.seed)
     task = MaskedLM(
         model=model,
-        parallel=Alone(model),
+        parallel=SingleDevice(model),
         vocabulary=store.vocabulary,
         examples=examples,
         planner=Planner(
             schedules, OrdinaryDrawer(examples, ByTokens(rows * LENGTH)), special_tokens=2
         ),
-        word_sampler=sampler or None,
+        negative_sampler=sampler or None,
         evaluation=None,
         token_counts=store.token_counts,
         max_seq_length=LENGTH,

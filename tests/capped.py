@@ -8,9 +8,9 @@ from samples import write_vocabulary
 
 from forerun import UserError
 from forerun.cluster.slurm_lists import expand_nodes, expand_tasks
-from forerun.corpus.blocks import read_blocks
-from forerun.corpus.sources import find_sources
-from forerun.corpus.vocabulary import load_vocabulary
+from forerun.data.corpus.blocks import read_blocks
+from forerun.data.corpus.sources import find_sources
+from forerun.data.corpus.vocabulary import load_vocabulary
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.formats.tf_checkpoint.table import read_table
 from forerun.formats.tfrecord import PretrainingRecords

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from forerun.batching.ragged import offsets_of
-from forerun.batching.sequences import Batch
+from forerun.data.batching.ragged import offsets_of
+from forerun.data.batching.sequences import Batch
 from forerun.models.inputs import Collator
 from forerun.models.names import to_transformers
 from forerun.models.pretrained import Pretrained

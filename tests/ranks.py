@@ -12,7 +12,7 @@ import cloudpickle
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["ranks", "forerun.workflows.train", "torch._dynamo", "torch.distributed.fsdp"]
+    ["ranks", "forerun.commands.train", "torch._dynamo", "torch.distributed.fsdp"]
 )
 _SECONDS = 60
 

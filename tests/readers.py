@@ -12,13 +12,13 @@ import numpy as np
 import samples
 from profiles import cpu_profile, links, printed_by_nccl_tests
 
-from forerun.batching.stop_words import StopWords
-from forerun.corpus.blocks import read_blocks
-from forerun.corpus.clicks.columns import choose_columns
-from forerun.corpus.clicks.rows import read_rows
-from forerun.corpus.labelled import read_labelled
-from forerun.corpus.sources import find_sources
-from forerun.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.batching.stop_words import StopWords
+from forerun.data.clicks.columns import choose_columns
+from forerun.data.clicks.rows import read_rows
+from forerun.data.corpus.blocks import read_blocks
+from forerun.data.corpus.sources import find_sources
+from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.labelled import read_labelled
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.models.config_file import read_bert_config
 from forerun.planning.nccl_tests import read_tests

@@ -19,11 +19,11 @@ import transformers
 from samples import SMALL_BERT, read_lines, train
 
 import forerun
-from forerun.batching.masking import Masker
 from forerun.cli.main import main
 from forerun.cluster import network
-from forerun.corpus import blocks, store_writer, tokenizing
-from forerun.parallel.peers import call_roll
+from forerun.data.batching.masking import Masker
+from forerun.data.corpus import blocks, store_writer, tokenizing
+from forerun.distributed.health import call_roll
 
 TESTS = Path(__file__).parent
 SHOWN_ELSEWHERE = {

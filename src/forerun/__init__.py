@@ -16,12 +16,29 @@ if TYPE_CHECKING:
     from forerun.cluster.paddle_calls import get_cloud_cluster as get_cloud_cluster
     from forerun.cluster.paddle_calls import get_trainers_num as get_trainers_num
     from forerun.cluster.paddle_calls import use_paddlecloud as use_paddlecloud
-    from forerun.corpus.store import TokenStore as TokenStore
+    from forerun.commands.dlrm import dlrm as dlrm
+    from forerun.commands.evaluate import evaluate as evaluate
+    from forerun.commands.export import export as export
+    from forerun.commands.finetune import finetune as finetune
+    from forerun.commands.inspect import inspect as inspect
+    from forerun.commands.launch import launch as launch
+    from forerun.commands.plan.plan import plan as plan
+    from forerun.commands.prepare import prepare as prepare
+    from forerun.commands.profile import profile as profile
+    from forerun.commands.report import report as report
+    from forerun.commands.schedule import schedule as schedule
+    from forerun.commands.score import score as score
+    from forerun.commands.simulate import simulate as simulate
+    from forerun.commands.simulate import sweep as sweep
+    from forerun.commands.train import train as train
+    from forerun.data.batching.step_sampler import Step as Step
+    from forerun.data.batching.step_sampler import StepSampler as StepSampler
+    from forerun.data.corpus.store import TokenStore as TokenStore
+    from forerun.distributed.context import ParallelContext as ParallelContext
+    from forerun.distributed.strategy import ParallelStrategy as ParallelStrategy
     from forerun.files.errors import PeerFailure as PeerFailure
     from forerun.files.errors import UserError as UserError
     from forerun.models.token_dropper import TokenDropper as TokenDropper
-    from forerun.parallel.context import ParallelContext as ParallelContext
-    from forerun.parallel.strategy import ParallelStrategy as ParallelStrategy
     from forerun.planning.plans import Plan as Plan
     from forerun.settings.cluster import DiscoverySettings as DiscoverySettings
     from forerun.settings.cluster import LaunchSettings as LaunchSettings
@@ -41,34 +58,17 @@ if TYPE_CHECKING:
     from forerun.settings.schedule import ScheduleSettings as ScheduleSettings
     from forerun.settings.simulation import SimulateSettings as SimulateSettings
     from forerun.training.signals import Interrupted as Interrupted
-    from forerun.workflows.dlrm.score import score as score
-    from forerun.workflows.dlrm.train import dlrm as dlrm
-    from forerun.workflows.evaluate import evaluate as evaluate
-    from forerun.workflows.export import export as export
-    from forerun.workflows.finetune import finetune as finetune
-    from forerun.workflows.inspect import inspect as inspect
-    from forerun.workflows.launch import launch as launch
-    from forerun.workflows.own_loop import Step as Step
-    from forerun.workflows.own_loop import StepSampler as StepSampler
-    from forerun.workflows.plan.plan import plan as plan
-    from forerun.workflows.prepare import prepare as prepare
-    from forerun.workflows.profile import profile as profile
-    from forerun.workflows.report import report as report
-    from forerun.workflows.schedule import schedule as schedule
-    from forerun.workflows.simulate import simulate as simulate
-    from forerun.workflows.simulate import sweep as sweep
-    from forerun.workflows.train import train as train
 
 _EXPORTS = {
     "cluster.description": ["Cluster", "ClusterError"],
     "cluster.discovery": ["discover"],
     "cluster.paddle_calls": ["get_cloud_cluster", "get_trainers_num", "use_paddlecloud"],
-    "corpus.store": ["TokenStore"],
+    "data.corpus.store": ["TokenStore"],
     "models.token_dropper": ["TokenDropper"],
     "settings.cluster": ["DiscoverySettings", "LaunchSettings"],
     "files.errors": ["PeerFailure", "UserError"],
-    "parallel.context": ["ParallelContext"],
-    "parallel.strategy": ["ParallelStrategy"],
+    "distributed.context": ["ParallelContext"],
+    "distributed.strategy": ["ParallelStrategy"],
     "settings.commands": [
         *("EvalSettings", "ExportSettings", "InspectSettings", "PrepareSettings", "TrainSettings")
     ],
@@ -82,21 +82,21 @@ _EXPORTS = {
     "settings.simulation": ["SimulateSettings"],
     "training.signals": ["Interrupted"],
     "settings.finetune": ["FinetuneSettings"],
-    "workflows.finetune": ["finetune"],
-    "workflows.dlrm.score": ["score"],
-    "workflows.dlrm.train": ["dlrm"],
-    "workflows.evaluate": ["evaluate"],
-    "workflows.export": ["export"],
-    "workflows.inspect": ["inspect"],
-    "workflows.launch": ["launch"],
-    "workflows.own_loop": ["Step", "StepSampler"],
-    "workflows.plan.plan": ["plan"],
-    "workflows.prepare": ["prepare"],
-    "workflows.profile": ["profile"],
-    "workflows.report": ["report"],
-    "workflows.schedule": ["schedule"],
-    "workflows.simulate": ["simulate", "sweep"],
-    "workflows.train": ["train"],
+    "commands.finetune": ["finetune"],
+    "commands.score": ["score"],
+    "commands.dlrm": ["dlrm"],
+    "commands.evaluate": ["evaluate"],
+    "commands.export": ["export"],
+    "commands.inspect": ["inspect"],
+    "commands.launch": ["launch"],
+    "data.batching.step_sampler": ["Step", "StepSampler"],
+    "commands.plan.plan": ["plan"],
+    "commands.prepare": ["prepare"],
+    "commands.profile": ["profile"],
+    "commands.report": ["report"],
+    "commands.schedule": ["schedule"],
+    "commands.simulate": ["simulate", "sweep"],
+    "commands.train": ["train"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

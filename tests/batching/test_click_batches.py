@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.batching.bags import Shard, bags_of
-from forerun.batching.clicks import hold_out, shares
-from forerun.batching.sampling import Cursor
-from forerun.corpus.clicks.rows import ClickRows
+from forerun.data.batching.sampling import Cursor
+from forerun.data.clicks.bags import Shard, bags_of
+from forerun.data.clicks.batches import hold_out, shares
+from forerun.data.clicks.rows import ClickRows
 
 
 @given(st.integers(1, 60), st.integers(0, 20), st.integers(1, 70), st.integers(0, 9), st.data())

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.batching.contexts import context_vectors
-from forerun.batching.ragged import offsets_of
+from forerun.data.batching.contexts import context_vectors
+from forerun.data.batching.ragged import offsets_of
 
 
 class Listed:

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.batching.keys import Purpose, keys_for, make_key, permute
+from forerun.data.batching.keys import Purpose, keys_for, make_key, permute
 
 
 def test_the_generator_is_splitmix64():

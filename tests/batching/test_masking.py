@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import TOKENS
 
-from forerun.batching.examples import SpanExamples, evaluation_examples
-from forerun.batching.masking import Masker
-from forerun.batching.ragged import offsets_of
-from forerun.batching.sequences import Sequences
+from forerun.data.batching.examples import SpanExamples, evaluation_examples
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.ragged import offsets_of
+from forerun.data.batching.sequences import Sequences
 from forerun.settings.batching import MaskSettings
 
 MASK, FIRST_ORDINARY = TOKENS.index("[MASK]"), 5

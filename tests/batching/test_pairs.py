@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from samples import prepare, write_documents
 
 from forerun import UserError
-from forerun.batching import pairs
-from forerun.batching.examples import SpanExamples
-from forerun.batching.masking import Masker
-from forerun.batching.pairs import PairExamples
-from forerun.batching.sampling import ByCount, Cursor
-from forerun.batching.spans import held_out_tokens
+from forerun.data.batching import pairs
+from forerun.data.batching.examples import SpanExamples
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.pairs import PairExamples
+from forerun.data.batching.sampling import ByCount, Cursor
+from forerun.data.batching.spans import held_out_tokens
 from forerun.settings.batching import ExampleSettings, MaskSettings
 
 

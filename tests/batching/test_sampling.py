@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import contents, make_documents, prepare, write_documents
 
-from forerun.batching import sampling, spans
-from forerun.batching.examples import evaluation_examples
-from forerun.batching.prefetch import prefetched
-from forerun.batching.sampling import ByTokens, Cursor, load_draw, share_of
-from forerun.batching.sequences import Batch
-from forerun.batching.spans import example_starts, held_out_tokens
+from forerun.data.batching import sampling, spans
+from forerun.data.batching.examples import evaluation_examples
+from forerun.data.batching.prefetch import prefetched
+from forerun.data.batching.sampling import ByTokens, Cursor, load_draw, share_of
+from forerun.data.batching.sequences import Batch
+from forerun.data.batching.spans import example_starts, held_out_tokens
 
 
 def packed_batches(examples, tokens, cursor):

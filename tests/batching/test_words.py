@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from samples import SPECIAL, prepare
 
 from forerun import PrepareSettings, UserError
-from forerun.batching.chinese import ChineseWords
-from forerun.batching.masking import Masker
-from forerun.batching.sequences import Batch
-from forerun.batching.stop_words import StopWords
-from forerun.corpus.tokenizing import Encoder
-from forerun.corpus.vocabulary import Vocabulary
-from forerun.workflows.examples import text_examples
+from forerun.data.batching.chinese import ChineseWords
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.pairs import text_examples
+from forerun.data.batching.sequences import Batch
+from forerun.data.batching.stop_words import StopWords
+from forerun.data.corpus.tokenizing import Encoder
+from forerun.data.corpus.vocabulary import Vocabulary
 
 PIECES = [
     *"我们在北京学习的温度是。'",

@@ -14,9 +14,9 @@ from ranks import outcomes
 import forerun
 from forerun.cli import ending, inspect
 from forerun.cli.main import main
+from forerun.distributed.store import host_store
 from forerun.files.errors import PeerFailure
-from forerun.launching.endings import Ending
-from forerun.parallel.store import host_store
+from forerun.launcher.endings import Ending
 
 FORERUN = sys.executable, "-m", "forerun"
 

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import UserError
-from forerun.corpus.clicks import build, delimited
-from forerun.corpus.clicks.columns import Columns, choose_columns, columns_of
-from forerun.corpus.clicks.rows import read_logs, read_rows
-from forerun.corpus.clicks.store import ClickStore
-from forerun.corpus.sources import find_sources
+from forerun.data.clicks import build, delimited
+from forerun.data.clicks.columns import Columns, choose_columns, columns_of
+from forerun.data.clicks.rows import read_logs, read_rows
+from forerun.data.clicks.store import ClickStore
+from forerun.data.corpus.sources import find_sources
 from forerun.settings.dlrm import ColumnSettings
 
 CLEAN = """\
@@ -294,7 +294,7 @@ def test_logs_are_converted_once_and_never_by_half(write, tmp_path, monkeypatch)
 
 def test_another_process_converts_to_the_same_bytes(write, tmp_path):
     script = (
-        "import sys; from pathlib import Path; from forerun.corpus.clicks import columns, rows;"
+        "import sys; from pathlib import Path; from forerun.data.clicks import columns, rows;"
         "path = Path(sys.argv[1]);"
         "found, _ = columns.choose_columns(path, columns.ColumnSettings());"
         "print(next(rows.read_rows(path, found))[0].ids.tolist(), 'torch' in sys.modules)"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import UserError
-from forerun.corpus.labelled import read_labelled
+from forerun.data.labelled import read_labelled
 from forerun.settings.finetune import LabelSettings
 
 

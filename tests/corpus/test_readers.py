@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from samples import contents, make_documents, prepare, write_documents
 
 from forerun import UserError
-from forerun.corpus import blocks, plain_text, records
-from forerun.corpus.sources import find_sources
+from forerun.data.corpus import blocks, plain_text, records
+from forerun.data.corpus.sources import find_sources
 from forerun.settings.corpus import ReadingSettings
 
 DOCUMENTS = make_documents(12)

@@ -9,10 +9,10 @@ from tokenizers import BertWordPieceTokenizer
 
 import forerun
 from forerun import TokenStore, UserError
-from forerun.batching.examples import SpanExamples
-from forerun.batching.masking import Masker
-from forerun.corpus import blocks, build, tokenizing
-from forerun.corpus.store_writer import StoreWriter
+from forerun.data.batching.examples import SpanExamples
+from forerun.data.batching.masking import Masker
+from forerun.data.corpus import blocks, build, tokenizing
+from forerun.data.corpus.store_writer import StoreWriter
 from forerun.settings.batching import MaskSettings
 
 

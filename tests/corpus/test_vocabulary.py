@@ -8,10 +8,10 @@ from samples import TOKENS, prepare, write_vocabulary
 from tokenizers import BertWordPieceTokenizer
 
 from forerun import UserError
-from forerun.corpus.blocks import Block
-from forerun.corpus.tokenizing import Encoder
-from forerun.corpus.vocabulary import Vocabulary, load_vocabulary
-from forerun.corpus.vocabulary_training import sample_evenly
+from forerun.data.corpus.blocks import Block
+from forerun.data.corpus.tokenizing import Encoder
+from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.corpus.vocabulary_training import sample_evenly
 
 LETTERS = [chr(code) for code in (*range(33, 0x250), *range(0x391, 0x450), *range(0x4E00, 0x4E40))]
 EVERY_LETTER = [*samples.SPECIAL, *LETTERS, *(f"##{letter}" for letter in LETTERS)]

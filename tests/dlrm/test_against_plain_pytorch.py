@@ -13,9 +13,9 @@ from samples import read_lines
 from torch import nn
 
 import forerun
-from forerun.batching.clicks import hold_out
-from forerun.batching.sampling import Cursor
-from forerun.corpus.clicks.categories import hash_of
+from forerun.data.batching.sampling import Cursor
+from forerun.data.clicks.batches import hold_out
+from forerun.data.clicks.categories import hash_of
 from forerun.models.dlrm import DenseLayers, DlrmConfig, initialize_rows
 
 STEPS, BATCH, HELD_OUT, DIM, SEED = 24, 29, 30, 8, 5

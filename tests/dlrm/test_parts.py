@@ -9,7 +9,7 @@ from ranks import results
 from forerun import ParallelContext, ParallelStrategy, discover
 from forerun.models import dlrm
 from forerun.tasks.dlrm.metrics import click_metrics
-from forerun.training.sparse import RowAdagrad, RowSgd
+from forerun.training.optim.sparse import RowAdagrad, RowSgd
 
 
 @pytest.mark.parametrize("kind", [RowSgd, RowAdagrad])

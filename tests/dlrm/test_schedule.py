@@ -7,7 +7,7 @@ import pytest
 from ranks import results
 
 import forerun
-from forerun.parallel.context import ParallelContext
+from forerun.distributed.context import ParallelContext
 from forerun.simulator.model import Layer, Model, Step
 from forerun.simulator.schedules import build_workload
 from forerun.simulator.workload import Compute, Idle, Issue

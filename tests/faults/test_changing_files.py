@@ -10,9 +10,9 @@ from samples import call, contents, prepare, same_weights, train
 
 import forerun
 from forerun import UserError
-from forerun.corpus import build
-from forerun.corpus.clicks import build as click_build
-from forerun.tasks.masked_lm import MaskedLM
+from forerun.data.clicks import build as click_build
+from forerun.data.corpus import build
+from forerun.tasks.mlm.task import MaskedLM
 
 
 def before_first(monkeypatch, owner, name, edit):

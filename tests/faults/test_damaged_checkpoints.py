@@ -12,8 +12,8 @@ from samples import call, files_in, read_lines, same_weights, train
 import forerun
 from forerun import UserError
 from forerun.files.checksums import CHECKSUMS, Damaged, verify, write_checksums
-from forerun.tasks.masked_lm import MaskedLM
-from forerun.training.checkpoints import survey
+from forerun.tasks.mlm.task import MaskedLM
+from forerun.training.checkpoint.manager import survey
 
 
 def flip_a_bit(path):

@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from forerun.batching.word_sample import WordSampler
-from forerun.models.inputs import NO_LABEL, Rivals
+from forerun.data.batching.negative_samples import NegativeSampler
+from forerun.models.inputs import NO_LABEL, NegativeSamples
 from forerun.models.sampled_loss import sampled_loss
 
 WORDS = 400
@@ -29,14 +29,14 @@ def with_gradients(loss, guesses):
 
 
 def test_against_every_word_it_is_the_cross_entropy(guesses):
-    loss = sampled_loss(*guesses, Rivals(torch.arange(WORDS), torch.zeros(WORDS)))
+    loss = sampled_loss(*guesses, NegativeSamples(torch.arange(WORDS), torch.zeros(WORDS)))
     wanted = with_gradients(exact(*guesses), guesses)
     torch.testing.assert_close(with_gradients(loss, guesses), wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_over_many_samples_it_comes_near_the_cross_entropy(guesses):
-    sampler = WordSampler(100_000 // np.arange(1, WORDS + 1), WORDS, 100, seed=0)
-    samples = (Rivals(*map(torch.from_numpy, sampler.at(step))) for step in range(200))
+    sampler = NegativeSampler(100_000 // np.arange(1, WORDS + 1), WORDS, 100, seed=0)
+    samples = (NegativeSamples(*map(torch.from_numpy, sampler.at(step))) for step in range(200))
     mean = torch.stack([sampled_loss(*guesses, each) for each in samples]).mean()
     pairs = zip(*(with_gradients(each, guesses) for each in (mean, exact(*guesses))), strict=True)
     for estimate, truth in pairs:
@@ -45,11 +45,13 @@ def test_over_many_samples_it_comes_near_the_cross_entropy(guesses):
 
 def test_a_label_that_is_the_only_rival_loses_nothing(guesses):
     labels = torch.full_like(guesses[3], 7)
-    assert sampled_loss(*guesses[:3], labels, Rivals(torch.tensor([7]), torch.ones(1))) == 0
+    assert (
+        sampled_loss(*guesses[:3], labels, NegativeSamples(torch.tensor([7]), torch.ones(1))) == 0
+    )
 
 
 def test_it_works_under_autocast(guesses):
     with torch.autocast("cpu", torch.bfloat16):
-        loss = sampled_loss(*guesses, Rivals(torch.arange(WORDS), torch.zeros(WORDS)))
+        loss = sampled_loss(*guesses, NegativeSamples(torch.arange(WORDS), torch.zeros(WORDS)))
     wanted = with_gradients(exact(*guesses), guesses)
     torch.testing.assert_close(with_gradients(loss, guesses), wanted, atol=0.2, rtol=0.03)

@@ -235,7 +235,7 @@ def test_a_trace_changes_no_weight_and_may_be_added_to_a_resumed_run(job, tmp_pa
 
 def test_a_run_that_cannot_fit_is_told_the_micro_batch_that_would(job, monkeypatch, caplog):
     job |= {"global_batch_size": 256, "num_train_steps": 1}
-    monkeypatch.setattr("forerun.workflows.foresight.resident_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr("forerun.planning.bert.memory_check.resident_bytes", lambda device: 1 << 20)
     monkeypatch.setattr(hardware, "memory_bytes", lambda device: 16 << 20)
     train(job, micro_batch_size=256)
     assert "and has 16.8 MB; --micro_batch_size 64 would fit" in caplog.text

@@ -16,13 +16,13 @@ from samples import TOKENS, read_lines, train
 
 import forerun
 from forerun.cli.main import main
+from forerun.commands import chronicle
+from forerun.commands import train as train_workflow
 from forerun.reporting.pages.parts import Chart
 from forerun.reporting.runs.page import runs_page
 from forerun.reporting.runs.reading import read_runs
-from forerun.tasks.guessing import fill_masks
+from forerun.tasks.mlm.fill_mask import fill_masks
 from forerun.training.loop import Loop
-from forerun.workflows import chronicle
-from forerun.workflows import train as train_workflow
 
 
 def report(*runs, **more):

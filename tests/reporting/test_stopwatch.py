@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from forerun.training.stopwatch import Stopwatch
+from forerun.distributed.timing import PhaseTimer
 
 
 class LaggingGpu:
@@ -31,13 +31,13 @@ def test_a_gpus_work_is_booked_where_it_was_queued_without_waiting_for_it(monkey
     gpu, seconds = LaggingGpu(), {"forward": 1.0}
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: None)
-    stopwatch = Stopwatch(torch.device("cuda"))
-    with stopwatch.running(seconds):
-        with stopwatch.during("forward"):
+    timer = PhaseTimer(torch.device("cuda"))
+    with timer.running(seconds):
+        with timer.during("forward"):
             gpu.queued_ms += 10
-        with stopwatch.during("backward"):
+        with timer.during("backward"):
             gpu.queued_ms += 20
-            stopwatch.enter("exchange")
+            timer.enter("exchange")
             gpu.queued_ms += 5
         gpu.queued_ms += 1
         assert gpu.done_ms == 0

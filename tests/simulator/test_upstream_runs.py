@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from forerun.commands.simulate import simulate
 from forerun.settings.simulation import SimulateSettings
-from forerun.workflows.simulate import simulate
 
 
 def replay(test_data, tool):

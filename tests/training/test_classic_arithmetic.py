@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from forerun import TrainSettings
-from forerun.training.bert_adam import BertAdam
-from forerun.training.horizon import Fit, Horizon
-from forerun.training.learning_rate import Polynomial
-from forerun.training.optimizers import Role, make_optimizers
-from forerun.training.updater import DenseUpdater
+from forerun.training.optim.bert_adam import BertAdam
+from forerun.training.optim.lr_scheduler import Polynomial
+from forerun.training.optim.optimizers import ParameterRole, make_optimizers
+from forerun.training.optim.step_budget import Fit, StepBudget
+from forerun.training.optim.updater import DenseUpdater
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +22,9 @@ def trace(test_data):
 
 
 def schedule_of(flags):
-    horizon = Horizon([Fit(0, 0, flags["num_train_steps"])])
+    budget = StepBudget([Fit(0, 0, flags["num_train_steps"])])
     shape = flags["poly_power"], flags["num_warmup_steps"], flags["start_warmup_step"]
-    return Polynomial(flags["learning_rate"], horizon, *shape)
+    return Polynomial(flags["learning_rate"], budget, *shape)
 
 
 def test_the_schedule(trace):
@@ -39,7 +39,9 @@ def test_adamw_and_lamb(trace, index):
     run = trace["runs"][index]
     model = nn.ParameterDict({k: torch.tensor(v) for k, v in trace["initial_weights"].items()})
     settings = TrainSettings(recipe="classic", **run["settings"])
-    optimizers = make_optimizers(dict.fromkeys(model.parameters(), Role()), settings, "fp32")
+    optimizers = make_optimizers(
+        dict.fromkeys(model.parameters(), ParameterRole()), settings, "fp32"
+    )
     updater = DenseUpdater(model, optimizers, max_grad_norm=settings.max_grad_norm)
     for gradients, step in zip(trace["gradients"], run["steps"], strict=True):
         for name, gradient in gradients.items():
@@ -85,6 +87,6 @@ def test_with_bias_correction_it_is_torchs_adamw():
     st.integers(1, 99), st.integers(0, 99), st.integers(0, 99), st.floats(0, 3), st.integers(0, 200)
 )
 def test_the_rate_is_never_negative_nor_above_its_peak(total, warmup, start, power, step):
-    rate = Polynomial(1.0, Horizon([Fit(0, 0, total)]), power, warmup, start)(step)
+    rate = Polynomial(1.0, StepBudget([Fit(0, 0, total)]), power, warmup, start)(step)
     assert 0 <= rate <= 1
     assert rate == 0 or not warmup or step > start

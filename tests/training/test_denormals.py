@@ -3,7 +3,7 @@ from functools import partial
 import samples
 import torch
 
-from forerun.tasks.masked_lm import MaskedLM
+from forerun.tasks.mlm.task import MaskedLM
 
 
 def share_flushed():

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from forerun.training import hardware
-from forerun.training.muon import Muon
-from forerun.training.updater import DenseUpdater, Outcome
+from forerun.training.optim.muon import Muon
+from forerun.training.optim.updater import DenseUpdater, Outcome
 
 
 def test_muon_follows_torchs_with_a_fused_matrix_taken_as_three():

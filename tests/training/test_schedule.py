@@ -5,19 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.training.horizon import Fit, Horizon, TimedHorizon
-from forerun.training.learning_rate import Trapezoid
+from forerun.training.optim.lr_scheduler import Trapezoid
+from forerun.training.optim.step_budget import Fit, StepBudget, TimeBudget
 
 
 def test_the_trapezoid():
-    schedule = Trapezoid(2.0, Horizon([Fit(0, 0, 100)]), decay_share=0.5)
+    schedule = Trapezoid(2.0, StepBudget([Fit(0, 0, 100)]), decay_share=0.5)
     rates = [schedule(step) for step in (0, 3, 4, 50, 75, 99)]
     assert rates == pytest.approx([0.4, 1.6, 2.0, 2.0, 1.0, 0.04])
 
 
 @given(st.integers(1, 500), st.floats(0.01, 1), st.none() | st.integers(0, 600))
 def test_every_step_has_a_rate_that_rises_and_then_falls(total, decay_share, warmup_steps):
-    schedule = Trapezoid(1.0, Horizon([Fit(0, 0, total)]), decay_share, warmup_steps)
+    schedule = Trapezoid(1.0, StepBudget([Fit(0, 0, total)]), decay_share, warmup_steps)
     rates = [round(schedule(step), 12) for step in range(total)]
     top = rates.index(max(rates))
     assert min(rates) > 0 and max(rates) <= 1 and schedule(total) == 0
@@ -32,15 +32,15 @@ def timed_run(fits, step_seconds, deadline, max_steps=None, closing_steps=0):
     def record(fits):
         recorded[:] = fits
 
-    horizon = TimedHorizon(
+    budget = TimeBudget(
         fits, record, deadline_seconds=deadline, closing_steps=closing_steps, max_steps=max_steps
     )
-    schedule, rates, seconds = Trapezoid(1.0, horizon, 0.6), [], 0
-    while len(rates) < horizon.total(len(rates)):
+    schedule, rates, seconds = Trapezoid(1.0, budget, 0.6), [], 0
+    while len(rates) < budget.total(len(rates)):
         rates.append(schedule(len(rates)))
         took = step_seconds(len(rates), seconds)
         seconds += took
-        horizon.observe(len(rates), took, seconds)
+        budget.observe(len(rates), took, seconds)
     return rates, seconds, recorded
 
 

@@ -8,7 +8,7 @@ SETTINGS = DlrmSettings
 
 
 def run(settings: DlrmSettings, as_json: bool) -> None:
-    from forerun.workflows.dlrm.train import dlrm
+    from forerun.commands.dlrm import dlrm
 
     summary = dlrm(settings)
     print_result(summary, as_json, *run_lines(summary, "rows", scores(summary)))

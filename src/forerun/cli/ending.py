@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from forerun.console.messages import printable
 from forerun.files.errors import UserError, from_os_error
-from forerun.launching.endings import Status, status_of
-from forerun.launching.reports import report
-from forerun.launching.signals import interrupting_signals
+from forerun.launcher.endings import Status, status_of
+from forerun.launcher.reports import report
+from forerun.launcher.signals import interrupting_signals
 
 # torchrun and mpirun kill every rank once one has failed, so a silent rank must not be the first.
 _SECONDS_FOR_ANOTHER_TO_SPEAK = 2.0

@@ -5,7 +5,7 @@ SETTINGS = EvalSettings
 
 
 def run(settings: EvalSettings, as_json: bool) -> None:
-    from forerun.workflows.evaluate import evaluate
+    from forerun.commands.evaluate import evaluate
 
     metrics = evaluate(settings)
     print_result(metrics, as_json, *(f"{name} = {value:.4f}" for name, value in metrics.items()))

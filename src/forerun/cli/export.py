@@ -5,7 +5,7 @@ SETTINGS = ExportSettings
 
 
 def run(settings: ExportSettings, as_json: bool) -> None:
-    from forerun.workflows.export import export
+    from forerun.commands.export import export
 
     folder = export(settings)
     print_result({"model": folder}, as_json, f"The model is in {folder}")

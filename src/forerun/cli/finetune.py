@@ -6,7 +6,7 @@ _SCORES = "accuracy", "majority_accuracy", "f1", "matthews", "pearson", "spearma
 
 
 def run(settings: FinetuneSettings, as_json: bool) -> None:
-    from forerun.workflows.finetune import finetune
+    from forerun.commands.finetune import finetune
 
     summary = finetune(settings)
     scores = [f"{name} = {summary[name]:.4f}" for name in _SCORES if name in summary]

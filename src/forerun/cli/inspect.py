@@ -12,7 +12,7 @@ def _bytes_as_text(value: bytes) -> str:
 
 def run(settings: InspectSettings, as_json: bool) -> None:
     """A JSON line for each record, or with `--json` one array of them."""
-    from forerun.workflows.inspect import inspect
+    from forerun.commands.inspect import inspect
 
     lines = (
         json.dumps(record, ensure_ascii=False, default=_bytes_as_text)

@@ -4,10 +4,10 @@ import sys
 from forerun.cli.arguments import HelpWanted, parse_arguments
 from forerun.cli.main import COMMANDS, wrong_usage
 from forerun.cli.output import print_result
+from forerun.commands.launch import launch, log_folder
 from forerun.files.errors import UserError
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings, LaunchSettings
-from forerun.workflows.launch import launch, log_folder
 
 SETTINGS = LaunchSettings
 

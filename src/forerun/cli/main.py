@@ -18,8 +18,8 @@ from forerun.cli.arguments import HelpWanted, parse_arguments, pick_variant
 from forerun.cli.ending import exit_status_of
 from forerun.console.messages import show_messages
 from forerun.files.errors import UserError, suggestion
-from forerun.launching.endings import Ending, Status
-from forerun.launching.reports import has_launcher
+from forerun.launcher.endings import Ending, Status
+from forerun.launcher.reports import has_launcher
 from forerun.settings.base import Settings
 from forerun.settings.cluster import ClusterSettings
 

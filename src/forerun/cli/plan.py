@@ -11,8 +11,8 @@ VARIANTS = {"train": TrainPlanSettings, "dlrm": DlrmPlanSettings, "gpt": GptPlan
 
 
 def run(settings: PlanSettings, as_json: bool) -> None:
+    from forerun.commands.plan.plan import plan
     from forerun.reporting.plan_text import describe_plans
-    from forerun.workflows.plan.plan import plan
 
     plans = plan(settings)
     print_result([each.to_json() for each in plans], as_json, *describe_plans(plans))

@@ -5,8 +5,8 @@ SETTINGS = PrepareSettings
 
 
 def run(settings: PrepareSettings, as_json: bool) -> None:
-    from forerun.corpus.summary import describe
-    from forerun.workflows.prepare import prepare
+    from forerun.commands.prepare import prepare
+    from forerun.data.corpus.summary import describe
 
     summary = prepare(settings)
     lines = [describe(summary)]

@@ -5,9 +5,9 @@ SETTINGS = ProfileSettings
 
 
 def run(settings: ProfileSettings, as_json: bool) -> None:
+    from forerun.commands.profile import profile
     from forerun.planning.profile_file import from_json
     from forerun.reporting.plan_text import describe_profile
-    from forerun.workflows.profile import profile
 
     content = profile(settings)
     lines = describe_profile(from_json(content))

@@ -5,7 +5,7 @@ SETTINGS = ReportSettings
 
 
 def run(settings: ReportSettings, as_json: bool) -> None:
-    from forerun.workflows.report import report
+    from forerun.commands.report import report
 
     result = report(settings)
     print_result(result, as_json, f"The report is in {result['report']}")

@@ -1,9 +1,9 @@
 import logging
 
 from forerun.cli.output import print_result
+from forerun.commands.schedule import schedule
 from forerun.reporting.schedule_text import describe
 from forerun.settings.schedule import ScheduleSettings
-from forerun.workflows.schedule import schedule
 
 logger = logging.getLogger(__name__)
 

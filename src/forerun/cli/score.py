@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(settings: ScoreSettings, as_json: bool) -> None:
-    from forerun.workflows.dlrm.score import as_csv, score
+    from forerun.commands.score import as_csv, score
 
     result = score(settings)
     probabilities = result.pop("probabilities", None)

@@ -4,8 +4,8 @@ import gc
 import json
 import logging
 
+from forerun.commands.simulate import simulate, sweep
 from forerun.settings.simulation import SimulateSettings
-from forerun.workflows.simulate import simulate, sweep
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ _SCORES = ("masked_lm_loss", "unigram_loss", "masked_lm_accuracy", "next_sentenc
 
 
 def run(settings: TrainSettings, as_json: bool) -> None:
-    from forerun.workflows.train import train
+    from forerun.commands.train import train
 
     summary = train(settings)
     print_result(summary, as_json, *_lines(summary))

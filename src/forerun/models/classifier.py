@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from forerun.corpus.vocabulary import Vocabulary
+from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.atomic import staged_files
 from forerun.models.dropout import dropout
 from forerun.models.encoder import Encoder

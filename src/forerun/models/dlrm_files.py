@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from forerun.corpus.clicks.features import Features
+from forerun.data.clicks.features import Features
 from forerun.files.atomic import staged_files, write_json
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json, read_versioned_json

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.batching.dropping import KeptTokens
-from forerun.batching.ragged import Ints, padded
-from forerun.batching.sequences import Batch
+from forerun.data.batching.dropping import KeptTokens
+from forerun.data.batching.ragged import Ints, padded
+from forerun.data.batching.sequences import Batch
 from forerun.models.attention import (
     GroupedLayout,
     Layout,
@@ -34,7 +34,7 @@ class Route:
     layout: Layout
 
 
-class Rivals(NamedTuple):
+class NegativeSamples(NamedTuple):
     """A `WordSample` on the device."""
 
     ids: Tensor
@@ -57,7 +57,7 @@ class EncoderInputs:
     pair_labels: Tensor | None = None
     routes: Mapping[int, Route] = field(default_factory=dict, kw_only=True)
     """For each layer that drops tokens."""
-    rivals: Rivals | None = field(default=None, kw_only=True)
+    rivals: NegativeSamples | None = field(default=None, kw_only=True)
     """The words that labels compete with, if not the whole vocabulary."""
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from forerun.corpus.vocabulary import CLS, PAD, SEP, Vocabulary, vocabulary_of_model
+from forerun.data.corpus.vocabulary import CLS, PAD, SEP, Vocabulary, vocabulary_of_model
 from forerun.files.atomic import staged_files
 from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError

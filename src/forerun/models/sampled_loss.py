@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forerun.models.inputs import NO_LABEL, Rivals
+from forerun.models.inputs import NO_LABEL, NegativeSamples
 
 
 def sampled_loss(
-    states: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, rivals: Rivals
+    states: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, rivals: NegativeSamples
 ) -> Tensor:
     """Like `vocabulary_loss`, but each row's label competes with the rivals alone."""
     words, sizes = torch.cat([rivals.ids, labels.clamp(min=0)]), [len(rivals.ids), len(labels)]

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from forerun.batching.dropping import choose_kept, dropping_keys
-from forerun.batching.ragged import offsets_of
-from forerun.efficiency.schedules import dropping_plan
+from forerun.data.batching.dropping import choose_kept, dropping_keys
+from forerun.data.batching.ragged import offsets_of
+from forerun.data.curriculum.schedules import dropping_plan
 from forerun.files.errors import UserError, suggestion
 from forerun.settings.data_efficiency import DROPPING_PATH, RandomLtd
 from forerun.settings.deepspeed import read_deepspeed_config

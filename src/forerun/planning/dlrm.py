@@ -6,9 +6,9 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from forerun.batching.bags import Shard
+from forerun.data.clicks.bags import Shard
+from forerun.distributed.placement import MOST_BYTES_TO_COPY, Placement
 from forerun.models.dlrm import DlrmConfig
-from forerun.parallel.placement import MOST_BYTES_TO_COPY, Placement
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.evidence import accuracy_on, evidence
 from forerun.planning.link_costs import LinkCosts

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.futures import Future
 
-from forerun.parallel.context import ParallelContext
-from forerun.parallel.rings import Handle
-from forerun.planning.measuring.readings import now
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.rings import Handle
 from forerun.simulator.model import Layer, Step
 from forerun.simulator.results import Span
 from forerun.simulator.workload import STAGES, Kind, Stage
+from forerun.training.device_stats import now
 
 _STEPS_KEPT, _LAST_STEP_RECORDED = 5, 10
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from forerun.console.messages import printable
-from forerun.efficiency.preview import Preview
+from forerun.data.curriculum.preview import Preview
 from forerun.files.atomic import atomic_file
 from forerun.settings.data_efficiency import LENGTH_METRICS
 

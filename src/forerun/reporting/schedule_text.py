@@ -1,6 +1,6 @@
 """A preview of the schedules, for a terminal."""
 
-from forerun.efficiency.preview import Preview
+from forerun.data.curriculum.preview import Preview
 from forerun.reporting.tables import table
 
 _COLUMNS = {

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from forerun.batching.sequences import Batch
+from forerun.data.batching.sequences import Batch
 from forerun.models.attention import VariableLengthLayout
 from forerun.models.encoder import Encoder
 from forerun.models.inputs import Collate, Collator, FixedCollator

@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.batching.keys import Key, Purpose, draw, make_key
 from forerun.console.progress import progress
+from forerun.data.batching.keys import Key, Purpose, draw, make_key
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.timing import Phase, PhaseTimer
 from forerun.files.errors import UserError
-from forerun.parallel.context import ParallelContext
 from forerun.settings.training import RunSettings
-from forerun.training.agreement import Agreement
-from forerun.training.cadence import Cadence
-from forerun.training.checkpoint_writer import CheckpointWriter
-from forerun.training.checkpoints import are_sound
+from forerun.training.checkpoint.manager import are_sound
+from forerun.training.checkpoint.replication import RunStorage
+from forerun.training.checkpoint.writer import CheckpointWriter
 from forerun.training.denormals import flushed_to_zero
-from forerun.training.horizon import Horizon
-from forerun.training.keeping import Keeping
-from forerun.training.learning_rate import Schedule
-from forerun.training.reporter import Reporter
+from forerun.training.intervals import Intervals
+from forerun.training.metrics import MetricsLogger
+from forerun.training.optim.lr_scheduler import Schedule
+from forerun.training.optim.step_budget import StepBudget
+from forerun.training.optim.updater import Outcome, Updater
 from forerun.training.signals import Interrupted, StopRequest
 from forerun.training.state import TrainingState
-from forerun.training.stopwatch import Phase, Stopwatch
+from forerun.training.step_sync import StepSync
 from forerun.training.task import StepBatch, Task
-from forerun.training.updater import Outcome, Updater
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ class Loop:
     task: Task[Any]
     updater: Updater
     schedule: Schedule
-    horizon: Horizon
-    keeping: Keeping
+    budget: StepBudget
+    storage: RunStorage
     state: TrainingState
     settings: RunSettings
     context: ParallelContext
@@ -74,10 +74,10 @@ class Loop:
     """What the display calls the things that a batch counts."""
     saves_in_background: bool = True
 
-    def train(self, stopwatch: Stopwatch, on_start: Callable[[], None]) -> dict[str, float] | None:
+    def train(self, timer: PhaseTimer, on_start: Callable[[], None]) -> dict[str, float] | None:
         """Train to the end and give the last evaluation; or None, if told to stop before it.
         `on_start` is called once the logs hold only what will not be done again."""
-        state, signal_number, self._during = self.state, None, stopwatch.during
+        state, signal_number, self._during = self.state, None, timer.during
         with self._set_up() as batches:
             on_start()
             cadence, agreement = self._cadence, self._agreement
@@ -93,7 +93,7 @@ class Loop:
                 step_seconds, state.seconds, signal_number = reading
                 state.step, state.cursor = state.step + 1, batch.cursor
                 state.tokens += batch.tokens
-                self.horizon.observe(state.step, step_seconds, state.seconds)
+                self.budget.observe(state.step, step_seconds, state.seconds)
                 self._reporter.stepped(loss, rate, batch.tokens, batch.figures)
                 cadence.stepped(updated=outcome is Outcome.APPLIED)
 
@@ -119,9 +119,9 @@ class Loop:
 
     @contextmanager
     def _set_up(self) -> Iterator[Iterator[StepBatch[Any]]]:
-        run, state, settings = self.keeping.run, self.state, self.settings
-        keep, team = settings.keep_checkpoint_max, self.context.new_team()
-        writer = CheckpointWriter(self.keeping, team, keep, in_background=self.saves_in_background)
+        run, state, settings = self.storage.run, self.state, self.settings
+        keep, comm = settings.keep_checkpoint_max, self.context.new_comm()
+        writer = CheckpointWriter(self.storage, comm, keep, in_background=self.saves_in_background)
         with (
             flushed_to_zero(),
             StopRequest() as stop,
@@ -129,12 +129,12 @@ class Loop:
             writer as self._writer,
             closing(self.task.batches(state.cursor)) as batches,
         ):
-            self._agreement = Agreement(self.context.team, stop, state.seconds)
+            self._agreement = StepSync(self.context.comm, stop, state.seconds)
             state.seconds = self._agreement.now().seconds
-            self._cadence = cadence = Cadence(settings, self.horizon, state, self.task.goal)
+            self._cadence = cadence = Intervals(settings, self.budget, state, self.task.goal)
             run.rewind(state.step, finished=cadence.finished and not cadence.stopped_early)
             intervals = settings.print_steps, self.steps_between_readings, self._agreement.lag
-            self._reporter = Reporter(run, self.horizon, state, show, *intervals, self.unit)
+            self._reporter = MetricsLogger(run, self.budget, state, show, *intervals, self.unit)
             yield batches
 
     def _evaluate(self) -> dict[str, float]:
@@ -152,7 +152,7 @@ class Loop:
         self._reporter.catch_up()
         with self._during("saving"):
             weights = self.task.weights()
-            if self.context.team.sum([not are_sound(weights)])[0]:
+            if self.context.comm.sum([not are_sound(weights)])[0]:
                 raise self._diverged("the weights have blown up")
             self.state.seconds = self._agreement.now().seconds
             self._writer.save(weights, self.updater.state(), self.state, self.task.describe)
@@ -168,8 +168,8 @@ class Loop:
 
     def _diverged(self, sign: str) -> UserError:
         self._writer.wait()
-        checkpoint = self.keeping.run.newest_checkpoint()
+        checkpoint = self.storage.run.newest_checkpoint()
         way = f"--resume_from {checkpoint}" if self.settings.can_branch else "again"
         way = f"{way} in a new folder, with" if checkpoint else "again with"
         cause = f"diverged at step {self.state.step}: {sign}. Try {way} a lower --learning_rate"
-        return UserError(cause, self.keeping.run.path)
+        return UserError(cause, self.storage.run.path)

@@ -12,7 +12,7 @@ from forerun.files.errors import UserError, from_os_error
 from forerun.files.hub import checkpoint_folders
 from forerun.files.lock import exclusive
 from forerun.files.structured import read_versioned_json
-from forerun.training.horizon import Fit
+from forerun.training.optim.step_budget import Fit
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from forerun.batching.sampling import Cursor
+from forerun.data.batching.sampling import Cursor
 
 
 @dataclass

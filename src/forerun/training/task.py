@@ -7,8 +7,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from forerun.batching.sampling import Cursor
-from forerun.parallel.shards import Rows
+from forerun.data.batching.sampling import Cursor
+from forerun.distributed.shards import Rows
 
 MicroBatch = TypeVar("MicroBatch")
 

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from forerun.files.errors import UserError
 from forerun.settings.training import TPU_ADDRESS, TpuSettings
-from forerun.training.updater import DenseUpdater, Outcome
+from forerun.training.optim.updater import DenseUpdater, Outcome
 
 
 def on_tpu_vm() -> bool:

@@ -1,1 +1,1 @@
-"""What each command does, as a Python call."""
+"""The path under which the first release documented `simulate`."""

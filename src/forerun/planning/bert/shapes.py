@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.batching.ragged import Ints
-from forerun.efficiency.plan import StepPlan
+from forerun.data.batching.ragged import Ints
+from forerun.data.curriculum.plan import StepPlan
 from forerun.models.attention import length_classes
 
 _PASSES_SAMPLED = 4

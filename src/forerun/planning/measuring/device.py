@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.parallel.team import Team
+from forerun.distributed.host_collectives import HostCommunicator
 from forerun.planning.device_costs import from_rates
 from forerun.planning.kernels import KERNELS
 from forerun.planning.measuring.probes import Probe, Probes, Run
-from forerun.planning.measuring.readings import now
 from forerun.planning.profile import Rates, Sample, Timings
+from forerun.training.device_stats import now
 from forerun.training.hardware import DTYPES
 
 _SHAPES, _FEWEST_SHAPES = 12, 3
@@ -30,8 +30,10 @@ class KernelTimer:
     """The kernels take turns, so that a change in the machine's speed falls on all of them, and
     none finds the caches as it left them. `seconds` is what all the rounds will have."""
 
-    def __init__(self, device: torch.device, precision: str, team: Team, seconds: float) -> None:
-        rates = Rates(*team.gather(_rough_rates(device, precision))[0])
+    def __init__(
+        self, device: torch.device, precision: str, comm: HostCommunicator, seconds: float
+    ) -> None:
+        rates = Rates(*comm.gather(_rough_rates(device, precision))[0])
         self._device = device
         self._chosen = [
             (name, probe)

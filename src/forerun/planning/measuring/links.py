@@ -7,13 +7,13 @@ from itertools import count
 import torch
 import torch.distributed as dist
 
-from forerun.parallel import collectives
-from forerun.parallel.collectives import Finish
-from forerun.parallel.team import Team
+from forerun.distributed import collectives
+from forerun.distributed.collectives import Finish
+from forerun.distributed.host_collectives import HostCommunicator
 from forerun.planning.link_costs import COMPRESSED, CURVES
 from forerun.planning.measuring.device import typical
-from forerun.planning.measuring.readings import now
 from forerun.planning.profile import Links, Point
+from forerun.training.device_stats import now
 
 _SMALLEST_BYTES, _GROWTH = 1 << 10, 4
 _LARGEST_BYTES = {"cpu": 1 << 26, "cuda": 1 << 28}
@@ -28,8 +28,10 @@ Start = Callable[[], Finish]
 class LinkTimer:
     """Every rank of `team` times its own `group`, all at once, and they decide alike."""
 
-    def __init__(self, group: dist.ProcessGroup, team: Team, device: torch.device) -> None:
-        self._group, self._team, self._device = group, team, device
+    def __init__(
+        self, group: dist.ProcessGroup, comm: HostCommunicator, device: torch.device
+    ) -> None:
+        self._group, self._comm, self._device = group, comm, device
         size = 128 if device.type == "cpu" else 2048
         self._square = torch.ones(size, size, device=device)
         self._tags = count()
@@ -84,7 +86,7 @@ class LinkTimer:
 
         The compute is many short ticks. Most go undisturbed, which tells what all would take.
         """
-        self._team.sum([0])
+        self._comm.sum([0])
         started = now(self._device)
         finish = start()
         ticks: list[float] = []
@@ -98,7 +100,7 @@ class LinkTimer:
         return ended - started - len(ticks) * statistics.median(ticks), ended - last
 
     def _agreed(self, value: float) -> float:
-        return self._team.sum([value])[0] / self._team.size
+        return self._comm.sum([value])[0] / self._comm.size
 
     def _collective(self, kind: str, size_bytes: int) -> Start:
         """`size_bytes` is that of the larger buffer."""

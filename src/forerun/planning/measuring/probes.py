@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from forerun.batching.bags import Shard, bags_of
-from forerun.batching.keys import Purpose, make_key, permute
-from forerun.batching.ragged import Ints, offsets_of
-from forerun.corpus.clicks.rows import ClickRows
+from forerun.data.batching.keys import Purpose, make_key, permute
+from forerun.data.batching.ragged import Ints, offsets_of
+from forerun.data.clicks.bags import Shard, bags_of
+from forerun.data.clicks.rows import ClickRows
+from forerun.distributed.embeddings import Lookup
 from forerun.models.attention import GroupedLayout, VariableLengthLayout
 from forerun.models.bert import Embeddings, TokenMixer
 from forerun.models.config import BertConfig
@@ -21,14 +22,13 @@ from forerun.models.dlrm import Interaction
 from forerun.models.dropout import dropout
 from forerun.models.inputs import EncoderInputs
 from forerun.models.vocabulary_loss import vocabulary_loss
-from forerun.parallel.embeddings import Lookup
 from forerun.planning.bert.shapes import attention_shape
 from forerun.settings.training import OptimizerSettings
 from forerun.tasks.dlrm.layers import DenseLayer
 from forerun.training import hardware
-from forerun.training.optimizers import Role, make_optimizers
-from forerun.training.sparse import RowAdagrad
-from forerun.training.updater import DenseUpdater
+from forerun.training.optim.optimizers import ParameterRole, make_optimizers
+from forerun.training.optim.sparse import RowAdagrad
+from forerun.training.optim.updater import DenseUpdater
 
 _HEAD_SIZE, _DROPOUT_RATE, _RATE = 64, 0.1, 1e-6
 _MOST_TABLE_VALUES = 1 << 24
@@ -202,17 +202,17 @@ class Probes:
         settings = OptimizerSettings(optimizer="lamb" if name == "lamb" else "adamw", **flags)
         matrices = tensors // 4  # the others are biases and norms
         shapes = [(weights // matrices // 64, 64)] * matrices + [(64,)] * (tensors - matrices)
-        return self._update(shapes, Role(), settings)
+        return self._update(shapes, ParameterRole(), settings)
 
     def _muon(self, matrices: int, rows: int, columns: int) -> Run:
         shapes = [(rows, columns)] * matrices
-        return self._update(shapes, Role(is_hidden_matrix=True), OptimizerSettings())
+        return self._update(shapes, ParameterRole(is_hidden_matrix=True), OptimizerSettings())
 
-    def _update(self, shapes: list[Any], role: Role, settings: OptimizerSettings) -> Run:
+    def _update(self, shapes: list[Any], role: ParameterRole, settings: OptimizerSettings) -> Run:
         parameters = nn.ParameterList(self._values(*shape) for shape in shapes)
         gradients = [self._values(*shape).mul_(1e-4) for shape in shapes]
         # A model always has something for Adam, which is timed by itself.
-        roles = {nn.Parameter(self._values(1)): Role()} | dict.fromkeys(parameters, role)
+        roles = {nn.Parameter(self._values(1)): ParameterRole()} | dict.fromkeys(parameters, role)
         optimizers = make_optimizers(roles, settings, self._precision)[-1:]
         updater = DenseUpdater(parameters, optimizers, max_grad_norm=settings.max_grad_norm)
 

@@ -17,7 +17,7 @@ from forerun.reporting.pages.parts import (
 from forerun.reporting.pages.scales import short
 from forerun.reporting.runs.curves import Curves, title_of
 from forerun.reporting.runs.reading import BASELINES, Run, differing_settings
-from forerun.training.attempts import Attempt
+from forerun.training.attempt_log import Attempt
 
 _PHASES = {
     "data": ("waiting for data", 5),

@@ -10,7 +10,7 @@ from forerun.files.errors import UserError
 from forerun.files.structured import read_json, read_versioned_json
 from forerun.reporting.pages.parts import Blank, Guess
 from forerun.settings.blocks import leaves
-from forerun.training.attempts import Attempt, read_attempts
+from forerun.training.attempt_log import Attempt, read_attempts
 from forerun.training.logs import Figures, numbers_in, sample_log
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 

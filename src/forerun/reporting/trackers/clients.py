@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from forerun.training.attempts import Ending
+from forerun.training.attempt_log import Ending
 from forerun.training.logs import Figures
 
 _PROJECT = "forerun"

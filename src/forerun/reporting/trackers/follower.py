@@ -20,7 +20,7 @@ from forerun.files.lock import in_turn
 from forerun.files.structured import read_json, read_versioned_json
 from forerun.reporting.trackers.clients import TRACKERS, Client, Subject
 from forerun.settings.blocks import leaves
-from forerun.training.attempts import Ending
+from forerun.training.attempt_log import Ending
 from forerun.training.logs import Figures, GrowingLog, numbers_in
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 

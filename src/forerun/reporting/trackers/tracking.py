@@ -16,7 +16,7 @@ from contextlib import suppress
 from forerun.files.errors import UserError
 from forerun.reporting.trackers.clients import TRACKERS
 from forerun.reporting.trackers.follower import SECONDS_TO_OUTLIVE_THE_RUN
-from forerun.training.attempts import Ending
+from forerun.training.attempt_log import Ending
 from forerun.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)

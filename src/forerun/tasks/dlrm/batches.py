@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.batching.bags import Shard, bags_of
-from forerun.batching.clicks import shares
-from forerun.batching.ragged import Ints
-from forerun.corpus.clicks.store import ClickStore
-from forerun.parallel.context import ParallelContext
-from forerun.parallel.embeddings import Lookup
-from forerun.parallel.placement import Placement
+from forerun.data.batching.ragged import Ints
+from forerun.data.clicks.bags import Shard, bags_of
+from forerun.data.clicks.batches import shares
+from forerun.data.clicks.store import ClickStore
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.embeddings import Lookup
+from forerun.distributed.placement import Placement
 
 
 class TableInputs(NamedTuple):

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.embeddings import Stack
+from forerun.distributed.placement import Placement
+from forerun.distributed.shards import Rows
 from forerun.models.dlrm import DenseLayers, DlrmConfig, initialize_rows, table_name
 from forerun.models.tensor_files import StoredTensors
-from forerun.parallel.context import ParallelContext
-from forerun.parallel.embeddings import Stack
-from forerun.parallel.placement import Placement
-from forerun.parallel.shards import Rows
 from forerun.tasks.dlrm.batches import ClickBatch
 from forerun.tasks.dlrm.layers import DenseLayer, EmbeddingLayer
 from forerun.tasks.dlrm.schedule import EXCHANGE_RING, HybridSchedule
-from forerun.training.sparse import ADAGRAD_EPSILON, RowAdagrad, RowSgd
-from forerun.training.updater import Outcome
+from forerun.training.optim.sparse import ADAGRAD_EPSILON, RowAdagrad, RowSgd
+from forerun.training.optim.updater import Outcome
 
 Held = dict[str, Tensor | Rows]
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.embeddings import Exchange, Stack, table_numbers
+from forerun.distributed.placement import Placement
+from forerun.distributed.rings import Handle
 from forerun.models.dlrm import Interaction
-from forerun.parallel.context import ParallelContext
-from forerun.parallel.embeddings import Exchange, Stack, table_numbers
-from forerun.parallel.placement import Placement
-from forerun.parallel.rings import Handle
 from forerun.tasks.dlrm.batches import ClickBatch
-from forerun.training.sparse import RowOptimizer
+from forerun.training.optim.sparse import RowOptimizer
 
 
 class DenseLayer:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.parallel.context import ParallelContext
+from forerun.distributed.context import ParallelContext
 
 
 def click_metrics(logits: Tensor, labels: Tensor, context: ParallelContext) -> dict[str, float]:
@@ -15,7 +15,7 @@ def click_metrics(logits: Tensor, labels: Tensor, context: ParallelContext) -> d
         logits.cpu().double(), labels.cpu().double(), reduction="sum"
     )
     clicked = labels == 1
-    ranks = context.team.gather([len(labels), int(clicked.sum()), float(loss)])
+    ranks = context.comm.gather([len(labels), int(clicked.sum()), float(loss)])
     rows, clicks, losses = zip(*ranks, strict=True)
     rate, pairs = sum(clicks) / sum(rows), sum(clicks) * (sum(rows) - sum(clicks))
     metrics = {
@@ -29,5 +29,5 @@ def click_metrics(logits: Tensor, labels: Tensor, context: ParallelContext) -> d
     context.all_gather(own, everyones := own.new_empty(0))
     ordered, others = everyones.sort().values[: sum(clicks)], logits[~clicked].sort().values
     lower, not_higher = (torch.searchsorted(ordered, others, right=tie) for tie in (False, True))
-    halves_lost = sum(context.team.gather(int((lower + not_higher).sum())))  # a tie is a half
+    halves_lost = sum(context.comm.gather(int((lower + not_higher).sum())))  # a tie is a half
     return {"auc": 1 - halves_lost / (2 * pairs), **metrics}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from forerun.parallel.context import ParallelContext
-from forerun.parallel.rings import Handle
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.rings import Handle
 from forerun.tasks.dlrm.batches import ClickBatch
 from forerun.tasks.dlrm.layers import DenseLayer, EmbeddingLayer
 

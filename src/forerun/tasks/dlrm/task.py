@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.batching.clicks import RowSet
-from forerun.batching.prefetch import prefetched
-from forerun.batching.ragged import Ints
-from forerun.batching.sampling import Cursor
+from forerun.data.batching.prefetch import prefetched
+from forerun.data.batching.ragged import Ints
+from forerun.data.batching.sampling import Cursor
+from forerun.data.clicks.batches import RowSet
+from forerun.distributed.shards import Rows
 from forerun.models.dlrm_files import write_description
-from forerun.parallel.shards import Rows
 from forerun.tasks.dlrm.batches import ClickBatch, collate
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.metrics import click_metrics

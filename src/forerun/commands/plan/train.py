@@ -1,0 +1,136 @@
+"""From the flags of `train` to candidates: the model, and a sample of the run's own steps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+
+from forerun.commands.plan.command import with_command, within_time_limit
+from forerun.commands.plan.target import Target
+from forerun.data.corpus.prepare import with_cached_model
+from forerun.files.errors import UserError
+from forerun.planning.bert.job import BertJob
+from forerun.planning.bert.memory_check import bert_job, sample_steps
+from forerun.planning.bert.search import BertSearch, Course
+from forerun.planning.device_costs import DeviceCosts
+from forerun.planning.plans import Candidate, Plan
+from forerun.settings.base import declarations
+from forerun.settings.commands import TrainSettings
+from forerun.settings.planning import TrainPlanSettings
+from forerun.settings.training import ExchangeSettings
+from forerun.tasks.mlm import choices
+from forerun.tasks.mlm.data_efficiency import Efficiency
+from forerun.tasks.mlm.dataset import load_training_data
+from forerun.tasks.mlm.inputs import Inputs
+from forerun.tasks.mlm.model_init import StartingPoint
+from forerun.tasks.mlm.scaling import Scale
+from forerun.training.run_folder import RunFolder
+from forerun.training.state import TrainingState
+
+_STRETCHES, _STEPS_IN_A_STRETCH, _STEPS_IN_A_STEADY_RUN = 8, 4, 16
+_SHARE_OF_PEAK = 0.5
+
+
+class TrainCandidates:
+    def __init__(self, asked: TrainPlanSettings, target: Target, scratch: Path) -> None:
+        self._asked, self._target, run = asked, target, RunFolder(scratch)
+        self._device = torch.device(target.profile.device.kind)
+        precision = _precision(asked, target)
+        settings: TrainSettings = with_cached_model(asked)
+        self._inputs = inputs = Inputs.find(settings, run)
+        self._settings = settings = inputs.with_record_length(settings)
+        start = StartingPoint.find(settings, None, inputs)
+        self._data = load_training_data(inputs, start.vocabulary, settings)
+        scale = Scale.of(settings, self._data, self._device, ranks=1)
+        self._scale = scale = replace(scale, flops_per_second=_training_rate(target, precision))
+        self._config = config = start.final_config(self._data, scale.model_size())
+        self._efficiency = Efficiency(settings, self._data, config, run.stores)
+        words = scale.sampled_words(config)
+        self._job = bert_job(settings, config, self._data, self._device, precision, words)
+        self._course = lru_cache(self._sample)
+
+    def __call__(self, nodes: int) -> Iterator[Candidate]:
+        settings, target = self._settings, self._target
+        rows, micro_batch, counts_examples = choices.batch_sizes(
+            *(self._scale, self._config, self._data.examples, nodes * target.ranks_per_node),
+            from_records=bool(self._inputs.training.record_paths),
+        )
+        asked = {*settings.given, *settings.from_deepspeed}
+        fixed = {
+            name: getattr(settings, name) for name in asked & {*declarations(ExchangeSettings)}
+        }
+        fixed |= {"micro_batch_size": micro_batch} if micro_batch else {}
+        planner = self._efficiency.planner(rows, counts_examples=counts_examples)
+        limits = choices.step_limits(settings, planner, TrainingState())
+        steps = min(filter(None, (*limits, settings.stop_after_step)), default=None)
+
+        def search(job: BertJob, length: int) -> list[Candidate]:
+            course = self._course(rows, counts_examples, length)
+            found = BertSearch(job, course, target.profile, nodes, target.ranks_per_node)
+            return list(found.candidates(fixed, target.room_bytes))
+
+        length = steps or 1
+        if settings.max_minutes and settings.techniques:
+            for _ in range(2):  # how far the schedules get depends on how fast the steps are
+                first = search(self._job, length)[0].predict()
+                length = within_time_limit(first, settings.max_minutes, steps).steps
+        found = search(self._job, length)
+        if "gradient_checkpointing" not in asked and not any(each.fits for each in found):
+            found = search(replace(self._job, recompute=True), length)
+        return (each._replace(predict=partial(self._finished, each, rows, steps)) for each in found)
+
+    def _sample(self, rows: int, counts_examples: bool, steps: int) -> Course:
+        """From the middles of equal parts of the run. Without schedules, all steps are alike."""
+        planner = self._efficiency.planner(rows, counts_examples=counts_examples)
+        varies = bool(self._settings.techniques)
+        each = _STEPS_IN_A_STRETCH if varies else _STEPS_IN_A_STEADY_RUN
+        count = each * (_STRETCHES if varies else 1)
+        numbers = [1 + steps * (2 * index + 1) // (2 * count) for index in range(count)]
+        *drawn, last = sample_steps(planner, self._data, [*numbers, steps + 1])
+        stretches = [drawn[first : first + each] for first in range(0, count, each)]
+        return Course(steps, rows, stretches, last)
+
+    def _finished(self, candidate: Candidate, rows: int, steps: int | None) -> Plan:
+        settings = self._settings
+        plan = within_time_limit(candidate.predict(), settings.max_minutes, steps)
+        may_compile = self._job.precision != "fp32" or self._device.type == "cuda"
+        if settings.compile or (settings.compile is None and may_compile):
+            plan = replace(plan, extrapolated=[*plan.extrapolated, "no gain from torch.compile"])
+        if self._job.config.reach is not None:
+            note = "ModernBERT, as a BERT with as many weights and no local attention"
+            plan = replace(plan, extrapolated=[*plan.extrapolated, note])
+        assumed = {"device": self._device.type, "precision": self._job.precision}
+        return with_command(plan, "train", self._asked, **assumed, **self._chosen_by_time(rows))
+
+    def _chosen_by_time(self, rows: int) -> dict[str, object]:
+        """The run would choose these afresh, from its own ranks."""
+        settings, config = self._settings, self._config
+        if not settings.max_minutes or settings.init_checkpoint:
+            return {}
+        chosen: dict[str, object] = {}
+        if not (settings.bert_config_file or settings.model_size):
+            chosen |= {"model_size": config.size, "architecture": config.model_type}
+        if not (settings.train_batch_size or settings.batch_size_is_a_product):
+            chosen["global_batch_size"] = rows
+        return chosen
+
+
+def _training_rate(target: Target, precision: str) -> float:
+    """FLOPs a second on the fewest nodes, from the profile and not from the machine at hand."""
+    nodes, per_node = min(target.nodes), target.ranks_per_node
+    rates = DeviceCosts(target.profile, nodes, per_node, precision).rates()
+    peak = rates.fp32_flops_per_second if precision == "fp32" else rates.flops_per_second
+    return nodes * per_node * peak * _SHARE_OF_PEAK
+
+
+def _precision(settings: TrainPlanSettings, target: Target) -> str:
+    device = target.profile.device
+    if device.timings and settings.precision not in ("auto", device.precision):
+        raise UserError(
+            f"was measured in {device.precision}, but --precision is {settings.precision}; "
+            f"plan from `forerun profile --precision {settings.precision}`",
+            settings.profile,
+        )
+    return device.precision if settings.precision == "auto" else settings.precision

@@ -1,0 +1,65 @@
+"""Text to a token store."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from forerun.console.messages import show_messages
+from forerun.data.corpus.prepare import (
+    given_vocabulary,
+    prepare_store,
+    sources_for,
+    vocabulary_to_train,
+    with_cached_model,
+)
+from forerun.data.corpus.summary import summarize
+from forerun.files.errors import UserError
+from forerun.settings.commands import PrepareSettings
+from forerun.settings.unused_flags import report_for_prepare
+
+
+def prepare(settings: PrepareSettings) -> dict[str, Any]:
+    """Tokenize a corpus into `data_dir`, unless that is done, and say what the store holds.
+    Write its examples as TFRecords too, if the settings say where."""
+    show_messages()
+    report_for_prepare(settings)
+    _refuse_to_overwrite_other_files(settings.record_paths)
+    settings = with_cached_model(settings)
+    with ExitStack() as stack:
+        folder = settings.data_dir or _scratch_folder(stack, settings.record_paths[0].parent)
+        sources = sources_for(folder, settings.text_files, settings.record_paths)
+        vocabulary = given_vocabulary(settings)
+        if settings.init_checkpoint and not vocabulary:
+            raise UserError(
+                "has no vocabulary beside it; give --vocab_file", settings.init_checkpoint
+            )
+        store, reused = prepare_store(
+            folder, sources, vocabulary or vocabulary_to_train(settings), settings
+        )
+        summary = {**summarize(store), "reused": reused, "recipe": settings.recipe}
+        if settings.record_paths:
+            from forerun.data.batching.write_tfrecords import write_records  # which waits for numba
+
+            summary |= write_records(store, settings)
+    return summary if settings.data_dir else summary | {"data_dir": None}
+
+
+def _refuse_to_overwrite_other_files(paths: Sequence[Path]) -> None:
+    """A slip between `--input_file` and `--output_file` must not cost the corpus."""
+    for path in paths:
+        if path.is_file() and path.stat().st_size:
+            from forerun.formats.tfrecord import is_tfrecord
+
+            if not is_tfrecord(path):
+                raise UserError("exists and is not a TFRecord file, so it is not replaced", path)
+
+
+def _scratch_folder(stack: ExitStack, near: Path) -> Path:
+    """On the disk that must hold the TFRecords anyway: the system's may be small, or memory."""
+    existing = next(folder for folder in (near, *near.absolute().parents) if folder.is_dir())
+    scratch = tempfile.TemporaryDirectory(
+        prefix=".forerun-", dir=existing, ignore_cleanup_errors=True
+    )
+    return Path(stack.enter_context(scratch))

@@ -1,0 +1,53 @@
+"""Measuring the machines at hand, or describing others, for `forerun plan`."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from forerun.console.messages import show_messages
+from forerun.files.errors import UserError
+from forerun.files.outputs import check_outputs
+from forerun.planning import hardware
+from forerun.planning.nccl_tests import read_tests, with_tests
+from forerun.planning.profile import Profile
+from forerun.planning.profile_file import to_json, write_profile
+from forerun.settings.planning import ProfileSettings
+
+logger = logging.getLogger(__name__)
+
+
+def profile(settings: ProfileSettings) -> dict[str, Any]:
+    """Write a profile to `settings.output`, on rank 0's node, and return its content."""
+    show_messages()
+    if settings.network:
+        hardware.network_links(settings.network)  # to be refused before anything is measured
+    if settings.measures:
+        from forerun.commands.profile_ranks import measure
+
+        return measure(settings)
+    check_output(settings)
+    return finish(_described(settings), settings)
+
+
+def check_output(settings: ProfileSettings) -> None:
+    check_outputs([settings.output], overwrite=settings.overwrite, inputs=settings.nccl_tests)
+
+
+def finish(found: Profile, settings: ProfileSettings) -> dict[str, Any]:
+    if settings.network:
+        found = replace(found, between=hardware.network_links(settings.network))
+    write_profile(settings.output, found)
+    return to_json(found)
+
+
+def _described(settings: ProfileSettings) -> Profile:
+    tests = [test for path in settings.nccl_tests for test in read_tests(path)]
+    gpu = settings.hardware or hardware.gpu_named(" ".join(test.device for test in tests))
+    if gpu is None:
+        cause = (
+            f"names no GPU that forerun has figures for; add --hardware {'|'.join(hardware.GPUS)}"
+        )
+        raise UserError(cause, settings.nccl_tests[0])
+    for test in tests:
+        logger.info("%s: %s on %d ranks of %d nodes.", test.path, test.kind, test.ranks, test.nodes)
+    return with_tests(hardware.described(gpu), tests)

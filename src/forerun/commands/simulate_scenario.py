@@ -1,0 +1,172 @@
+"""From the settings of `simulate` and the files that they name to one simulated run."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from forerun.commands.simulate_cluster import resolve_bus, resolve_network
+from forerun.console.quantities import format_time
+from forerun.files.errors import UserError
+from forerun.settings.base import declarations
+from forerun.settings.simulation import SimulateSettings
+from forerun.simulator import (
+    Issue,
+    Model,
+    NetworkCosts,
+    Overlap,
+    Result,
+    System,
+    Workload,
+    build_workload,
+    read_busbw,
+    read_model,
+    read_network,
+    read_system,
+    run,
+    sum_up,
+)
+from forerun.simulator.groups import Groups
+from forerun.simulator.model import DLRM_POLICIES
+from forerun.simulator.summation import add_pipeline
+from forerun.simulator.workload import STAGES, Kind
+
+logger = logging.getLogger(__name__)
+
+_OVERLAPS = ("dp_overlap", "tp_overlap", "ep_overlap")
+
+
+class Scenario:
+    """The input files, read once, so that a sweep can run them under many settings."""
+
+    def __init__(self, settings: SimulateSettings) -> None:
+        self.model = read_model(settings.workload)
+        self._network = read_network(settings.network) if settings.network else None
+        self._system = read_system(settings.system) if settings.system else System()
+        self._busbw = read_busbw(settings.busbw) if settings.busbw else None
+        self._warnings: set[str] = set()
+        describes_dimensions = settings.network or settings.system or settings.units_count
+        self.uses_bus = bool(self._busbw or (self.model.simai and not describes_dimensions))
+        if self._busbw and not self.model.simai:
+            cause = "is ASTRA-sim's, which takes --network and --system, and not --busbw"
+            raise UserError(cause, settings.workload)
+
+    def run(self, settings: SimulateSettings) -> Result:
+        model = self.model.scaled(settings.compute_scale, settings.comm_scale)
+        simulate = self._run_on_bus if self.uses_bus else self._run_on_network
+        result = simulate(model, settings)
+        if not any(layer.comm_ns for layer in result.layers):
+            self._warn("nothing in this run communicates, so the network has no effect on it")
+        passes = "1 pass" if settings.num_passes == 1 else f"{settings.num_passes:,} passes"
+        layers = "1 layer" if len(model.layers) == 1 else f"{len(model.layers):,} layers"
+        return result._replace(setup=f"{model.policy}, {layers}, {passes}\n{result.setup}")
+
+    def _run_on_network(self, model: Model, settings: SimulateSettings) -> Result:
+        _refuse(
+            settings,
+            (*_OVERLAPS, "pp_overlap", "gpus_per_server"),
+            "is for SimAI's files with --busbw; on a network, the schedule decides what is hidden",
+        )
+        if model.simai and model.simai.pipeline_stages > 1:
+            cause = "has pipeline stages, which need SimAI's rules: give --busbw or --bandwidth"
+            raise UserError(cause, settings.workload)
+        network = resolve_network(self._network, settings, model)
+        system = self._system._replace(
+            priority=settings.scheduling_policy or self._system.priority,
+            chunks=settings.chunks or self._system.chunks,
+            queues=settings.num_queues_per_dim,
+        )
+        costs = NetworkCosts(network, system)
+        workload = build_workload(
+            model, network.units, passes=settings.num_passes, priority=system.priority
+        )
+        self._warn_of_free_collectives(model, workload, costs.is_flat)
+        result = run(workload, costs, timeline=settings.keeps_timeline)
+        shape = " × ".join(f"{each.topology} {each.units:,}" for each in network.dimensions)
+        if self._network is None:
+            shape = " × ".join(
+                f"{each.units:,} at {each.bytes_per_ns:g} GB/s and {format_time(each.latency_ns)}"
+                for each in network.dimensions
+            )
+        chunks = "whole collectives" if system.chunks == 1 else f"{system.chunks:,} chunks"
+        return result._replace(
+            setup=f"{network.ranks:,} ranks ({shape}), {system.priority}, {chunks}"
+        )
+
+    def _run_on_bus(self, model: Model, settings: SimulateSettings) -> Result:
+        _refuse(settings, ("units_count", "num_queues_per_dim"), "needs a network of dimensions")
+        gpus = settings.ranks or (model.simai and model.simai.gpus)
+        if not gpus:
+            raise UserError("has no all_gpus in its header; give --gpus", settings.workload)
+        groups = Groups(model, [gpus])
+        if unused := groups.unused_ranks:
+            self._warn(f"{unused:,} of {gpus:,} GPUs are too few for one more copy of the model")
+        experts = model.simai.expert_parallel if model.simai else 1
+        if groups.replicas > experts and groups.replicas % experts:
+            self._warn(
+                f"{groups.replicas:,} copies of the model are no multiple of ep {experts}; "
+                f"the experts' gradients cross {groups.replicas // experts:,} whole group(s) only"
+            )
+        costs = resolve_bus(self._busbw, settings, gpus)
+        if self._busbw and costs.bandwidths.path is None:
+            self._warn("a bandwidth with a unit replaces all those of --busbw; 2x would scale them")
+        passes, timeline = settings.num_passes, settings.keeps_timeline
+        latency = f" and {format_time(costs.latency_ns)} a step" if costs.latency_ns else ""
+        setup = f"{gpus:,} GPUs on bus bandwidths{latency}"
+
+        if settings.events or model.policy in DLRM_POLICIES:
+            _refuse(settings, _OVERLAPS, "is not needed: the schedule decides what is hidden")
+            priority = settings.scheduling_policy or "LIFO"
+            workload = build_workload(model, [gpus], passes=passes, priority=priority)
+            self._warn_of_free_collectives(model, workload, lambda _: False)
+            result = run(workload, costs, timeline=timeline)
+            result = add_pipeline(result, model, gpus, costs, settings.pp_overlap, passes)
+            return result._replace(setup=f"{setup}, {priority}")
+
+        _refuse(
+            settings, ("scheduling_policy", "chunks"), "changes no sum of SimAI's; add --events"
+        )
+        if model.recompute_before:
+            self._warn("SimAI's sum leaves out the header's recomputation; --events runs it")
+        overlap = Overlap(
+            settings.dp_overlap, settings.tp_overlap, settings.ep_overlap, settings.pp_overlap
+        )
+        result = sum_up(model, gpus, costs, overlap, passes=passes, timeline=timeline)
+        return result._replace(setup=f"{setup}, summed as SimAI does")
+
+    def _warn_of_free_collectives(
+        self, model: Model, workload: Workload, is_flat: Callable[[Kind], bool]
+    ) -> None:
+        everyone = workload.classes[0]
+        issued = {
+            (op.layer, op.stage): op.collective for op in everyone.program if isinstance(op, Issue)
+        }
+        skipped = [
+            workload.describe(index, stage)
+            for index, layer in enumerate(model.layers)
+            for stage in STAGES
+            if layer.step(stage).collective and (index, stage) not in issued
+            if (index, stage) != (0, "ig")  # nobody needs the gradient of the input
+        ]
+        if skipped:
+            self._warn(
+                f"{model.policy} never issues {len(skipped):,} of the file's collectives, "
+                f"such as the {skipped[0]}"
+            )
+        for kind, group in dict.fromkeys((each.kind, each.group) for each in issued.values()):
+            name = f"the {group.name} group's {kind.replace('_', '-')}"
+            if group.size == 1 < everyone.ranks:
+                self._warn(f"{name} spans one rank here, so it costs nothing")
+            elif group.size < everyone.ranks and is_flat(kind):
+                effect = "spans every rank" if group.stride == 1 else "costs nothing"
+                self._warn(f"{name} {effect}: its algorithm takes the cluster for dimension 0")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
+
+
+def _refuse(settings: SimulateSettings, names: Iterable[str], reason: str) -> None:
+    """Refuse flags that were moved from their defaults and would do nothing."""
+    for name in names:
+        if getattr(settings, name) != declarations(SimulateSettings)[name].default:
+            raise UserError(f"--{name} {reason}")

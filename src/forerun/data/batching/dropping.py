@@ -1,0 +1,43 @@
+"""Random layerwise token dropping (arXiv 2211.11586): which tokens go through each layer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerun.data.batching.kernels import kernel
+from forerun.data.batching.keys import Keys, Purpose, below, draw, keys_for, make_key
+from forerun.data.batching.ragged import Ints, offsets_of, ranges
+from forerun.data.curriculum.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class KeptTokens:
+    offsets: Ints
+    """Of each sequence among the kept tokens. All layers keep as many."""
+    by_layer: dict[int, Ints]
+    """Ascending places in the batch."""
+
+
+def dropping_keys(seed: int, step: int, examples: Ints, pieces: Ints) -> Keys:
+    """One for each piece of the examples with these numbers, whatever they are batched with."""
+    keys = keys_for(make_key(seed, Purpose.TOKEN_DROPPING, step), examples)
+    return np.repeat(keys, pieces) + ranges(0, pieces).astype(np.uint64)
+
+
+def choose_kept(plan: StepPlan, offsets: Ints, keys: Keys) -> KeptTokens:
+    kept = offsets_of(plan.kept_counts(np.diff(offsets)))
+    layers = {layer: _choose(offsets, kept, keys, layer) for layer in plan.dropping_layers}
+    return KeptTokens(kept, layers)
+
+
+@kernel
+def _choose(offsets: Ints, kept_offsets: Ints, keys: Keys, layer: int) -> Ints:
+    """Selection sampling, which is uniform and keeps the order."""
+    kept, at = np.empty(kept_offsets[-1], np.int64), 0
+    for sequence, sequence_key in enumerate(keys):
+        key, start, end = draw(sequence_key, layer), offsets[sequence], offsets[sequence + 1]
+        for place in range(start, end):
+            if below(key, place - start, end - place) < kept_offsets[sequence + 1] - at:
+                kept[at] = place
+                at += 1
+    return kept

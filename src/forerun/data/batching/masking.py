@@ -1,0 +1,168 @@
+"""Choosing what to predict.
+
+A *unit* is a token or a whole word. An example's units are visited in random order. At each, a
+span of up to `ngram` units is drawn, shortened if it would pass the example's budget, and skipped
+if it overlaps an earlier one. Every draw comes from the example's own key, so its masks do not
+depend on what it is batched with.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data.batching.chinese import ChineseWords
+from forerun.data.batching.kernels import kernel
+from forerun.data.batching.keys import Key, Keys, below, draw, uniform
+from forerun.data.batching.ragged import Flags, Ints
+from forerun.data.batching.sequences import Batch, Sequences
+from forerun.data.batching.stop_words import StopWords
+from forerun.data.corpus.vocabulary import MASK, Vocabulary
+from forerun.settings.batching import MAX_SEQ_LENGTH, MaskSettings
+
+_SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
+_ORDER, _SPAN, _FATE, _REPLACEMENT, _SHUFFLE = range(5)  # an example's streams of draws
+
+
+class _Rules(NamedTuple):
+    share: float
+    cap: int
+    whole_words: bool
+    span_thresholds: NDArray[np.float64]
+
+
+class Masker:
+    def __init__(self, vocabulary: Vocabulary, settings: MaskSettings) -> None:
+        self._is_ordinary = ~vocabulary.is_special
+        self._ordinary_ids = np.flatnonzero(self._is_ordinary)
+        self._mask_id = vocabulary.id_of(MASK)
+        self._chinese_words = ChineseWords(vocabulary) if settings.do_whole_word_mask_cn else None
+        path = settings.stop_words_file
+        self._stop_words = StopWords(path, vocabulary) if path else None
+        self._also_shuffle = settings.do_permutation
+        weights = 1 / np.arange(1, settings.ngram + 1)
+        weights = weights if settings.favor_shorter_ngram else weights[::-1]
+        self._rules = _Rules(
+            settings.masked_lm_prob,
+            settings.max_predictions_per_seq or MAX_SEQ_LENGTH,
+            settings.do_whole_word_mask or settings.do_whole_word_mask_cn,
+            np.cumsum(weights / weights.sum())[:-1],
+        )
+
+    def __call__(self, sequences: Sequences) -> Batch:
+        ids, segments, offsets = sequences.input_ids, sequences.segment_ids, sequences.offsets
+        maskable, starts_word, keys = (
+            self._is_ordinary.take(ids),
+            sequences.starts_word,
+            sequences.keys,
+        )
+        if self._chinese_words:
+            starts_word = self._chinese_words(ids, starts_word)
+        if self._stop_words:
+            maskable &= ~self._stop_words(ids, starts_word)
+        chosen = _choose(maskable, starts_word, segments, offsets, keys, self._rules)
+        positions = chosen.nonzero()[0]
+        shown = _corrupt(ids, positions, offsets, keys, self._mask_id, self._ordinary_ids)
+        if self._also_shuffle:
+            more = _choose(maskable & ~chosen, starts_word, segments, offsets, ~keys, self._rules)
+            _shuffle(shown, more.nonzero()[0], offsets, keys)
+            positions = (chosen | more).nonzero()[0]
+        return Batch(
+            shown, segments, offsets, positions, ids.take(positions), sequences.pair_labels
+        )
+
+
+@kernel
+def _choose(
+    maskable: Flags, starts_word: Flags, segment_ids: Ints, offsets: Ints, keys: Keys, rules: _Rules
+) -> Flags:
+    chosen = np.zeros(len(maskable), np.bool_)
+    room = min(len(maskable), MAX_SEQ_LENGTH)
+    firsts, ends, order = (
+        np.empty(room, np.int64),
+        np.empty(room, np.int64),
+        np.empty(room, np.int64),
+    )
+    for example, key in enumerate(keys):
+        start, stop = offsets[example], offsets[example + 1]
+        count = _find_units(maskable, starts_word, start, stop, rules.whole_words, firsts, ends)
+        budget = min(rules.cap, max(1, round((stop - start) * rules.share)))
+        for unit in range(count):
+            order[unit] = unit
+        for turn in range(count):
+            if budget == 0:
+                break
+            pick = turn + below(draw(key, _ORDER), turn, count - turn)  # Fisher-Yates, as needed
+            unit, order[pick] = order[pick], order[turn]
+            limit = min(unit + _span_length(key, turn, rules.span_thresholds), count)
+
+            last, cost, overlaps = unit, 0, False
+            while last < limit and segment_ids[firsts[last]] == segment_ids[firsts[unit]]:
+                if cost + ends[last] - firsts[last] > budget:
+                    break
+                cost += ends[last] - firsts[last]
+                overlaps |= chosen[firsts[last]]
+                last += 1
+            if not overlaps:
+                budget -= cost
+                for member in range(unit, last):
+                    for token in range(firsts[member], ends[member]):
+                        chosen[token] = True
+    return chosen
+
+
+@kernel
+def _find_units(
+    maskable: Flags,
+    starts_word: Flags,
+    start: int,
+    stop: int,
+    words: bool,
+    firsts: Ints,
+    ends: Ints,
+) -> int:
+    """Fill in where each of an example's units starts and ends, and give their number."""
+    count = 0
+    for token in range(start + 1, stop):  # the first is [CLS]
+        if maskable[token]:
+            # Without a branch, since which tokens start words cannot be predicted.
+            firsts[count] = token
+            count += starts_word[token] | (not maskable[token - 1]) | (not words)
+            ends[count - 1] = token + 1
+    return count
+
+
+@kernel
+def _span_length(key: Key, turn: int, thresholds: NDArray[np.float64]) -> int:
+    chance, length = uniform(draw(key, _SPAN), turn), 1
+    while length <= len(thresholds) and chance >= thresholds[length - 1]:
+        length += 1
+    return length
+
+
+@kernel
+def _corrupt(
+    ids: Ints, positions: Ints, offsets: Ints, keys: Keys, mask_id: int, ordinary_ids: Ints
+) -> Ints:
+    shown, example = ids.copy(), 0
+    for position in positions:
+        while position >= offsets[example + 1]:
+            example += 1
+        key, place = keys[example], position - offsets[example]
+        fate = uniform(draw(key, _FATE), place)
+        if fate < _SHARE_MASKED:
+            shown[position] = mask_id
+        elif fate < _SHARE_MASKED + _SHARE_REPLACED:
+            shown[position] = ordinary_ids[below(draw(key, _REPLACEMENT), place, len(ordinary_ids))]
+    return shown
+
+
+@kernel
+def _shuffle(ids: Ints, positions: Ints, offsets: Ints, keys: Keys) -> None:
+    """Within each example, shuffle the tokens at these positions among themselves."""
+    bounds = np.searchsorted(positions, offsets)
+    for example, key in enumerate(keys):
+        places = positions[bounds[example] : bounds[example + 1]]
+        for turn in range(1, len(places)):
+            here, there = places[turn], places[below(draw(key, _SHUFFLE), turn, turn + 1)]
+            ids[here], ids[there] = ids[there], ids[here]

@@ -1,0 +1,78 @@
+"""Dynamic batching: cutting a run of examples into packs of so many tokens."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.data.batching.kernels import kernel
+from forerun.data.batching.ragged import Ints
+
+NO_LIMIT = 1 << 62
+
+
+class PackRules(NamedTuple):
+    max_tokens: int = NO_LIMIT
+    min_examples: int = 1
+    max_examples: int = NO_LIMIT
+
+
+class Packs(NamedTuple):
+    """Pack `i` is `members[offsets[i] : offsets[i + 1]]`, which are places in the run."""
+
+    members: Ints
+    offsets: Ints
+    used: int
+    """Where the next pack starts. Each example before it is a member, or is counted below."""
+    too_long: int
+    in_small_packs: int
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+
+def cut_packs(lengths: Ints, rules: PackRules, most: int = NO_LIMIT) -> Packs:
+    """Up to `most` packs, each the longest run that the rules allow."""
+    members, offsets, used = _cut(lengths, rules, most)
+    too_long = int(np.count_nonzero(lengths[:used] > rules.max_tokens))
+    return Packs(members, offsets, used, too_long, used - len(members) - too_long)
+
+
+def cut_sorted_packs(lengths: Ints, rules: PackRules, most: int) -> Packs:
+    """From as many of the first examples as make `most` packs when they are sorted by length."""
+
+    def first(count: int, rules: PackRules) -> Packs:
+        order = np.argsort(lengths[:count], kind="stable")
+        packs = cut_packs(lengths[order], rules)
+        return packs._replace(members=order[packs.members])
+
+    # Small packs count here, so that more examples never make fewer packs.
+    any_size = rules._replace(min_examples=1)
+    counts = range(1, len(lengths) + 1)
+    return first(bisect_right(counts, most, key=lambda count: first(count, any_size).size), rules)
+
+
+@kernel
+def _cut(lengths: Ints, rules: PackRules, most: int) -> tuple[Ints, Ints, int]:
+    members = np.empty(len(lengths), np.int64)
+    offsets = np.zeros(min(len(lengths), most) + 1, np.int64)
+    packs = end = tokens = 0
+    for place, length in enumerate(lengths):
+        if length > rules.max_tokens:
+            continue
+        size = end - offsets[packs]
+        if tokens + length > rules.max_tokens or size == rules.max_examples:
+            if size >= rules.min_examples:
+                packs += 1
+                offsets[packs] = end
+            end, tokens = offsets[packs], 0
+        members[end] = place
+        end, tokens = end + 1, tokens + length
+        # Stop only once one more pack is sure, so that what is left out before it is used up.
+        if packs == most and end - offsets[packs] >= rules.min_examples:
+            return members[: offsets[packs]], offsets[: packs + 1], members[offsets[packs]]
+    if end - offsets[packs] >= rules.min_examples:
+        packs += 1
+        offsets[packs] = end
+    return members[: offsets[packs]], offsets[: packs + 1], len(lengths)

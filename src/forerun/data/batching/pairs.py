@@ -1,0 +1,228 @@
+"""`[CLS] A [SEP] B [SEP]` for sentence-order and next-sentence prediction.
+
+Sentences are gathered into a chunk of about a target length, and the chunk is cut into A and B.
+Half the time the pair is then spoilt, and labelled 1: A and B are swapped (sentence order), or B
+is taken from another document (next sentence).
+"""
+
+import tempfile
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data.batching.examples import (
+    EVALUATION_MASKS,
+    EVALUATION_SEED,
+    SpanExamples,
+    TextExamples,
+)
+from forerun.data.batching.kernels import kernel
+from forerun.data.batching.keys import Key, Purpose, below, draw, make_key, uniform
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.ragged import Ints
+from forerun.data.batching.sequences import Spans
+from forerun.data.batching.spans import Selection
+from forerun.data.corpus.store import TokenStore
+from forerun.files.errors import UserError
+from forerun.settings.batching import ExampleSettings
+from forerun.settings.commands import BertSettings
+
+_COLUMNS = 5  # where A starts and ends, where B does, and the label
+_MOST_ROWS_IN_MEMORY = 1 << 16
+_SHORT, _TARGET, _CHUNKS = range(3)  # a document's draws
+_CUT, _LABEL, _PARTNER, _PARTNER_START, _TRIM = range(5)  # a chunk's
+
+
+class _Text(NamedTuple):
+    sentence_starts: Ints
+    document_starts: Ints
+    word_bits: NDArray[Any]
+
+
+class _Rules(NamedTuple):
+    room: int
+    short_seq_prob: float
+    random_next: bool
+
+
+class PairExamples(TextExamples):
+    def __init__(
+        self,
+        store: TokenStore,
+        max_seq_length: int,
+        masker: Masker,
+        seed: int,
+        settings: ExampleSettings,
+    ) -> None:
+        super().__init__(store, masker, seed, settings)
+        self._text = _Text(store.sentence_starts, store.document_starts, store.word_bits)
+        self._rules = _Rules(
+            max_seq_length - 3, settings.short_seq_prob, settings.random_next_sentence
+        )
+        self._own = self._partners = Selection.everything(len(store.tokens))
+        self._table = lru_cache(maxsize=2)(self._make_table)
+
+    def keep(self, tokens: Selection) -> None:
+        """Partners still come from all the text, since what is held out may be one document."""
+        self._own = tokens
+
+    def leave_out(self, tokens: Selection) -> None:
+        self._own = self._partners = tokens.complement(len(self._store.tokens))
+
+    def fix_cuts(self) -> None:
+        """Fixed examples are read in any order, and so from any part."""
+        super().fix_cuts()
+        self._table = lru_cache(maxsize=None)(self._make_table)
+
+    def _size(self, turn: int, window: int) -> int:
+        return self._fill(turn, window, np.empty((0, _COLUMNS), np.int64))
+
+    def _spans(self, turn: int, window: int, indices: Ints) -> Spans:
+        rows = self._table(turn, window)[indices]
+        starts, ends = np.ascontiguousarray(rows[:, 0:4:2]), np.ascontiguousarray(rows[:, 1:4:2])
+        return Spans(starts, ends, indices + (window << 40), rows[:, 4])
+
+    def _make_table(self, turn: int, window: int) -> Ints:
+        shape = self._size(turn, window), _COLUMNS
+        if shape[0] <= _MOST_ROWS_IN_MEMORY:
+            table = np.empty(shape, np.int64)
+        else:
+            with tempfile.TemporaryFile() as file:
+                table = np.asarray(np.memmap(file, np.int64, "w+", shape=shape))
+        self._fill(turn, window, table)
+        return table
+
+    def _fill(self, turn: int, window: int, table: Ints) -> int:
+        first, last = self._windows[window : window + 2]
+        own, partners = ((each.starts, each.ends) for each in (self._own, self._partners))
+        key = make_key(self._seed, Purpose.PAIRS, turn)
+        count = _make_pairs(self._text, self._rules, first, last, own, partners, key, table)
+        if count < 0:
+            raise UserError(
+                "next-sentence pairs need two documents or more in each window of "
+                "--random_queue_size; are there blank lines between the documents?"
+            )
+        return count
+
+
+def evaluation_pairs(store: TokenStore, max_seq_length: int, *, random_next: bool) -> PairExamples:
+    settings = ExampleSettings(random_next_sentence=random_next, short_seq_prob=0)
+    masker = Masker(store.vocabulary, EVALUATION_MASKS)
+    return PairExamples(store, max_seq_length, masker, EVALUATION_SEED, settings)
+
+
+@kernel
+def _make_pairs(
+    text: _Text,
+    rules: _Rules,
+    first: int,
+    last: int,
+    own: tuple[Ints, Ints],
+    partners: tuple[Ints, Ints],
+    pass_key: Key,
+    table: Ints,
+) -> int:
+    """Count the pairs of documents `first` to `last`, and write those that `table` has room for.
+    Gives -1 if a document has no partner."""
+    count = 0
+    for document in range(first, last):
+        start, end = _usable(text, document, own)
+        key, target = draw(pass_key, document), rules.room
+        if uniform(key, _SHORT) < rules.short_seq_prob:
+            target = 2 + below(key, _TARGET, rules.room - 1)
+        while end - start >= 2:
+            chunk_key = draw(draw(key, _CHUNKS), start)
+            stop = _gather(text, start, max(target, 2), end, rules.room)
+            cut = _choose_cut(text, start, stop, chunk_key)
+            label = below(chunk_key, _LABEL, 2)
+            a_start, a_end, b_start, b_end = start, cut, cut, stop
+            if label and rules.random_next:
+                b_start, b_end = _partner(text, document, first, last, partners, chunk_key)
+                if b_start == b_end:
+                    return -1
+                b_end = _gather(text, b_start, max(target - (cut - start), 1), b_end, rules.room)
+                stop = cut  # the sentences that B displaced begin the next chunk
+            elif label:
+                a_start, a_end, b_start, b_end = cut, stop, start, cut
+            if count < len(table):
+                row = table[count]
+                row[0], row[1], row[2], row[3], row[4] = a_start, a_end, b_start, b_end, label
+                _trim(row, rules.room, draw(chunk_key, _TRIM))
+            count, start = count + 1, stop
+    return count
+
+
+@kernel
+def _usable(text: _Text, document: int, runs: tuple[Ints, Ints]) -> tuple[int, int]:
+    """The tokens of a document that lie in one of the runs; there may be none."""
+    start, end = text.document_starts[document], text.document_starts[document + 1]
+    run = np.searchsorted(runs[1], start, "right")
+    if run == len(runs[0]) or runs[0][run] >= end:
+        return start, start
+    return max(start, runs[0][run]), min(end, runs[1][run])
+
+
+@kernel
+def _gather(text: _Text, start: int, wanted: int, end: int, room: int) -> int:
+    """The end of the first sentence that reaches the wanted length. Nearly all of a sentence far
+    past the room would be trimmed away, so there the chunk ends within it, between words."""
+    if start + wanted >= end:
+        return end
+    stop = min(text.sentence_starts[np.searchsorted(text.sentence_starts, start + wanted)], end)
+    return stop if stop - start <= 2 * room else _word_start(text, start + 1, start + room)
+
+
+@kernel
+def _choose_cut(text: _Text, start: int, stop: int, key: Key) -> int:
+    """Between two of the chunk's sentences or, where it has only one, between words."""
+    first = np.searchsorted(text.sentence_starts, start, "right")
+    inner = int(np.searchsorted(text.sentence_starts, stop) - first)
+    if inner:
+        return int(text.sentence_starts[first + below(key, _CUT, inner)])
+    return _word_start(text, start, start + 1 + below(key, _CUT, stop - start - 1))
+
+
+@kernel
+def _word_start(text: _Text, after: int, place: int) -> int:
+    """The start of the word at `place` if that is past `after`, or else `place` itself."""
+    for start in range(place, after, -1):
+        if text.word_bits[start >> 3] >> (start & 7) & 1:
+            return start
+    return place
+
+
+@kernel
+def _partner(
+    text: _Text, document: int, first: int, last: int, runs: tuple[Ints, Ints], key: Key
+) -> tuple[int, int]:
+    """From a random sentence of another document of the window to that document's end."""
+    others = last - first - 1
+    pick = below(key, _PARTNER, others)
+    for attempt in range(others):
+        other = first + (pick + attempt) % others
+        start, end = _usable(text, other + (other >= document), runs)
+        if end > start:
+            sentence = np.searchsorted(text.sentence_starts, start)
+            sentences = int(np.searchsorted(text.sentence_starts, end) - sentence)
+            sentence += below(key, _PARTNER_START, sentences)
+            return int(text.sentence_starts[sentence]), end
+    return 0, 0
+
+
+@kernel
+def _trim(row: Ints, room: int, key: Key) -> None:
+    """Drop tokens from the longer of A and B, from either end, until they fit."""
+    for drop in range(row[1] - row[0] + row[3] - row[2] - room):
+        longer = 0 if row[1] - row[0] > row[3] - row[2] else 2
+        if below(key, drop, 2):
+            row[longer] += 1
+        else:
+            row[longer + 1] -= 1
+
+
+def text_examples(store: TokenStore, masker: Masker, settings: BertSettings) -> TextExamples:
+    """Training and the TFRecord writer both get their examples here."""
+    kind = PairExamples if settings.has_pairs else SpanExamples
+    return kind(store, settings.max_seq_length, masker, settings.seed, settings)

@@ -1,0 +1,139 @@
+"""Filling batches with examples. A batch is a function of the examples and a cursor."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from forerun.data.batching.examples import Examples
+from forerun.data.batching.ragged import Ints, offsets_of
+from forerun.data.batching.sequences import Batch
+
+_WINDOW = 1 << 14  # examples looked up at once, which has no effect on the batches
+_STEPS_COUNTED, _EPOCHS_COUNTED = 2000, 100
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The place in an epoch's order of the next example to train on."""
+
+    epoch: int = 0
+    position: int = 0
+    # For data-efficiency schedules, and counted from the start of the run.
+    step: int = 0
+    passed_over: int = 0
+    """Examples of the order that a curriculum did not admit. They count towards no epoch."""
+    too_long: int = 0
+    in_small_packs: int = 0
+    layer_tokens: int = 0
+
+    def at_epoch(self, epoch: int) -> "Cursor":
+        return replace(self, epoch=epoch, position=0, passed_over=0)
+
+
+Draw = list[tuple[int, Ints]]
+"""A batch's examples: their numbers, for each epoch that it draws from."""
+
+
+class Sampler(Protocol):
+    def draws(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[Draw, Cursor]]:
+        """Endless, each with the cursor after it."""
+
+    def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
+        """The steps from `cursor` until `epochs` are done."""
+
+
+@dataclass(frozen=True)
+class ByTokens:
+    """As many examples as fit. They lie end to end, so only the last few places of a batch go
+    unused. A batch that reaches the end of an epoch is filled from the next."""
+
+    tokens: int
+
+    def draws(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[Draw, Cursor]]:
+        draw: Draw = []
+        room = self.tokens
+        for start, numbers in _windows(examples, cursor):
+            offsets = offsets_of(examples.lengths(start.epoch, numbers))
+            first = 0
+            while True:
+                last = int(np.searchsorted(offsets, offsets[first] + room, "right")) - 1
+                if last > first:
+                    draw.append((start.epoch, numbers[first:last]))
+                room -= int(offsets[last] - offsets[first])
+                if last == len(numbers):
+                    break
+                yield draw, Cursor(start.epoch, start.position + last)
+                draw, room, first = [], self.tokens, last
+
+    def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
+        """Counted for a short run, and for a long one estimated from its start."""
+
+        def epochs_at(cursor: Cursor) -> float:
+            return cursor.epoch + cursor.position / examples.count(cursor.epoch)
+
+        start = reached = epochs_at(cursor)
+        draws = self.draws(examples, cursor)
+        for steps in range(_STEPS_COUNTED):
+            if reached >= epochs:
+                return steps
+            reached = epochs_at(next(draws)[1])
+        return math.ceil(_STEPS_COUNTED * (epochs - start) / (reached - start))
+
+
+@dataclass(frozen=True)
+class ByCount:
+    """So many examples, as in the classic scripts. An epoch's last few, too few for a batch, are
+    left out; the next epoch's order is another, so they are not the same ones."""
+
+    size: int
+
+    def draws(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[Draw, Cursor]]:
+        epoch, first = cursor.epoch, cursor.position
+        while True:
+            count = examples.count(epoch)
+            for start in range(first, count - self.size + 1, self.size):
+                end = start + self.size
+                after = Cursor(epoch, end) if end + self.size <= count else Cursor(epoch + 1)
+                yield [(epoch, examples.shuffled(epoch, np.arange(start, end)))], after
+            epoch, first = epoch + 1, 0
+
+    def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
+        counted = range(cursor.epoch, min(math.ceil(epochs), cursor.epoch + _EPOCHS_COUNTED))
+        steps = [examples.count(epoch) // self.size for epoch in counted]
+        beyond = (epochs - counted.stop) * steps[-1] if steps else 0  # negative for part of one
+        return max(0, math.ceil(sum(steps) + beyond) - cursor.position // self.size)
+
+
+def load_draw(examples: Examples, draw: Draw) -> Batch:
+    return Batch.join([examples.load(epoch, numbers) for epoch, numbers in draw])
+
+
+def share_of(draw: Draw, lengths: Ints, rank: int, nranks: int) -> Draw:
+    """A run of whole examples, with about as many tokens as each other rank's. It may be empty."""
+    if nranks == 1:
+        return draw
+    owners = (2 * np.cumsum(lengths) - lengths) * nranks // (2 * lengths.sum())  # by the middles
+    is_own = np.split(owners == rank, np.cumsum([len(numbers) for _, numbers in draw[:-1]]))
+    pairs = zip(draw, is_own, strict=True)
+    return [(epoch, numbers[own]) for (epoch, numbers), own in pairs if own.any()]
+
+
+def _windows(examples: Examples, cursor: Cursor) -> Iterator[tuple[Cursor, Ints]]:
+    epoch, first = cursor.epoch, cursor.position
+    while True:
+        count = examples.count(epoch)
+        for position in range(first, count, _WINDOW):
+            positions = np.arange(position, min(position + _WINDOW, count))
+            yield Cursor(epoch, position), examples.shuffled(epoch, positions)
+        epoch, first = epoch + 1, 0
+
+
+def batches_in_order(examples: Examples, rows: int, which: slice = _ALL) -> Iterator[Batch]:
+    """Every example once, `rows` at a time, for evaluation; or only some of those batches."""
+    count = examples.count(0)
+    for first in range(0, count, rows)[which]:
+        yield examples.load(0, np.arange(first, min(first + rows, count)))

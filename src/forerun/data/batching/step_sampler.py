@@ -1,0 +1,146 @@
+"""Curricula and dynamic batches for a training loop that is not forerun's."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from forerun.console.messages import show_messages
+from forerun.data.batching.drawing import packing_drawer
+from forerun.data.batching.packs import PackRules
+from forerun.data.batching.planned import PlannedStep, Planner
+from forerun.data.batching.ragged import Ints, offsets_of
+from forerun.data.batching.sampling import Cursor
+from forerun.data.curriculum.difficulties import Difficulties
+from forerun.data.curriculum.metrics import Measurer
+from forerun.data.curriculum.schedules import Schedules
+from forerun.files.errors import UserError
+from forerun.settings.batching import complete_batch_sizes
+from forerun.settings.deepspeed import read_deepspeed_config
+from forerun.settings.efficiency import check_function_names
+from forerun.settings.functions import Function
+from forerun.settings.unused_flags import warn_of_unused
+
+Row = TypeVar("Row", bound=Sequence[Any])
+_BATCH_SIZES = ("global_batch_size", "micro_batch_size", "gradient_accumulation_steps")
+_FOR_THE_SAMPLER = {*_BATCH_SIZES, "max_epochs", "num_workers"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer update."""
+
+    number: int
+    """Counted from 1."""
+    micro_batches: list[list[int]]
+    """This rank's examples. Every rank has as many lists, of which some are empty only if the
+    step has fewer examples than all ranks have lists."""
+    examples: int
+    """On all ranks."""
+    rate_factor: float
+    difficulties: dict[str, int]
+    truncated: int
+    length: int
+    """The longest row, once the examples are cut."""
+    state: dict[str, int]
+    """Save it with a checkpoint, and give it to a new sampler to go on after this step."""
+
+    def cut(self, tokens: Row) -> list[Row]:
+        """An example as rows: truncated and reshaped as the curriculum says."""
+        end = min(len(tokens), self.truncated)
+        starts = range(0, end, self.length)
+        return [cast(Row, tokens[start : min(start + self.length, end)]) for start in starts]
+
+
+class StepSampler:
+    """Yields a `Step` for each update, until `num_epochs` times the examples have been drawn.
+
+    `examples[i]` is an example's token ids, without padding. `batch_size` stands in for the
+    config's `train_batch_size`. Steps do not depend on `world_size`, only each rank's share does.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] | Mapping[str, Any],
+        examples: Sequence[Sequence[int]],
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        batch_size: int | None = None,
+        metric_functions: Mapping[str, Function] | None = None,
+        schedule_functions: Mapping[str, Function] | None = None,
+        state: Mapping[str, int] | None = None,
+    ) -> None:
+        show_messages()
+        read = read_deepspeed_config(config)
+        if not (len(examples) and 0 <= rank < world_size):
+            raise UserError(
+                f"cannot give rank {rank} of {world_size} any of {len(examples)} examples"
+            )
+        values = {name: each.value for name, each in read.settings.items()}
+        size, micro_batch, accumulation = (values.get(name) for name in _BATCH_SIZES)
+        if batch_size:
+            size, accumulation = batch_size, None if micro_batch else accumulation
+        size, micro_batch = complete_batch_sizes(size, micro_batch, accumulation, world_size)
+        if not size:
+            raise UserError("the config has no train_batch_size; give batch_size")
+
+        def tokens_of(numbers: Ints) -> tuple[Ints, Ints]:
+            rows = [np.asarray(examples[number], np.int64) for number in numbers.tolist()]
+            return np.concatenate(rows), offsets_of(np.array([len(row) for row in rows]))
+
+        self._techniques = techniques = read.techniques
+        check_function_names(techniques, metric_functions, schedule_functions)
+        measurer = Measurer(len(examples), tokens_of, threads=1)  # a data set may not bear more
+        difficulties = Difficulties(measurer, metric_functions or {})
+        drawer = packing_drawer(techniques, difficulties, size, PackRules(max_examples=size), 0)
+        schedules = Schedules(
+            techniques, schedule_functions or {}, int(measurer.lengths.max()), shortest=1
+        )
+        self._planner = Planner(schedules, drawer, 0)
+        self._cursor, self._rank, self._world_size = Cursor(**state or {}), rank, world_size
+        self._micro_batch = micro_batch or size
+
+        sampling = techniques.data_efficiency.data_sampling
+        self.num_workers, self.pin_memory = sampling.num_workers, sampling.pin_memory
+        if rank == 0:
+            others = (
+                each.key for name, each in read.settings.items() if name not in _FOR_THE_SAMPLER
+            )
+            warn_of_unused([*read.unused, *others])
+            self._planner.announce(self._cursor)
+
+    def __iter__(self) -> Iterator[Step]:
+        epochs = self._techniques.data_efficiency.data_sampling.num_epochs
+        if self._cursor.epoch >= epochs:
+            return
+        for step in self._planner.steps(self._cursor):
+            if self._rank == 0:
+                self._planner.tell_of(step)
+            yield Step(
+                number=step.plan.step,
+                micro_batches=[each.tolist() for each in self._share(step)],
+                examples=len(step.lengths),
+                rate_factor=step.rate_factor,
+                difficulties=dict(step.plan.difficulties),
+                truncated=step.plan.truncated,
+                length=step.plan.length,
+                state=asdict(step.cursor),
+            )
+            if step.cursor.epoch >= epochs:
+                return
+
+    def _share(self, step: PlannedStep) -> list[Ints]:
+        """Packs, or else examples, are dealt out so that the ranks differ by at most one."""
+        is_dynamic = self._techniques.dynamic_batching is not None
+        bounds = step.pack_offsets if is_dynamic else np.arange(len(step.lengths) + 1)
+        passes = -(-(len(bounds) - 1) // (self._micro_batch * self._world_size))
+        slots = passes * self._world_size
+        while len(bounds) <= slots and (sizes := np.diff(bounds)).max() > 1:
+            largest = sizes.argmax()  # an epoch's last step has too few packs to go round
+            bounds = np.insert(bounds, largest + 1, bounds[largest] + sizes[largest] // 2)
+        each, extra = divmod(len(bounds) - 1, slots)
+        ends = np.cumsum(each + (np.arange(slots) < extra))
+        return np.split(step.numbers, bounds[ends[:-1]])[self._rank :: self._world_size]

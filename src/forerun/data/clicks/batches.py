@@ -1,0 +1,61 @@
+"""Batches of clicks. Which rows a step has is a function of the seed and a cursor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from forerun.data.batching.keys import Purpose, make_key, permute
+from forerun.data.batching.ragged import Ints
+from forerun.data.batching.sampling import Cursor
+from forerun.data.clicks.store import ClickStore
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """Places `first` to `end` of a store's rows, which are shuffled first if there is a seed."""
+
+    store: ClickStore
+    first: int
+    end: int
+    seed: int | None = None
+
+    def __len__(self) -> int:
+        return self.end - self.first
+
+    def numbers(self, positions: Ints) -> Ints:
+        if self.seed is None:
+            return positions + self.first
+        key = make_key(self.seed, Purpose.HELD_OUT)
+        return permute(positions + self.first, len(self.store), key)
+
+    def clicks(self) -> int:
+        return sum(int(self.store.labels[numbers].sum()) for numbers in self.in_order(1 << 20))
+
+    def in_order(self, size: int) -> Iterator[Ints]:
+        for first in range(0, len(self), size):
+            yield self.numbers(np.arange(first, min(first + size, len(self))))
+
+    def shuffled(self, size: int, seed: int, cursor: Cursor) -> Iterator[tuple[Ints, Cursor]]:
+        """Endless, each with the cursor after it. The end of an epoch is filled from the next."""
+        epoch, position = cursor.epoch, cursor.position
+        while True:
+            parts, wanted = [], size
+            while wanted:
+                positions = np.arange(position, min(position + wanted, len(self)))
+                parts.append(permute(positions, len(self), make_key(seed, Purpose.ORDER, epoch)))
+                wanted -= len(positions)
+                epoch, position = divmod(epoch * len(self) + position + len(positions), len(self))
+            yield self.numbers(np.concatenate(parts)), Cursor(epoch, position)
+
+
+def hold_out(store: ClickStore, count: int, seed: int) -> tuple[RowSet, RowSet]:
+    """The rows to train on, and `count` others drawn at random."""
+    return RowSet(store, count, len(store), seed), RowSet(store, 0, count, seed)
+
+
+def shares(size: int, nranks: int) -> list[slice]:
+    """Each rank's part of a batch."""
+    bounds = (size * rank // nranks for rank in range(nranks + 1))
+    return [slice(first, end) for first, end in pairwise(bounds)]

@@ -1,0 +1,122 @@
+"""Any input file as a stream of blocks: pieces of bounded size that workers parse on their own."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from forerun.data.corpus import plain_text, records
+from forerun.data.corpus.sentences import split_sentences
+from forerun.data.corpus.sources import Source
+from forerun.files.errors import UserError
+from forerun.files.text import NotTextError, TextFile, whole_lines
+from forerun.settings.corpus import ReadingSettings
+
+logger = logging.getLogger(__name__)
+
+BLOCK_CHARACTERS = 1 << 20
+_BLOCKS_TO_LOOK_AT = 8  # for a blank line, since the first document may be a whole book
+FORMAT_NAMES = {**plain_text.LAYOUTS, "jsonl": "JSONL", "csv": "CSV", "parquet": "Parquet"}
+_FORMATS_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    path: Path
+    format: str
+    texts: list[str]
+    """A document each for CSV and Parquet; otherwise one stretch of the file."""
+    bytes_read: int
+    first_line: int = 1
+    continues: bool = False
+    """Whether the last document goes on in the next block."""
+    resumes: bool = False
+    """Whether the first began in the block before."""
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.texts))
+
+    def documents(self, text_column: str | None) -> list[list[str]]:
+        """Each document as a list of sentences."""
+        if self.format in plain_text.LAYOUTS:
+            return plain_text.split_documents(self.texts[0], self.format)
+        texts: Iterable[str] = self.texts
+        if self.format == "jsonl":
+            texts = records.jsonl_texts(self.texts[0], self.first_line, text_column, self.path)
+        return [split_sentences(text) for text in texts]
+
+
+def read_blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
+    """A file that was named must hold text. Pictures and empty files in a folder are skipped."""
+    has_text = False
+    try:
+        for block in _blocks(source, settings):
+            has_text = has_text or any(text and not text.isspace() for text in block.texts)
+            yield block
+    except NotTextError as error:
+        if source.named or source.suffix in (".txt", *_FORMATS_BY_SUFFIX):
+            raise
+        logger.warning("skipping %s, which %s", source.path, error.cause)
+        return
+    if not has_text and source.named:
+        raise UserError("is empty: it holds no text", source.path)
+    if not has_text:
+        logger.warning("skipping %s, which is empty", source.path)
+
+
+def _blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
+    path, column = source.path, settings.text_column
+    kind: str = settings.input_format
+    if kind == "auto" or kind in plain_text.LAYOUTS:
+        kind = (
+            "parquet" if records.is_parquet(path) else _FORMATS_BY_SUFFIX.get(source.suffix, kind)
+        )
+    if kind == "parquet":
+        for texts, share in records.parquet_texts(path, column) if source.size else ():
+            yield Block(path, kind, texts, int(share * source.size))
+        return
+
+    file = TextFile(path, settings.encoding, replace_bad_bytes=settings.replace_bad_bytes)
+    rest = file.chunks(BLOCK_CHARACTERS)
+    first = list(islice(rest, _BLOCKS_TO_LOOK_AT))
+    head = first[0] if first else ""
+    chunks = chain(_drained(first), rest)
+    if kind == "auto":
+        kind = "jsonl" if records.looks_like_jsonl(head) else plain_text.detect_layout(first)
+    if kind == "jsonl":
+        for lines, first_line in whole_lines(chunks, records.MAX_RECORD_CHARACTERS, path):
+            yield Block(path, kind, [lines], file.bytes_read, first_line)
+    elif kind == "csv":
+        for texts in _grouped(
+            records.csv_texts(chunks, head, column, path) if head.strip() else ()
+        ):
+            yield Block(path, kind, texts, file.bytes_read)
+    else:
+        resumes = False
+        for text, continues in plain_text.cut_blocks(chunks, kind, BLOCK_CHARACTERS):
+            yield Block(path, kind, [text], file.bytes_read, continues=continues, resumes=resumes)
+            resumes = continues
+
+
+def _drained(chunks: list[str]) -> Iterator[str]:
+    while chunks:
+        yield chunks.pop(0)
+
+
+def _grouped(texts: Iterable[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    characters = 0
+    for text in texts:
+        group.append(text)
+        characters += len(text) + 1
+        if characters >= BLOCK_CHARACTERS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group

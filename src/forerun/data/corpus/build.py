@@ -1,0 +1,241 @@
+"""Building a token store once: an unchanged corpus is reused, an interrupted build goes on."""
+
+import json
+import logging
+import os
+import sqlite3
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from forerun.console.messages import warnings_muted
+from forerun.console.progress import progress
+from forerun.data.corpus import store
+from forerun.data.corpus.blocks import Block, read_blocks
+from forerun.data.corpus.sources import Source
+from forerun.data.corpus.store import TokenStore
+from forerun.data.corpus.store_writer import JOURNAL, StoreWriter
+from forerun.data.corpus.tokenizing import tokenize_blocks
+from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.corpus.vocabulary_training import train_vocabulary
+from forerun.files.atomic import atomic_folder, remove_folder, sync, write_json, write_text
+from forerun.files.errors import UserError, from_os_error
+from forerun.files.lock import exclusive
+from forerun.files.structured import read_versioned_json
+from forerun.settings.corpus import ReadingSettings
+
+logger = logging.getLogger(__name__)
+
+_FINGERPRINT = "fingerprint"
+
+
+@dataclass(frozen=True)
+class TrainedVocabulary:
+    """Asks for a vocabulary to be trained on the corpus."""
+
+    size: int | None
+    lower_case: bool
+
+
+def known_digests(folder: Path) -> dict[str, str]:
+    """The digests, by stamp, of the files that the store in `folder` was made from."""
+    return {each["stamp"]: each["digest"] for each in _manifest(folder).get("sources", ())}
+
+
+def source_digests(folder: Path) -> dict[str, str]:
+    """The same, by path."""
+    return {each["path"]: each["digest"] for each in _manifest(folder).get("sources", ())}
+
+
+def build_store(
+    folder: Path,
+    sources: Sequence[Source],
+    vocabulary: Vocabulary | TrainedVocabulary,
+    settings: ReadingSettings,
+) -> tuple[TokenStore, bool]:
+    """The store of these sources, and whether it was there already."""
+    fingerprint = _fingerprint(sources, vocabulary, settings)
+    if existing := _intact_store(folder, fingerprint):
+        return existing, True
+    _refuse_foreign_files(folder)
+    building = folder / store.BUILDING
+    try:
+        with exclusive(folder, "command", name=store.LOCK, waits=True):
+            if existing := _intact_store(folder, fingerprint):
+                return existing, True
+            _begin(building, fingerprint)
+            if not (building / store.MANIFEST).exists():
+                _write(building, sources, vocabulary, settings, fingerprint)
+            _publish(building, folder)
+            return TokenStore(folder), False
+    except OSError as error:
+        raise from_os_error(error, error.filename or folder) from error
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Stopped. The same command goes on preparing.") from None
+    except sqlite3.OperationalError as error:
+        raise UserError(f"{error}; mend that and run the same command again", folder) from error
+
+
+def _fingerprint(
+    sources: Sequence[Source], vocabulary: Vocabulary | TrainedVocabulary, settings: ReadingSettings
+) -> str:
+    inputs = [
+        [(source.digest, source.suffix) for source in sources],
+        vocabulary.digest if isinstance(vocabulary, Vocabulary) else vars(vocabulary),
+        [settings.input_format, settings.text_column, settings.encoding],
+        [settings.replace_bad_bytes, settings.keep_duplicates],
+    ]
+    return xxhash.xxh3_128_hexdigest(json.dumps(inputs).encode())
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / store.MANIFEST
+    return read_versioned_json(path, store.FORMAT_VERSION) if path.is_file() else {}
+
+
+def _intact_store(folder: Path, fingerprint: str) -> TokenStore | None:
+    manifest = _manifest(folder)
+    if fingerprint not in manifest.get("fingerprints", ()):
+        if manifest:
+            logger.info("The corpus or its settings have changed since %s was prepared.", folder)
+        return None
+    try:
+        return TokenStore(folder)
+    except UserError as error:
+        logger.warning("%s is damaged, so the corpus is prepared again", error.path)
+        return None
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    is_ours = (folder / store.MANIFEST).exists() or (
+        folder / store.BUILDING / store.MANIFEST
+    ).exists()
+    for name in () if is_ours else store.ENTRIES:
+        if os.path.lexists(folder / name):
+            raise UserError(
+                "is in the way of the token store; choose another folder", folder / name
+            )
+
+
+def _begin(building: Path, fingerprint: str) -> None:
+    mark = building / _FINGERPRINT
+    if not mark.is_file() or mark.read_text() != fingerprint:
+        remove_folder(building)
+        write_text(mark, fingerprint)
+
+
+def _write(
+    building: Path,
+    sources: Sequence[Source],
+    wanted: Vocabulary | TrainedVocabulary,
+    settings: ReadingSettings,
+    fingerprint: str,
+) -> None:
+    if (building / store.TOKENIZER).is_dir():
+        vocabulary = load_vocabulary(building / store.TOKENIZER)
+    else:
+        vocabulary = wanted if isinstance(wanted, Vocabulary) else _train(sources, wanted, settings)
+        with atomic_folder(building / store.TOKENIZER) as staging:
+            vocabulary.save(staging)
+    with StoreWriter(building, vocabulary, keep_duplicates=settings.keep_duplicates) as writer:
+        _append_sources(writer, sources, vocabulary, settings)
+        figures = writer.finish()
+    if not figures["tokens"]:
+        raise UserError("the corpus holds no text", sources[0].path)
+    for name in (store.WORDS, store.COUNTS):
+        sync(building / name)
+    manifest = {
+        "format_version": store.FORMAT_VERSION,
+        **figures,
+        # Asking for a vocabulary to be trained, or for the one that was, finds the same store.
+        "fingerprints": sorted({fingerprint, _fingerprint(sources, vocabulary, settings)}),
+        "sources": [{"path": s.path, "stamp": s.stamp, "digest": s.digest} for s in sources],
+    }
+    write_json(building / store.MANIFEST, manifest)
+
+
+def _train(
+    sources: Sequence[Source], wanted: TrainedVocabulary, settings: ReadingSettings
+) -> Vocabulary:
+    def blocks() -> Iterator[Block]:
+        with progress("Sampling") as show, warnings_muted():  # tokenizing gives them again
+            for place, block in _read(sources, settings):
+                show(place.share, block.path.name)
+                yield block
+        logger.info("Training a vocabulary on a sample of the corpus.")
+
+    return train_vocabulary(
+        blocks(), settings.text_column, size=wanted.size, lower_case=wanted.lower_case
+    )
+
+
+@dataclass(frozen=True)
+class _Place:
+    """How far reading has come, just after a block."""
+
+    source: int
+    blocks: int
+    share: float
+    format: str
+
+
+def _read(
+    sources: Sequence[Source], settings: ReadingSettings, first_source: int = 0, skip: int = 0
+) -> Iterator[tuple[_Place, Block]]:
+    total = sum(source.size for source in sources) or 1
+    done = sum(source.size for source in sources[:first_source])
+    for index, source in enumerate(sources[first_source:], first_source):
+        for count, block in islice(enumerate(read_blocks(source, settings), 1), skip, None):
+            source.require_unchanged()
+            yield _Place(index, count, (done + block.bytes_read) / total, block.format), block
+        source.require_unchanged()
+        done, skip = done + source.size, 0
+
+
+def _append_sources(
+    writer: StoreWriter,
+    sources: Sequence[Source],
+    vocabulary: Vocabulary,
+    settings: ReadingSettings,
+) -> None:
+    state = writer.state
+    if state.blocks:
+        logger.info(
+            "Going on from %s tokens, in %s.", f"{state.tokens:,}", sources[state.source].path
+        )
+    places: deque[_Place] = deque()  # of the blocks that the workers have
+
+    def blocks() -> Iterator[Block]:
+        for place, block in _read(sources, settings, state.source, state.blocks):
+            places.append(place)
+            yield block
+
+    column, workers = settings.text_column, settings.prepare_workers
+    with progress("Tokenizing") as show:
+        for tokenized in tokenize_blocks(blocks(), vocabulary, column, workers):
+            place = places.popleft()
+            writer.append(tokenized)
+            state.source, state.blocks = place.source, place.blocks
+            state.formats[place.format] = state.formats.get(place.format, 0) + (place.blocks == 1)
+            writer.commit_if_due()
+            show(place.share, f"{state.documents:,} documents, {state.tokens:,} tokens")
+
+
+def _publish(building: Path, folder: Path) -> None:
+    """The manifest goes first and comes last, so old and new files are never read together.
+    Until it has come, calling this again finishes the move."""
+    (building / JOURNAL).unlink(missing_ok=True)
+    (folder / store.MANIFEST).unlink(missing_ok=True)
+    remove_folder(folder / store.DERIVED)
+    for name in store.ENTRIES:
+        if (building / name).is_dir():
+            remove_folder(folder / name)
+        if (building / name).exists():
+            (building / name).replace(folder / name)
+    sync(folder)
+    remove_folder(building)

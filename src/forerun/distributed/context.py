@@ -1,0 +1,262 @@
+"""A process's place in a job, and its rings of collectives."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from forerun.cluster.network import interface_towards
+from forerun.distributed import collectives
+from forerun.distributed.collectives import Finish, Group
+from forerun.distributed.health import Peers, call_roll
+from forerun.distributed.host_collectives import HostCommunicator
+from forerun.distributed.rings import CudaRing, Handle, HostRing, LaunchOrder, Ring
+from forerun.distributed.store import join_at
+from forerun.distributed.strategy import ParallelStrategy
+from forerun.files.errors import UserError
+
+_SECONDS_TO_NAME_A_RANK = 15  # before NCCL aborts the process
+
+
+class ParallelContext:
+    """Collectives on `nrings` rings: gloo for the CPU and NCCL for CUDA.
+
+    Every rank must start its collectives in the same order, across all rings. With
+    `use_calc_stream` a collective is in line with the computation. Without, it runs beside it:
+    call `wait_compute` before it, and `wait_comm` or its handle's `wait` before using its result.
+
+    As a context manager it calls `init` and `close`, and names the rank when a peer fails.
+    """
+
+    def __init__(
+        self, strategy: ParallelStrategy | None = None, device: torch.device | str = "cpu"
+    ) -> None:
+        self.strategy = strategy or ParallelStrategy()
+        self.device = torch.device(device)
+        self.comm = HostCommunicator()
+        self._rings: list[Ring] = []
+        self._groups: list[dist.ProcessGroup] = []
+        self._peers: Peers | None = None
+        self._owns_the_world = False
+        self._exchanges = 0
+
+    @property
+    def nranks(self) -> int:
+        return self.strategy.nranks
+
+    @property
+    def rank(self) -> int:
+        return self.strategy.local_rank
+
+    @property
+    def nrings(self) -> int:
+        return self.strategy.nrings
+
+    def init(self) -> Self:
+        """Meet the other ranks. If torch.distributed is already set up, its world is used."""
+        if self._rings:
+            return self
+        self.strategy.validate()
+        on_cuda = self.device.type == "cuda"
+        if on_cuda:
+            if self.device.index is None:
+                self.device = torch.device("cuda", torch.cuda.current_device() or _gpu_by_rank())
+            torch.cuda.set_device(self.device)
+        order = LaunchOrder() if on_cuda and self.nranks > 1 else None
+        if self.nranks > 1:
+            self._meet(on_cuda)
+        with self.failures_named():
+            self.comm = HostCommunicator(self._new_group("gloo"), self._peers)
+            if len(counts := set(self.comm.gather(self.nrings))) > 1:
+                raise UserError(f"the ranks disagree on nrings: {min(counts)} and {max(counts)}")
+            self._rings = [
+                CudaRing(self.device, self._new_group("nccl"), order)
+                if order
+                else HostRing(self.device, self._new_group("gloo"), self.failures_named)
+                for _ in range(self.nrings)
+            ]
+        return self
+
+    def close(self) -> None:
+        """Wait for what is pending and for the other ranks, and leave the job."""
+        try:
+            with self.failures_named():
+                for ring in self._rings:
+                    ring.wait_comm()
+                if self._peers:
+                    self._peers.stop()
+                self.comm.sum([0])
+        finally:
+            self._leave()
+
+    def __enter__(self) -> Self:
+        return self.init()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            return self.close()
+        try:
+            with self.failures_named():
+                raise error
+        finally:
+            self._leave(at_once=self.device.type == "cuda")
+
+    def all_reduce_by_stream(
+        self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
+    ) -> Handle:
+        """The sum of every rank's `src` into `dst`, which is resized and may be `src`.
+        Both are dense, or both sparse COO."""
+        if src.layout != dst.layout or src.dtype != dst.dtype:
+            kinds = (f"{each.layout} {each.dtype}" for each in (src, dst))
+            raise ValueError("src is {}, but dst is {}".format(*kinds))
+        operation = collectives.sparse_all_reduce if src.is_sparse else collectives.all_reduce
+        return self._run(partial(operation, src, dst), [src, dst], ring_id, use_calc_stream)
+
+    def broadcast(
+        self, tensor: Tensor, root: int = 0, ring_id: int = 0, use_calc_stream: bool = True
+    ) -> Handle:
+        if not 0 <= root < self.nranks:
+            raise ValueError(f"root must be from 0 to {self.nranks - 1}, not {root}")
+        operation = partial(collectives.broadcast, tensor, root)
+        return self._run(operation, [tensor], ring_id, use_calc_stream)
+
+    def all_gather(
+        self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
+    ) -> Handle:
+        """Every rank's `src`, all of one shape, end to end into `dst`, which is resized."""
+        operation = partial(collectives.all_gather, src, dst)
+        return self._run(operation, [src, dst], ring_id, use_calc_stream)
+
+    def reduce_scatter(
+        self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
+    ) -> Handle:
+        """The sum of every rank's `src` is cut into equal parts, and this rank's goes to `dst`."""
+        if len(src) % self.nranks:
+            raise ValueError(f"{len(src)} rows cannot be shared evenly among {self.nranks} ranks")
+        operation = partial(collectives.reduce_scatter, src, dst)
+        return self._run(operation, [src, dst], ring_id, use_calc_stream)
+
+    def all_to_all(
+        self,
+        sources: Sequence[Tensor],
+        destinations: Sequence[Tensor],
+        ring_id: int = 0,
+        use_calc_stream: bool = True,
+    ) -> Handle:
+        """`sources[r]` goes to rank `r`, and `destinations[r]` has the size of what it sends."""
+        if not len(sources) == len(destinations) == self.nranks:
+            raise ValueError(f"all_to_all needs {self.nranks} sources and as many destinations")
+        self._exchanges += 1
+        tag = self._exchanges % 2**31
+        operation = partial(collectives.all_to_all, sources, destinations, tag=tag)
+        return self._run(operation, [*sources, *destinations], ring_id, use_calc_stream)
+
+    def get_device_context(self, ring_id: int = 0) -> Ring:
+        """The ring's `device`, `group` and `stream`."""
+        if not self._rings:
+            raise RuntimeError("call init() first")
+        if not 0 <= ring_id < self.nrings:
+            raise ValueError(f"ring_id must be from 0 to {self.nrings - 1}, not {ring_id}")
+        return self._rings[ring_id]
+
+    def wait_compute(self, ring_id: int = 0) -> None:
+        """What the ring does next comes after all that has been computed so far."""
+        self.get_device_context(ring_id).wait_compute()
+
+    def wait_comm(self, ring_id: int = 0) -> None:
+        """What is computed next comes after all that the ring has been given."""
+        self.get_device_context(ring_id).wait_comm()
+
+    def failures_named(self) -> AbstractContextManager[object]:
+        """Turns a failure of any collective within into a `PeerFailure` that names the rank."""
+        return self._peers.blamed() if self._peers else nullcontext()
+
+    def is_first_with(self, news: str) -> bool:
+        """Whether no other rank has asked this before. Unlike a collective, it waits for none."""
+        return not self._peers or self._peers.is_first_with(news)
+
+    def sum_later(self, tensor: Tensor, ring_id: int) -> Future[Tensor]:
+        """All-reduce in place, in the form that a DDP communication hook returns."""
+        self._count()
+        return self.get_device_context(ring_id).sum_later(tensor)
+
+    def new_comm(self) -> HostCommunicator:
+        """For another thread."""
+        return HostCommunicator(self._new_group("gloo"), self._peers, name=str(len(self._groups)))
+
+    # The first release had these under other names.
+    new_team = new_comm
+    team = property(lambda self: self.comm)
+
+    def _run(
+        self,
+        operation: Callable[[Group], Finish],
+        tensors: Sequence[Tensor],
+        ring_id: int,
+        inline: bool,
+    ) -> Handle:
+        ring = self.get_device_context(ring_id)
+        self._count()
+        with torch.no_grad():
+            return ring.run(lambda: operation(ring.group), tensors, inline)
+
+    def _count(self) -> None:
+        if self._peers:
+            self._peers.count_collective()
+
+    def _meet(self, on_cuda: bool) -> None:
+        rank, nranks, seconds = self.rank, self.nranks, self.strategy.timeout_seconds
+        if dist.is_initialized():
+            if (theirs := (dist.get_rank(), dist.get_world_size())) != (rank, nranks):
+                cause = "torch.distributed has this as rank {} of {}".format(*theirs)
+                raise ValueError(f"{cause}, but the strategy as rank {rank} of {nranks}")
+            store = call_roll(dist.distributed_c10d._get_default_store(), rank, nranks, seconds)
+        else:
+            host, port = self.strategy.master_address
+            store = join_at(host, port, rank, nranks, seconds)
+            if interface := interface_towards(host):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # A connection of its own, since one that waits for a key holds up all who share it.
+        own = store.clone()  # type: ignore[attr-defined]
+        self._peers = Peers(dist.PrefixStore("peers", own), rank, nranks, seconds)
+        self._peers.start(speak_up=on_cuda)
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
+            with self.failures_named():
+                dist.init_process_group(
+                    backend, None, timedelta(seconds=seconds), nranks, rank, store
+                )
+            self._owns_the_world = True
+
+    def _new_group(self, backend: str) -> Group:
+        if self.nranks == 1:
+            return None
+        seconds = self.strategy.timeout_seconds + _SECONDS_TO_NAME_A_RANK * (backend == "nccl")
+        self._groups.append(dist.new_group(timeout=timedelta(seconds=seconds), backend=backend))
+        return self._groups[-1]
+
+    def _leave(self, *, at_once: bool = False) -> None:
+        """NCCL's orderly end waits for the peers, who may be waiting for this rank."""
+        if self._peers:
+            self._peers.stop()
+        end = dist.distributed_c10d._abort_process_group if at_once else dist.destroy_process_group
+        for group in [None] if self._owns_the_world else self._groups:
+            end(group)
+        self.comm, self._rings, self._groups = HostCommunicator(), [], []
+        self._peers, self._owns_the_world = None, False
+
+
+def _gpu_by_rank() -> int:
+    """For a script that has chosen none."""
+    local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+    return local_rank if local_rank < torch.cuda.device_count() else 0

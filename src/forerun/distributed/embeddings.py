@@ -1,0 +1,84 @@
+"""A rank's rows of the embedding tables, and the all-to-alls that join them to the dense layers.
+
+A rank pools its shards for the whole batch and sends every other rank that rank's samples. The
+pieces of a table that is split by rows arrive as partial sums, which the receiver adds.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.data.clicks.bags import Bags, Shard
+from forerun.data.clicks.batches import shares
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.placement import Placement
+from forerun.distributed.rings import Handle
+
+
+class Lookup(NamedTuple):
+    """`Bags` on a device."""
+
+    members: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, bags: Bags, device: torch.device) -> Self:
+        return cls(*(torch.from_numpy(each).to(device) for each in bags))
+
+    def sums(self, vectors: Tensor) -> Tensor:
+        return functional.embedding_bag(
+            self.members, vectors, self.offsets, mode="sum", include_last_offset=True
+        )
+
+
+class Stack:
+    """Shards that lie end to end, so that one look-up and one update serve them all."""
+
+    def __init__(self, shards: Sequence[Shard], dim: int, device: torch.device) -> None:
+        self.shards = shards
+        self.weight = torch.empty(sum(shard.rows for shard in shards), dim, device=device)
+
+    def pool(self, lookup: Lookup, samples: int) -> Tensor:
+        return lookup.sums(self.weight).view(samples, len(self.shards), self.weight.shape[1])
+
+    def by_shard(self, stacked: Tensor) -> Iterator[tuple[Shard, Tensor]]:
+        """Views of the weight, or of anything else with an entry for each row."""
+        return zip(self.shards, stacked.split([shard.rows for shard in self.shards]), strict=True)
+
+
+class Exchange:
+    """Turns [all samples, own shards, dim] into [own samples, all tables, dim], and back."""
+
+    def __init__(self, placement: Placement, context: ParallelContext, ring: int) -> None:
+        self._context, self._ring = context, ring
+        self._tables_of = [table_numbers(shards, context.device) for shards in placement.shards]
+
+    def send_pooled(self, pooled: Tensor) -> Handle:
+        self._shape = samples, _, dim = pooled.shape
+        self._shares = shares(samples, self._context.nranks)
+        sources = [pooled[share] for share in self._shares]
+        own = len(sources[self._context.rank])
+        self._received = [pooled.new_empty(own, len(tables), dim) for tables in self._tables_of]
+        return self._start(sources, self._received)
+
+    def add_received(self, pooled: Tensor) -> None:
+        """Once `send_pooled` is done."""
+        for tables, part in zip(self._tables_of, self._received, strict=True):
+            pooled.index_add_(1, tables, part)
+
+    def send_gradient(self, gradient: Tensor) -> tuple[Handle, Tensor]:
+        """Also gives where the gradient of this rank's shards will be."""
+        result = gradient.new_empty(self._shape)
+        sources = [gradient.index_select(1, tables) for tables in self._tables_of]
+        return self._start(sources, [result[share] for share in self._shares]), result
+
+    def _start(self, sources: list[Tensor], destinations: list[Tensor]) -> Handle:
+        self._context.wait_compute(self._ring)
+        return self._context.all_to_all(sources, destinations, self._ring, use_calc_stream=False)
+
+
+def table_numbers(shards: Sequence[Shard], device: torch.device) -> Tensor:
+    return torch.tensor([shard.table for shard in shards], dtype=torch.int64, device=device)

@@ -1,0 +1,132 @@
+"""Which rank holds which rows of which embedding table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from forerun.console.quantities import format_memory
+from forerun.data.clicks.bags import Shard
+from forerun.files.errors import UserError
+
+MOST_BYTES_TO_COPY = 64_000_000  # for a checkpoint; larger tables would halve what a rank can hold
+
+
+class Table(NamedTuple):
+    name: str
+    rows: int
+    lookups: float
+    """For each sample, on average."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    tables: Sequence[Table]
+    row_bytes: int
+    """With the optimizer's state."""
+    replicated: Sequence[Shard]
+    """Whole tables that every rank has, and looks up for its own samples."""
+    shards: Sequence[Sequence[Shard]]
+    """For each rank, the rows that it alone has, and looks up for every sample."""
+
+    def bytes_on(self, rank: int) -> int:
+        return self.row_bytes * sum(shard.rows for shard in (*self.replicated, *self.shards[rank]))
+
+    def lookups_on(self, rank: int) -> float:
+        """For each sample of the global batch."""
+        shared = sum(map(self._lookups, self.replicated)) / len(self.shards)
+        return shared + sum(map(self._lookups, self.shards[rank]))
+
+    def describe(self) -> list[str]:
+        lines = [
+            f"rank {rank}: {format_memory(self.bytes_on(rank))}, {self.lookups_on(rank):.1f} "
+            f"look-ups a sample: {self._names(shards) or 'no table of its own'}"
+            for rank, shards in enumerate(self.shards)
+        ]
+        return [*lines, f"every rank: {self._names(self.replicated)}"] if self.replicated else lines
+
+    def _lookups(self, shard: Shard) -> float:
+        table = self.tables[shard.table]
+        return table.lookups * shard.rows / table.rows
+
+    def _names(self, shards: Sequence[Shard]) -> str:
+        return ", ".join(
+            f"{table.name} ({table.rows:,} rows)"
+            if shard.rows == (table := self.tables[shard.table]).rows
+            else f"{table.name} (rows {shard.first:,} to {shard.end - 1:,} of {table.rows:,})"
+            for shard in shards
+        )
+
+
+def place(
+    tables: Sequence[Table], nranks: int, *, row_bytes: int, rank_bytes: int, replicate_up_to: int
+) -> Placement:
+    """Tables of up to `replicate_up_to` rows go to every rank, if there is room. The others are
+    dealt out, heaviest first, and one that no rank has room for is split by rows. So the tables
+    are refused only if all the ranks together cannot hold them."""
+    capacity = rank_bytes // row_bytes
+    spare = nranks * capacity - sum(table.rows for table in tables)
+    if spare < 0:
+        raise UserError(_too_large(tables, nranks, row_bytes, rank_bytes))
+    replicated = []
+    for index, table in sorted(enumerate(tables), key=lambda each: each[1].rows):
+        if nranks > 1 and table.rows <= min(replicate_up_to, spare // (nranks - 1)):
+            replicated.append(Shard(index, 0, table.rows))
+            spare -= table.rows * (nranks - 1)
+    copied = {shard.table for shard in replicated}
+    others = {index: table for index, table in enumerate(tables) if index not in copied}
+    shards = _deal(others, nranks, capacity - sum(shard.rows for shard in replicated))
+    return Placement(tables, row_bytes, sorted(replicated), shards)
+
+
+def _deal(tables: dict[int, Table], nranks: int, capacity: int) -> list[list[Shard]]:
+    """Rows and look-ups count alike, each as a share of its total. A table goes where it adds
+    least to the sum of the squares of the ranks' shares."""
+    all_rows = sum(table.rows for table in tables.values())
+    all_lookups = sum(table.lookups for table in tables.values())
+    rows, lookups = [0] * nranks, [0.0] * nranks
+    shards: list[list[Shard]] = [[] for _ in range(nranks)]
+
+    def weight(index: int) -> tuple[bool, float]:
+        table = tables[index]
+        return table.rows > capacity, table.rows / all_rows + table.lookups / all_lookups
+
+    for index in sorted(tables, key=weight, reverse=True):
+        table = tables[index]
+        crowding = {
+            rank: rows[rank] * table.rows / all_rows**2
+            + lookups[rank] * table.lookups / all_lookups**2
+            for rank in range(nranks)
+            if rows[rank] + table.rows <= capacity
+        }
+        whole = {min(crowding, key=crowding.__getitem__): table.rows} if crowding else None
+        first = 0
+        for rank, count in (whole or _level(rows, table.rows)).items():
+            shards[rank].append(Shard(index, first, first + count))
+            first += count
+            rows[rank] += count
+            lookups[rank] += table.lookups * count / table.rows
+    return list(map(sorted, shards))
+
+
+def _level(held: Sequence[int], count: int) -> dict[int, int]:
+    """How many of `count` rows each rank takes, so that the emptiest end up equally full."""
+    takers = sorted(range(len(held)), key=held.__getitem__)
+    while held[takers[-1]] * len(takers) >= count + sum(held[rank] for rank in takers):
+        takers.pop()
+    level, more = divmod(count + sum(held[rank] for rank in takers), len(takers))
+    counts = {rank: level + (turn < more) - held[rank] for turn, rank in enumerate(takers)}
+    return {rank: counts[rank] for rank in sorted(counts) if counts[rank]}
+
+
+def _too_large(tables: Sequence[Table], nranks: int, row_bytes: int, rank_bytes: int) -> str:
+    largest = ", ".join(
+        f"{table.name} with {table.rows:,} rows ({format_memory(table.rows * row_bytes)})"
+        for table in sorted(tables, key=lambda table: -table.rows)[:3]
+    )
+    needed = row_bytes * sum(table.rows for table in tables)
+    return (
+        f"the tables need {format_memory(needed)}, but there is "
+        f"room for {format_memory(rank_bytes)}{f' on each of {nranks} ranks' * (nranks > 1)}. The "
+        f"largest: {largest}. Give them fewer rows or a lower --embedding_dim, use more machines, "
+        "or raise --table_memory_gb"
+    )

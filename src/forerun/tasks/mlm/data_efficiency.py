@@ -1,0 +1,179 @@
+"""Fitting a run's curriculum, dynamic batches and token dropping to its data and model."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from forerun.data.batching.drawing import CurriculumDrawer, Drawer, OrdinaryDrawer, packing_drawer
+from forerun.data.batching.examples import TextExamples
+from forerun.data.batching.packs import PackRules
+from forerun.data.batching.planned import Planner
+from forerun.data.batching.ragged import Ints
+from forerun.data.batching.sampling import ByCount, ByTokens, Cursor
+from forerun.data.curriculum.difficulties import Build, Difficulties
+from forerun.data.curriculum.metrics import BUILT_IN, Measurer
+from forerun.data.curriculum.plan import special_tokens
+from forerun.data.curriculum.ranking import Ranking
+from forerun.data.curriculum.schedules import Schedules
+from forerun.files.arrays import kept_array
+from forerun.files.errors import UserError
+from forerun.models.config import BertConfig
+from forerun.settings.base import declarations
+from forerun.settings.batching import ExampleSettings
+from forerun.settings.commands import TrainSettings
+from forerun.settings.data_efficiency import RESHAPE
+from forerun.tasks.mlm.dataset import TrainingData
+
+logger = logging.getLogger(__name__)
+
+RANKINGS = "rankings"  # the folder, among a run's stores
+_FORMAT_VERSION = 1
+_STEPS_COMPARED = 100_000
+
+
+class Efficiency:
+    """With no technique on, it plans ordinary steps. `sources` are those that rank 0 has found."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        data: TrainingData,
+        config: BertConfig,
+        stores: Path,
+        sources: Mapping[str, str] | None = None,
+    ) -> None:
+        self._settings, self._data, self._folder = settings, data, stores / RANKINGS
+        self._techniques = techniques = settings.techniques
+        self._specials = special_tokens(data.has_pairs)
+        _check(settings, config)
+        self._schedules = Schedules(
+            techniques,
+            settings.load_schedule_functions(),
+            settings.max_seq_length,
+            shortest=2 * self._specials - 1,  # a token of each segment
+            layers=config.num_hidden_layers,
+        )
+        examples = data.examples
+        if techniques.draws_examples and isinstance(examples, TextExamples):
+            examples.fix_cuts()
+        measurer = Measurer(
+            examples.count(0),
+            examples.unmasked,
+            len(data.vocabulary) if data.vocabulary else config.vocab_size,
+            partial(examples.lengths, 0) if data.store else None,
+        )
+        functions = (
+            settings.metric_functions.load() if settings.metric_functions and not sources else {}
+        )
+        self._difficulties = Difficulties(measurer, functions, self._kept, dict(sources or {}))
+        for name, metric in techniques.selecting_metrics.items():
+            self._difficulties.ranking(name, metric)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return self._difficulties.sources
+
+    def identity(self) -> dict[str, str]:
+        """For each metric, what it rests on besides the settings: files, or a user's functions."""
+        custom = self._schedules.custom_values(self._settings.num_train_steps or _STEPS_COMPARED)
+        digests = {f"the schedule of {name}": _digest(values) for name, values in custom.items()}
+        return {f"the metric {name}": source for name, source in self.sources.items()} | digests
+
+    def planner(self, size: int, *, counts_examples: bool) -> Planner:
+        """A step has `size` dynamic packs, examples, or rows' worth of tokens."""
+        tokens = size * self._settings.max_seq_length
+        drawer: Drawer
+        if self._techniques.draws_examples:
+            rules = PackRules(max_examples=size) if counts_examples else PackRules(tokens)
+            drawer = packing_drawer(
+                self._techniques, self._difficulties, size, rules, self._specials
+            )
+        else:
+            # Records tell their true lengths only when read, which a plain run need not do.
+            is_exact = self._data.store or not self._techniques
+            lengths = None if is_exact else self._difficulties.by_length()
+            sampler = ByCount(size) if counts_examples else ByTokens(tokens)
+            drawer = OrdinaryDrawer(self._data.examples, sampler, lengths)
+        return Planner(self._schedules, drawer, self._specials)
+
+    def warn_of_lengths(self) -> None:
+        """Of schedules that were written for another length."""
+        techniques, length = self._techniques, self._settings.max_seq_length
+        for path, (low, high) in techniques.length_ranges().items():
+            if high != length:
+                logger.warning(
+                    "%s goes from %d to %d, but --max_seq_length is %d%s",
+                    *(path, low, high, length, ", so it has no effect" * (low >= length)),
+                )
+
+    def warn_of_ending(self, planner: Planner, last_step: int) -> None:
+        """Of schedules that were written for a longer or shorter run."""
+        techniques, length = self._techniques, self._settings.max_seq_length
+        last, drawer = self._schedules.at(last_step), planner.drawer
+        if isinstance(drawer, CurriculumDrawer) and drawer.pool(last).most < drawer.count:
+            logger.warning(
+                "the last step, %d, admits at most %s of the %s examples",
+                *(last_step, f"{drawer.pool(last).most:,}", f"{drawer.count:,}"),
+            )
+        batching = techniques.dynamic_batching
+        if batching and techniques.schedules and next(drawer.draws(Cursor(), [last])).too_long:
+            logger.warning(
+                "by the last step, %d, examples are left out for having more than max_tokens, %d",
+                *(last_step, batching.max_tokens),
+            )
+        if last.length < length or last.drops:
+            logger.warning(
+                "the last step, %d, still cuts examples or drops tokens, as evaluation does not",
+                last_step,
+            )
+        if not (config := techniques.layer_token_schedule):
+            return
+        own, total = planner.forecast().total(last_step).layer_tokens, config.total_layer_tokens
+        if total and own > 1.05 * total:
+            logger.warning(
+                "the rate is 0 after total_layer_tokens, %.3g, but this run has %.3g", total, own
+            )
+        elif (unreached := max(total or 0, config.warmup_layer_tokens or 0)) > 1.05 * own:
+            logger.warning(
+                "the rate's schedule runs to %.3g layer tokens, but this run has only %.3g",
+                *(unreached, own),
+            )
+
+    def _kept(self, source: str, build: Build) -> Ranking:
+        """Built-in metrics are kept with the token store. A function or a file may change while
+        the store does not, so those are kept with the run."""
+        settings, store = self._settings, self._data.store
+        cuts = {name: getattr(settings, name) for name in declarations(ExampleSettings)}
+        seed = settings.seed if self._data.has_pairs else None
+        examples = _digest((self._data.identity, settings.max_seq_length, cuts, seed))
+        name = f"ranking{_FORMAT_VERSION}-{source}-{examples}"
+
+        def parts() -> Iterator[Ints]:
+            ranking = build()
+            yield from (ranking.order, ranking.ranks, ranking.values)
+
+        if store and source in BUILT_IN.values():
+            return Ranking(*np.split(store.derived(name, parts), 3))
+        return Ranking(*np.split(kept_array(self._folder / f"{name}.bin", parts), 3))
+
+
+def _check(settings: TrainSettings, config: BertConfig) -> None:
+    techniques = settings.techniques
+    if techniques.token_dropping:
+        techniques.token_dropping.check_depth(config.num_hidden_layers)
+    varies = (
+        techniques.token_dropping or techniques.dynamic_batching or RESHAPE in techniques.metrics
+    )
+    if settings.use_tpu and varies:
+        raise UserError(
+            "--use_tpu needs the same shapes in every step, which token dropping, dynamic "
+            f"batching and {RESHAPE} do not give"
+        )
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())

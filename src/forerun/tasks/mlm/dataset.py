@@ -1,0 +1,221 @@
+"""The examples that a run trains and evaluates on."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from forerun.data.batching.examples import EVALUATION_MASKS, FixedExamples, evaluation_examples
+from forerun.data.batching.masking import Masker
+from forerun.data.batching.pairs import evaluation_pairs, text_examples
+from forerun.data.batching.records import RecordExamples
+from forerun.data.batching.spans import Selection, held_out_tokens
+from forerun.data.corpus.build import TrainedVocabulary, source_digests
+from forerun.data.corpus.prepare import log_contents, prepare_store
+from forerun.data.corpus.store import TOKENIZER, TokenStore
+from forerun.data.corpus.summary import warn_of_misfit
+from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.files.errors import UserError
+from forerun.models.config import BertConfig
+from forerun.settings.commands import TrainSettings
+from forerun.tasks.mlm.evaluation import Evaluation
+from forerun.tasks.mlm.inputs import Input, Inputs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    vocabulary: Vocabulary | None
+    examples: FixedExamples
+    has_pairs: bool
+    evaluation: Evaluation | None
+    token_counts: NDArray[np.int64]
+    identity: dict[str, Any]
+    """Differs whenever the examples' text does."""
+    store: TokenStore | None = None
+
+
+def load_training_data(
+    inputs: Inputs, wanted: Vocabulary | TrainedVocabulary, settings: TrainSettings
+) -> TrainingData:
+    if inputs.training.record_paths:
+        return _from_records(inputs, wanted if isinstance(wanted, Vocabulary) else None, settings)
+    if inputs.training.sources:
+        wanted = _vocabulary_at_hand(inputs.training, wanted, settings)
+        store = _store_of(inputs.training, wanted, settings, "Corpus")
+    else:
+        store = _prepared_store(inputs.training.folder, wanted, settings)
+    examples = text_examples(store, Masker(store.vocabulary, settings), settings)
+    counts = np.array(store.token_counts)
+    if inputs.evaluation:
+        evaluation = load_evaluation(
+            inputs.evaluation, store.vocabulary, settings, settings.has_pairs
+        )
+    else:
+        held = _hold_out(store)
+        examples.leave_out(held)
+        evaluation = _text_evaluation(store, settings, settings.has_pairs, held)
+        counts -= np.bincount(store.tokens[held[np.arange(len(held))]], minlength=len(counts))
+    if not examples.count(0):
+        raise UserError("the corpus is too small to train on and hold some out; give more text")
+    identity = {"store": store.digest, "holds_out": not inputs.evaluation}
+    return TrainingData(
+        store.vocabulary, examples, settings.has_pairs, evaluation, counts, identity, store
+    )
+
+
+def load_evaluation(
+    source: Input, vocabulary: Vocabulary | None, settings: TrainSettings, with_pairs: bool
+) -> Evaluation:
+    if source.record_paths:
+        examples = RecordExamples(source.records, settings.seed)
+        pairs = examples if with_pairs and source.records.summary.layout.has_pairs else None
+        return Evaluation(examples, pairs, settings.eval_batch_size, settings.max_eval_steps)
+    if source.is_prepared:
+        return _text_evaluation(TokenStore(source.folder), settings, with_pairs)
+    if vocabulary is None:
+        raise UserError("text needs a vocabulary; give --vocab_file", source.paths[0])
+    return _text_evaluation(
+        _store_of(source, vocabulary, settings, "Evaluation text"), settings, with_pairs
+    )
+
+
+def check_records_fit(source: Input, config: BertConfig) -> None:
+    if not source.record_paths:
+        return
+    summary = source.records.summary
+    for what, largest, key in (
+        ("token id", summary.largest_token_id, "vocab_size"),
+        ("segment id", summary.largest_segment_id, "type_vocab_size"),
+        (
+            "position",
+            summary.layout.sequence_length - 1 + config.first_position,
+            "max_position_embeddings",
+        ),
+    ):
+        if largest >= (size := getattr(config, key)):
+            cause = f"these records have {what} {largest}, but the model's {key} is {size}"
+            raise UserError(cause, source.name)
+
+
+def prediction_slots(inputs: Inputs, settings: TrainSettings) -> int:
+    """The most predictions that any example has."""
+    evaluated = max(1, round(settings.max_seq_length * EVALUATION_MASKS.masked_lm_prob))
+    from_text = max(settings.prediction_slots(settings.max_seq_length), evaluated)
+    return max(
+        each.records.summary.layout.prediction_slots if each.record_paths else from_text
+        for each in (inputs.training, inputs.evaluation)
+        if each.paths or not inputs.training.record_paths
+    )
+
+
+def _from_records(
+    inputs: Inputs, vocabulary: Vocabulary | None, settings: TrainSettings
+) -> TrainingData:
+    records = inputs.training.records
+    summary, has_pairs = records.summary, records.summary.layout.has_pairs
+    logger.info(
+        "TFRecords: %s examples of length %d, %s pairs.",
+        *(f"{len(records):,}", summary.layout.sequence_length, "with" if has_pairs else "without"),
+    )
+    counts = summary.token_counts.copy()
+    if vocabulary is not None:
+        if len(counts) > len(vocabulary):
+            cause = f"these records have token id {len(counts) - 1}, past the vocabulary's end"
+            raise UserError(cause, inputs.training.name)
+        counts[vocabulary.is_special[: len(counts)]] = 0
+    evaluation = None
+    if inputs.evaluation:
+        evaluation = load_evaluation(inputs.evaluation, vocabulary, settings, has_pairs)
+    elif settings.early_stop or settings.given.get("do_eval"):
+        raise UserError("there is nothing to evaluate on; give --eval_tfrecord_dir or --eval_files")
+    digest = xxhash.xxh3_128_hexdigest("".join(file.digest for file in summary.files).encode())
+    examples, identity = (
+        RecordExamples(records, settings.seed),
+        {"store": digest, "holds_out": False},
+    )
+    return TrainingData(vocabulary, examples, has_pairs, evaluation, counts, identity)
+
+
+def _text_evaluation(
+    store: TokenStore, settings: TrainSettings, with_pairs: bool, held: Selection | None = None
+) -> Evaluation:
+    length, random_next = settings.max_seq_length, settings.random_next_sentence
+    masked = evaluation_examples(store, length)
+    pairs = evaluation_pairs(store, length, random_next=random_next) if with_pairs else None
+    if held is not None:
+        for examples in filter(None, (masked, pairs)):
+            examples.keep(held)
+    if pairs and not pairs.count(0):  # which also finds a lone document before training does
+        pairs = None
+    return Evaluation(masked, pairs, settings.eval_batch_size, settings.max_eval_steps)
+
+
+def _vocabulary_at_hand(
+    source: Input, wanted: Vocabulary | TrainedVocabulary, settings: TrainSettings
+) -> Vocabulary | TrainedVocabulary:
+    """A run that asks for no vocabulary takes that of a `--data_dir` made from the same text."""
+    asks = isinstance(wanted, Vocabulary) or {"vocab_size", "do_lower_case"} & settings.given.keys()
+    if asks or not settings.data_dir:
+        return wanted
+    is_same_text = list(source_digests(source.folder).values()) == list(source.digests().values())
+    return load_vocabulary(source.folder / TOKENIZER) if is_same_text else wanted
+
+
+def _store_of(
+    source: Input, vocabulary: Vocabulary | TrainedVocabulary, settings: TrainSettings, title: str
+) -> TokenStore:
+    store, _ = prepare_store(source.folder, source.sources, vocabulary, settings)
+    _introduce(store, title, source.paths[0])
+    return store
+
+
+def _introduce(store: TokenStore, title: str, path: Path) -> None:
+    log_contents(title, store)
+    if store.manifest["unknown_tokens"] == store.manifest["tokens"]:
+        raise UserError("every token is [UNK]: the vocabulary does not fit this text", path)
+
+
+def _prepared_store(
+    folder: Path, wanted: Vocabulary | TrainedVocabulary, settings: TrainSettings
+) -> TokenStore:
+    store = TokenStore(folder)
+    own = store.vocabulary
+    if isinstance(wanted, Vocabulary):
+        fits = own.tokens == wanted.tokens and own.lower_case == wanted.lower_case
+    else:
+        fits = len(own) <= (settings.vocab_size or len(own))
+        fits = fits and settings.do_lower_case in (None, own.lower_case)
+    if not fits:
+        cause = (
+            "was prepared with another vocabulary or letter case than this run's; "
+            "give --input_files to prepare it again"
+        )
+        raise UserError(cause, folder)
+    if len(own) < (settings.vocab_size or 0):  # no fault: a small corpus fills fewer entries
+        message = "--vocab_size %d has no effect: %s was prepared with %d entries"
+        logger.warning(message, settings.vocab_size, folder, len(own))
+    warn_of_misfit(store)
+    _introduce(store, "Corpus", folder)
+    return store
+
+
+def _hold_out(store: TokenStore) -> Selection:
+    held, whole_documents = held_out_tokens(store)
+    tokens = f"{len(held):,}"
+    if whole_documents:
+        logger.info(
+            "Held out to evaluate on: %s tokens, in %d of the documents.", tokens, len(held.starts)
+        )
+    else:
+        logger.warning(
+            "no document is small enough to hold out, so the last %s tokens are; "
+            "--eval_files gives a more telling score",
+            tokens,
+        )
+    return held

@@ -1,0 +1,112 @@
+"""The files that a run trains and evaluates on: text or TFRecords, found but not yet read."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from forerun.data.corpus.build import source_digests
+from forerun.data.corpus.prepare import sources_for
+from forerun.data.corpus.sources import Source, expand, not_evaluated
+from forerun.files.errors import UserError
+from forerun.formats.tfrecord import PretrainingRecords, is_tfrecord
+from forerun.settings.commands import TrainSettings
+from forerun.training.run_folder import RunFolder
+
+_RECORD_SUFFIXES = (".tfrecord", ".tfrecords", ".tf_record")
+
+
+@dataclass(frozen=True)
+class Input:
+    folder: Path
+    """For the text's token store, or the records' index."""
+    sources: Sequence[Source] = ()
+    record_paths: Sequence[Path] = ()
+    is_prepared: bool = False
+    """Whether the token store is to be taken as it is, without its text."""
+
+    def __bool__(self) -> bool:
+        return bool(self.paths) or self.is_prepared
+
+    @classmethod
+    def find(
+        cls,
+        folder: Path,
+        patterns: tuple[str, ...],
+        record_folder: Path | None = None,
+        exclude: Collection[Path] = (),
+    ) -> Self:
+        if record_folder:
+            return cls(folder, record_paths=records_in(record_folder))
+        own = {path.resolve() for path in exclude}
+        first = expand(patterns[0], own)[0][0] if patterns else None
+        if first and first.is_file() and (first.suffix in _RECORD_SUFFIXES or is_tfrecord(first)):
+            paths = [path for each in patterns for path, _ in expand(each, own)]
+            return cls(folder, record_paths=paths)
+        return cls(folder, sources_for(folder, patterns, exclude))
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*(source.path for source in self.sources), *self.record_paths]
+
+    @property
+    def name(self) -> str:
+        """For a fault of the files as a whole."""
+        first, *more = self.paths or [self.folder]
+        return f"{first} and {len(more)} more" if more else str(first)
+
+    @cached_property
+    def records(self) -> PretrainingRecords:
+        return PretrainingRecords(self.record_paths, self.folder)
+
+    def digests(self) -> dict[str, str]:
+        """Of the files, or of those that a prepared store was made from."""
+        if not self.paths:
+            return source_digests(self.folder)
+        files = self.records.summary.files if self.record_paths else self.sources
+        return {str(file.path): file.digest for file in files}
+
+
+def records_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError("no such folder", folder)
+    paths = sorted(path for path in folder.glob("[!.]*.tfrecord") if path.is_file())
+    if not paths:
+        raise UserError("holds no *.tfrecord files", folder)
+    return paths
+
+
+class Inputs(NamedTuple):
+    training: Input
+    evaluation: Input
+
+    @staticmethod
+    def folders(data_dir: Path | None, run: RunFolder) -> tuple[Path, Path]:
+        return data_dir or run.stores / "train", run.stores / "eval"
+
+    @classmethod
+    def find(cls, settings: TrainSettings, run: RunFolder) -> Self:
+        own = [run.record_file, run.stores, run.results_file, run.logs, *run.results]
+        folder, eval_folder = cls.folders(settings.data_dir, run)
+        evaluation = Input.find(eval_folder, settings.eval_files, settings.eval_tfrecord_dir, own)
+        if evaluation.paths and not settings.do_train:
+            return cls(Input(folder), evaluation)
+        training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, own)
+        if training.record_paths and settings.input_file and not evaluation.paths:
+            return cls(training, training)  # as Google's script does
+        kept = not_evaluated(training.paths, evaluation.paths)
+        training = replace(
+            training,
+            sources=[each for each in training.sources if each.path in kept],
+            record_paths=[path for path in training.record_paths if path in kept],
+        )
+        is_prepared = bool(settings.data_dir) and not training.paths
+        return cls(replace(training, is_prepared=is_prepared), evaluation)
+
+    def with_record_length(self, settings: TrainSettings) -> TrainSettings:
+        """TFRecords bring their own length."""
+        main = self.training if settings.do_train else self.evaluation
+        if not main.record_paths:
+            return settings
+        return settings.replace(max_seq_length=main.records.summary.layout.sequence_length)

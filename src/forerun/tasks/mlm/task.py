@@ -1,0 +1,171 @@
+"""BERT's pre-training: predicting masked tokens and, where examples are pairs, their labels."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from forerun.data.batching.cutting import cut_batch
+from forerun.data.batching.dropping import KeptTokens, choose_kept, dropping_keys
+from forerun.data.batching.examples import Examples
+from forerun.data.batching.negative_samples import NegativeSampler
+from forerun.data.batching.planned import PlannedStep, Planner
+from forerun.data.batching.prefetch import prefetched
+from forerun.data.batching.sampling import Cursor, Draw, load_draw, share_of
+from forerun.data.batching.sequences import Batch
+from forerun.data.corpus.vocabulary import Vocabulary
+from forerun.data.curriculum.plan import StepPlan
+from forerun.distributed.host_collectives import HostCommunicator
+from forerun.distributed.parallelize import FSDP, DataParallel
+from forerun.distributed.shards import Rows, as_held, whole
+from forerun.models.architectures import encoder_class
+from forerun.models.attention import to_device
+from forerun.models.encoder import Encoder
+from forerun.models.inputs import EncoderInputs, NegativeSamples
+from forerun.models.pretrained import write_description
+from forerun.tasks.execution import Execution
+from forerun.tasks.mlm.evaluation import Evaluation, evaluate
+from forerun.training.optim.optimizers import ParameterRole
+from forerun.training.task import StepBatch
+
+
+class MicroBatch(NamedTuple):
+    inputs: EncoderInputs
+    # One over how many the whole step has, on all ranks.
+    prediction_weight: float
+    example_weight: float
+
+
+class _Share(NamedTuple):
+    """A rank's part of a step."""
+
+    inputs: list[EncoderInputs]
+    fillers: list[EncoderInputs]
+    """These count for nothing. Every rank must take part in every pass."""
+    counts: list[int]
+    """Of tokens, predictions and examples."""
+    step: PlannedStep
+
+
+@dataclass(kw_only=True)
+class MaskedLM:
+    model: Encoder
+    """Already on its device."""
+    parallel: DataParallel
+    comm: HostCommunicator = field(default_factory=HostCommunicator)
+    vocabulary: Vocabulary | None
+    """TFRecords can be trained on without one."""
+    examples: Examples
+    planner: Planner
+    seed: int = 0
+    """For token dropping."""
+    negative_sampler: NegativeSampler | None = None
+    evaluation: Evaluation | None
+    token_counts: NDArray[np.int64]
+    """In the training text."""
+    max_seq_length: int
+    global_batch_rows: int
+    execution: Execution
+    goal: str = "masked_lm_accuracy"
+
+    def parameter_roles(self) -> dict[nn.Parameter, ParameterRole]:
+        return {
+            parameter: ParameterRole(
+                is_hidden_matrix=name.startswith(("layers.", "head.dense")) and parameter.ndim == 2,
+                parts=3 if ".qkv." in name else 1,
+            )
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad
+        }
+
+    def batches(self, cursor: Cursor) -> Generator[StepBatch[MicroBatch], None, None]:
+        """A rank masks only its own examples, so the step's counts are summed, a step ahead."""
+        with closing(prefetched(self._shares(cursor), self.execution.prefetch)) as shares:
+            counting = ((share, self.comm.start_sum(share.counts)) for share in shares)
+            for (share, sums), _ in pairwise(counting):
+                tokens, predictions, examples = sums()
+                weights = 1 / max(predictions, 1), 1 / examples
+                real = [MicroBatch(inputs, *weights) for inputs in share.inputs]
+                fillers = [MicroBatch(inputs, 0.0, 0.0) for inputs in share.fillers]
+                step, figures = share.step, self.planner.figures(share.step)
+                self.planner.tell_of(step)
+                yield StepBatch(real + fillers, int(tokens), step.cursor, step.rate_factor, figures)
+
+    def _shares(self, cursor: Cursor) -> Iterator[_Share]:
+        collate = self.execution.collator(self.model, training=True)
+        rank, nranks = self.comm.rank, self.comm.size
+        rows = -(-self.global_batch_rows // nranks)
+        passes = self.execution.passes(rows) if nranks > 1 else 1
+        for step in self.planner.steps(cursor):
+            own = share_of(step.draw, step.lengths, rank, nranks)
+            parts = self._micro_batches(own, step.plan, rows) if own else []
+            counts = [
+                (len(part.input_ids), len(part.masked_labels), len(part)) for part, _ in parts
+            ]
+            fillers = []
+            if missing := max(0, passes - len(parts)):
+                epoch, numbers = step.draw[0]
+                fillers = [collate(load_draw(self.examples, [(epoch, numbers[:1])]))] * missing
+            totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
+            rivals = self._rivals(step.plan.step)
+            inputs = [replace(collate(*part), rivals=rivals) for part in parts]
+            yield _Share(inputs, fillers, totals, step)
+
+    def _rivals(self, step: int) -> NegativeSamples | None:
+        if self.negative_sampler is None:
+            return None
+        sample = self.negative_sampler.at(step)
+        return NegativeSamples(*(to_device(each, self.execution.device) for each in sample))
+
+    def _micro_batches(
+        self, draw: Draw, plan: StepPlan, rows: int
+    ) -> list[tuple[Batch, KeptTokens | None]]:
+        batch, specials = load_draw(self.examples, draw), self.planner.special_tokens
+        parts = self.execution.split(cut_batch(batch, plan, specials), rows)
+        if not plan.drops:
+            return [(part, None) for part in parts]
+        numbers = np.concatenate([numbers for _, numbers in draw])
+        pieces = plan.piece_counts(np.diff(batch.offsets), specials)
+        keys = dropping_keys(self.seed, plan.step, numbers, pieces)
+        keys_by_part = np.split(keys, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        return [
+            (part, choose_kept(plan, part.offsets, own))
+            for part, own in zip(parts, keys_by_part, strict=True)
+        ]
+
+    def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
+        self.execution.seed(seed)
+        with self.execution.autocast():
+            words, pairs = self.parallel(micro_batch.inputs)
+        loss: Tensor = words * micro_batch.prediction_weight + pairs * micro_batch.example_weight
+        return loss
+
+    def evaluate(self) -> dict[str, float]:
+        if self.evaluation is None:
+            return {}
+        model = self.whole_model()
+        return evaluate(model, self.evaluation, self.execution, self.token_counts, self.comm)
+
+    def weights(self) -> dict[str, Tensor | Rows]:
+        return {name: as_held(each) for name, each in self.model.state_dict().items()}
+
+    def whole_model(self) -> Encoder:
+        """The model or, if it is sharded, a gathered copy. Every rank must ask."""
+        model = self.model
+        if not isinstance(self.parallel, FSDP):
+            return model
+        with torch.device("meta"):
+            copy = encoder_class(model.config)(model.config, **model.heads)
+        weights = {name: whole(each) for name, each in model.state_dict().items()}
+        copy.load_state_dict(weights, assign=True)
+        return copy
+
+    def describe(self, folder: Path) -> None:
+        write_description(folder, self.model, self.vocabulary, self.max_seq_length)

@@ -1,0 +1,1 @@
+"""Writing, checking, replicating and recovering checkpoints."""

@@ -1,0 +1,1 @@
+"""Optimizers, learning-rate schedulers and the step budget."""

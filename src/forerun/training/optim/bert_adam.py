@@ -1,0 +1,79 @@
+"""AdamW as Google's BERT has it, without bias correction, and LAMB on top (arXiv 1904.00962)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from forerun.distributed.shards import local, own_rows, summed
+
+
+class BertAdam(torch.optim.Optimizer):
+    """In a group with `lamb`, each of a parameter's `parts` moves in proportion to its own norm."""
+
+    def __init__(
+        self,
+        groups: Iterable[dict[str, Any]],
+        *,
+        betas: tuple[float, float],
+        eps: float,
+        bias_correction: bool = False,
+    ) -> None:
+        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "lamb": False, "parts": 1})
+        self._betas, self._eps, self._bias_correction = betas, eps, bias_correction
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            parameters = [each for each in group["params"] if each.grad is not None]
+            if not parameters:
+                continue
+            weights, updates = list(map(local, parameters)), self._directions(parameters)
+            if group["weight_decay"]:
+                torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
+            if group["lamb"]:
+                updates = _trusted(parameters, updates, group["parts"])
+            torch._foreach_mul_(updates, group["lr"])
+            torch._foreach_sub_(weights, updates)
+
+    def _directions(self, weights: list[Any]) -> list[Tensor]:
+        states = [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:  # under the names of torch's AdamW, so that each can follow the other
+                zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                state.update(zeros, step=local(weight).new_zeros(()))
+        means, squares, steps = (
+            [local(each[key]) for each in states] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        gradients, (beta1, beta2) = [local(weight.grad) for weight in weights], self._betas
+        torch._foreach_add_(steps, 1)
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        if self._bias_correction:
+            means = [mean / (1 - beta1**step) for mean, step in zip(means, steps, strict=True)]
+            squares = [each / (1 - beta2**step) for each, step in zip(squares, steps, strict=True)]
+        roots = torch._foreach_sqrt(squares)
+        torch._foreach_add_(roots, self._eps)
+        return list(torch._foreach_div(means, roots))
+
+
+def _trusted(parameters: list[Tensor], updates: list[Tensor], parts: int) -> list[Tensor]:
+    """A rank may hold only some of a part's rows, so the norms are made from those of the rows."""
+    row_parts = [own_rows(_part_of_rows(each, parts), each) for each in parameters]
+    squares = []
+    for parameter, update, rows in zip(parameters, updates, row_parts, strict=True):
+        norms = torch.stack([each.flatten(1).norm(dim=1) for each in (local(parameter), update)])
+        squares.append((norms.square().unsqueeze(2) * F.one_hot(rows, parts)).sum(1))
+    weight_norms, update_norms = summed(torch.stack(squares), parameters[0]).sqrt().unbind(1)
+    ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
+    return [
+        update * ratio[rows].view(-1, *[1] * (update.ndim - 1))
+        for update, ratio, rows in zip(updates, ratios, row_parts, strict=True)
+    ]
+
+
+def _part_of_rows(parameter: Tensor, parts: int) -> Tensor:
+    return torch.arange(len(parameter), device=parameter.device) // (len(parameter) // parts)

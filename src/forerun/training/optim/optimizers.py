@@ -1,0 +1,63 @@
+"""Which optimizer takes which parameter."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from forerun.settings.training import OptimizerSettings
+from forerun.training.optim.bert_adam import BertAdam
+from forerun.training.optim.muon import Muon
+
+_ADAM_BETA1 = 0.9
+_EMBEDDINGS_BESIDE_MUON = 0.375  # their share of the rate: at Muon's own, rare words are scattered
+
+
+@dataclass(frozen=True)
+class ParameterRole:
+    """What a task tells the optimizers about one of its model's parameters."""
+
+    is_hidden_matrix: bool = False
+    parts: int = 1
+    """How many tensors it fuses along its first dimension."""
+
+
+def make_optimizers(
+    parameters: Mapping[nn.Parameter, ParameterRole], settings: OptimizerSettings, precision: str
+) -> list[Optimizer]:
+    for_muon: dict[int, list[nn.Parameter]] = defaultdict(list)
+    rest: list[nn.Parameter] = []
+    for parameter, role in parameters.items():
+        takes_muon = settings.optimizer == "muon" and role.is_hidden_matrix
+        (for_muon[role.parts] if takes_muon else rest).append(parameter)
+    optimizers = [_adam({parameter: parameters[parameter] for parameter in rest}, settings)]
+    if for_muon:
+        groups = [{"params": members, "parts": parts} for parts, members in for_muon.items()]
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        optimizers.append(Muon(groups, weight_decay=settings.weight_decay, dtype=dtype))
+    return optimizers
+
+
+def _adam(
+    parameters: Mapping[nn.Parameter, ParameterRole], settings: OptimizerSettings
+) -> Optimizer:
+    """Biases and LayerNorms, the vectors, get neither decay nor LAMB's scaling."""
+    is_lamb = settings.optimizer == "lamb"
+    matrices: dict[int, list[nn.Parameter]] = defaultdict(list)
+    for parameter, role in parameters.items():
+        if parameter.ndim > 1:
+            matrices[role.parts].append(parameter)
+    share = _EMBEDDINGS_BESIDE_MUON if settings.optimizer == "muon" else 1.0
+    alike = {"weight_decay": settings.weight_decay, "lamb": is_lamb, "rate_share": share}
+    groups: list[dict[str, Any]] = [
+        {"params": members, "parts": parts, **alike} for parts, members in matrices.items()
+    ]
+    groups.append({"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0})
+    betas, eps = (_ADAM_BETA1, settings.adam_beta2), settings.adam_epsilon
+    if settings.bias_correction and not is_lamb and next(iter(parameters)).device.type != "xla":
+        return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
+    return BertAdam(groups, betas=betas, eps=eps, bias_correction=settings.bias_correction)

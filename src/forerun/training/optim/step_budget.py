@@ -1,0 +1,100 @@
+"""How many steps a run has, and so how far along each step is.
+
+Under a time limit that number is an estimate, fitted again as the run goes. Each fit is recorded
+before it takes effect, so a resumed run takes the same steps at the same learning rates.
+"""
+
+import statistics
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_TIMED_STEPS = 64
+_STEPS_BEFORE_FIRST_FIT = 7  # the first ones warm up caches, and may compile
+_TOLERANCE = 0.05
+_FEWEST_STEPS_TO_DECAY = 4
+
+
+class Fit(NamedTuple):
+    """From `step` on, progress goes evenly from `progress` to 1, which it reaches at `total`."""
+
+    step: int
+    progress: float
+    total: int
+
+
+class StepBudget:
+    """A fixed number of steps. Here a step is named by how many came before it."""
+
+    def __init__(self, fits: Sequence[Fit], last_step: int | None = None) -> None:
+        """With `last_step`, the run stops there although the schedule goes further."""
+        self._fits, self._last_step = list(fits), last_step
+
+    def end(self, step: int) -> int:
+        return min(self.total(step), self._last_step or self.total(step))
+
+    def total(self, step: int) -> int:
+        return self._fit(step).total
+
+    def progress(self, step: int) -> float:
+        start, progress, total = self._fit(step)
+        return (
+            1.0 if step >= total else progress + (1 - progress) * (step - start) / (total - start)
+        )
+
+    def observe(self, step: int, step_seconds: float, seconds: float) -> None:
+        """`step` steps are done; the last took `step_seconds`, and the run `seconds` so far."""
+
+    def _fit(self, step: int) -> Fit:
+        return self._fits[max(0, bisect_right(self._fits, step, key=lambda fit: fit.step) - 1)]
+
+
+class TimeBudget(StepBudget):
+    """As many steps as fit before a deadline, less `closing_steps`' worth of time for the last
+    evaluation and the export."""
+
+    def __init__(
+        self,
+        fits: Sequence[Fit],
+        record: Callable[[Sequence[Fit]], None],
+        *,
+        deadline_seconds: float,
+        closing_steps: float,
+        max_steps: int | None,
+    ) -> None:
+        super().__init__(fits)
+        self._record = record
+        self._deadline_seconds, self._closing_steps = deadline_seconds, closing_steps
+        self._max_steps = max_steps
+        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+
+    def observe(self, step: int, step_seconds: float, seconds: float) -> None:
+        self._step_seconds.append(step_seconds)
+        last = self._fits[-1]
+        planned = last.total - step
+        if step <= last.step:
+            return  # an earlier attempt came this far, and its fits stand
+        if planned <= 0:
+            self._add(Fit(step, 1.0, step))
+        elif self._is_time_to_refit(step - last.step, planned, seconds):
+            possible = self._steps_possible(seconds)
+            total = step + max(possible, min(planned, _FEWEST_STEPS_TO_DECAY))
+            total = min(total, self._max_steps or total)
+            if abs(total - last.total) > _TOLERANCE * planned:
+                self._add(Fit(step, self.progress(step), total))
+
+    def _is_time_to_refit(self, since_last: int, planned: int, seconds: float) -> bool:
+        if len(self._step_seconds) < _STEPS_BEFORE_FIRST_FIT:
+            return sum(self._step_seconds) > (self._deadline_seconds - seconds) / 4
+        return since_last >= min(_TOLERANCE * planned, len(self._step_seconds) / 2)
+
+    def _steps_possible(self, seconds: float) -> int:
+        steps = (self._deadline_seconds - seconds) / statistics.median_low(self._step_seconds)
+        # A huge evaluation set must not take the run's time for itself.
+        in_all = self._deadline_seconds / statistics.median_low(self._step_seconds)
+        return int(steps - min(self._closing_steps, in_all / 5))
+
+    def _add(self, fit: Fit) -> None:
+        self._record([*self._fits, fit])
+        self._fits.append(fit)

@@ -1,0 +1,146 @@
+"""From a loss to changed weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from enum import Enum, auto
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from forerun.distributed.parallelize import DataParallel, SingleDevice
+from forerun.distributed.shards import Rows, as_held, local, own_rows, whole
+from forerun.models.tensor_files import StoredTensors
+
+_LOSS_SCALE, _CALM_STEPS = "loss_scale", "loss_scale_calm_steps"
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 2000
+
+
+class Outcome(Enum):
+    APPLIED = auto()
+    NOT_FINITE = auto()
+    RESCALED = auto()
+    """An fp16 gradient overflowed, which is how the loss scale is found and is no fault."""
+
+
+class Updater(Protocol):
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
+        """Around each micro-batch's forward and backward pass."""
+
+    def backward(self, loss: Tensor) -> None:
+        """Add a micro-batch's gradients."""
+
+    def step(self, learning_rate: float) -> Outcome:
+        """Apply the gradients, or start to, unless they are not finite; then drop them."""
+
+    def flush(self) -> None:
+        """Finish any update that `step` put off. The weights may be read only after this."""
+
+    def state(self) -> Mapping[str, Tensor | Rows]:
+        """Keyed by parameter name."""
+
+    def load_state(self, state: StoredTensors) -> None: ...
+
+
+class DenseUpdater:
+    """Clips the whole gradient by its norm and updates every parameter at once."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        max_grad_norm: float,
+        scale_loss: bool = False,
+        parallel: DataParallel | None = None,
+    ) -> None:
+        self._parallel = parallel or SingleDevice(model)
+        self._names: dict[Tensor, str] = {
+            parameter: name for name, parameter in model.named_parameters()
+        }
+        self._optimizers = optimizers
+        self._max_grad_norm = max_grad_norm or math.inf
+        self._scale_loss = scale_loss
+        self._loss_scale, self._calm_steps = _FIRST_LOSS_SCALE if scale_loss else 1.0, 0
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
+        return self._parallel.accumulating(more_to_come)
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self._loss_scale).backward()
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> Outcome:
+        gradients = self._gradients()
+        norm = whole(nn.utils.get_total_norm(gradients)).item() / self._loss_scale
+        if math.isfinite(norm):
+            # One pass both clips and undoes the loss scale, and none is made if neither is needed.
+            divisor = max(1.0, norm / self._max_grad_norm) * self._loss_scale
+            if divisor != 1:
+                torch._foreach_mul_(list(map(local, gradients)), 1 / divisor)
+            self._apply(learning_rate)
+        self._drop_gradients()
+        return self._adjust_loss_scale(math.isfinite(norm))
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._names if parameter.grad is not None]
+
+    def _apply(self, learning_rate: float) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate * group.get("rate_share", 1)
+            optimizer.step()
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._names:
+            parameter.grad = None
+
+    def _adjust_loss_scale(self, was_finite: bool) -> Outcome:
+        if not was_finite and self._loss_scale > 1:
+            self._loss_scale, self._calm_steps = self._loss_scale / 2, 0
+            return Outcome.RESCALED
+        self._calm_steps += 1
+        if self._scale_loss and self._calm_steps % _STEPS_BEFORE_DOUBLING == 0:
+            self._loss_scale *= 2
+        return Outcome.APPLIED if was_finite else Outcome.NOT_FINITE
+
+    def flush(self) -> None:
+        """`step` puts nothing off."""
+
+    def state(self) -> dict[str, Tensor | Rows]:
+        state = {
+            f"{self._names[parameter]}/{slot}": as_held(value)
+            for optimizer in self._optimizers
+            for parameter, slots in optimizer.state.items()
+            for slot, value in slots.items()
+        }
+        if self._scale_loss:
+            state[_LOSS_SCALE] = torch.tensor(self._loss_scale)
+            state[_CALM_STEPS] = torch.tensor(self._calm_steps)
+        return state
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        slots: dict[str, list[str]] = {}
+        for key in state:
+            name, _, slot = key.rpartition("/")
+            slots.setdefault(name, []).append(slot)
+        for optimizer in self._optimizers:
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                name = self._names[parameter]
+                for slot in slots.get(name, ()):
+                    optimizer.state[parameter][slot] = _slot_for(parameter, state[f"{name}/{slot}"])
+        if self._scale_loss and _LOSS_SCALE in state:
+            self._loss_scale, self._calm_steps = float(state[_LOSS_SCALE]), int(state[_CALM_STEPS])
+
+
+@torch.no_grad()
+def _slot_for(parameter: Tensor, saved: Tensor) -> Tensor:
+    """A count stays as it is, and the rest is held as the parameter is."""
+    if not saved.ndim:
+        return saved.to(parameter.device, copy=True)
+    slot = torch.empty_like(parameter)
+    local(slot).copy_(own_rows(saved, parameter))
+    return slot

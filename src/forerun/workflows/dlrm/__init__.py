@@ -1,1 +1,0 @@
-"""From click logs to a trained DLRM, and from that to probabilities."""

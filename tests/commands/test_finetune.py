@@ -1,0 +1,124 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from ranks import results
+from samples import SMALL_BERT, TOKENS, same_weights, write_vocabulary
+
+import forerun
+from forerun.tasks.finetune.sequence import scores
+
+WORDS = [token for token in TOKENS if token.isalpha()][:6]
+
+
+def finetune(settings, **changes):
+    return forerun.finetune(forerun.FinetuneSettings(**settings | changes))
+
+
+def make_job(
+    folder, vocab_file, kind="bert", label=lambda count: "some" if count else "none", **changes
+):
+    """The label tells how often the second text has the first word."""
+    rng = np.random.default_rng(0)
+    for name, size in (("train", 200), ("eval", 41)):
+        pairs = [
+            [rng.choice(WORDS, rng.integers(1, 6)).tolist() for _ in "ab"] for _ in range(size)
+        ]
+        rows = [
+            {
+                "premise": " ".join(a),
+                "hypothesis": " ".join(b),
+                "label": label((a + b).count(WORDS[0])),
+            }
+            for a, b in pairs
+        ]
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2)
+    shape = {key: value for key, value in SMALL_BERT.items() if key != "model_type"} | changes
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **shape, **ids, pad_token_id=0)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder / "encoder")
+    return {
+        "model": folder / "encoder",
+        "vocab_file": vocab_file,
+        "train_file": folder / "train.jsonl",
+        "eval_file": folder / "eval.jsonl",
+        "output_dir": folder / "run",
+        "device": "cpu",
+        "precision": "fp32",
+        "max_seq_length": 16,
+        "global_batch_size": 20,
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "segments"), [("bert", 2), ("bert", 1), ("roberta", 2), ("modernbert", 2)]
+)
+def test_it_learns_and_transformers_pipeline_gives_the_same_answers(
+    tmp_path, vocab_file, kind, segments
+):
+    job = make_job(tmp_path, vocab_file, kind, type_vocab_size=segments)
+    summary = finetune(job, max_epochs=10, learning_rate=3e-3)
+    assert summary["accuracy"] > 0.9 > summary["majority_accuracy"]
+    _, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+        summary["model"], output_loading_info=True
+    )
+    assert not any(report.values())
+    rows = [json.loads(line) for line in job["eval_file"].read_text().splitlines()]
+    classify = transformers.pipeline("text-classification", summary["model"], top_k=None)
+    answers = classify([{"text": row["premise"], "text_pair": row["hypothesis"]} for row in rows])
+    chances = [
+        next(each["score"] for each in answer if each["label"] == row["label"])
+        for row, answer in zip(rows, answers, strict=True)
+    ]
+    assert -np.log(chances).mean() == pytest.approx(summary["loss"], abs=1e-4)
+
+
+def test_a_regression_resumes_exactly_and_is_the_same_on_two_ranks(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file, label=lambda count: count / 2)
+    unbroken = finetune(job, output_dir=tmp_path / "unbroken")
+    assert not finetune(job, stop_after_step=7)["finished"]
+    with pytest.raises(forerun.UserError, match="--seed was 123"):
+        finetune(job, seed=1)
+    assert finetune(job)["pearson"] == unbroken["pearson"] == finetune(job)["pearson"]
+    assert same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+    alone = finetune(job, dropout=0, output_dir=tmp_path / "alone")
+    for each in results(2, lambda rank: finetune(job, dropout=0, output_dir=tmp_path / "two")):
+        assert each["loss"] == pytest.approx(alone["loss"], abs=1e-4)
+    other = finetune(job, dropout=0, output_dir=tmp_path / "random", random_weights=True)
+    assert other["loss"] != alone["loss"]
+
+
+def test_the_metrics_are_glues():
+    outputs = torch.tensor([[0.0, 1], [0, 1], [1, 0], [0, 1], [1, 0]])
+    found = scores(outputs, torch.tensor([1, 1, 1, 0, 0]))
+    expected = {"accuracy": 0.6, "f1": 2 / 3, "matthews": 1 / 6, "majority_accuracy": 0.6}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    found = scores(torch.tensor([[1.0], [2], [2], [9]]), torch.tensor([1.0, 2, 3, 4]))
+    assert found == pytest.approx({"pearson": 0.83812, "spearman": 0.94868, "loss": 6.5}, abs=1e-5)
+
+
+def test_the_model_and_its_vocabulary_are_known_by_their_content(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file) | {"max_epochs": 0.2}
+    first = finetune(job)
+    assert finetune(job, model=shutil.copytree(job["model"], tmp_path / "moved")) == first
+    make_job(tmp_path, vocab_file, initializer_range=0.1)
+    with pytest.raises(forerun.UserError, match=r"encoder has changed.*choose a new --output_dir"):
+        finetune(job)
+    shutil.copy(vocab_file, job["model"])
+    other = write_vocabulary(tmp_path / "other.txt", TOKENS[:5] + TOKENS[:4:-1])
+    with pytest.raises(forerun.UserError, match="is not the vocabulary of"):
+        finetune(job, vocab_file=other)
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file)
+    finetune(job, stop_after_step=2)
+    record = json.loads((path := tmp_path / "run/run.json").read_text())
+    record["settings"]["max_epochs"] = 0.5
+    path.write_text(json.dumps(record))
+    assert finetune(job)["step"] == 5

@@ -1,0 +1,116 @@
+"""The parts of a meeting that need no process."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun.cluster.discovery import discover
+from forerun.launcher.coordinator import Coordinator, Seat
+from forerun.launcher.endings import Ending, cause_among
+from forerun.launcher.messages import Idle, Member, Pulse, Start, Verdict, decode, encode
+from forerun.launcher.placement import place
+from forerun.settings.cluster import ClusterSettings
+
+
+def member(task, **changes):
+    fields = {
+        "launcher_rank": task,
+        "most_launchers": 2,
+        "node_rank": None,
+        "processes": 1,
+        "hosts_the_meeting": task == 0,
+        "hostname": "a",
+        "address": "127.0.0.1",
+        "cores": [0, 1],
+        "devices": [],
+    }
+    return Member(**fields | changes)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 3)), min_size=1), st.randoms())
+def test_ranks_count_node_by_node_whatever_the_order_of_arrival(tasks, random):
+    members = [member(n, hostname=host, processes=count) for n, (host, count) in enumerate(tasks)]
+    random.shuffle(members)
+    hosts = list(dict.fromkeys(host for host, _ in tasks))
+    workers = sorted(
+        (placement.first_rank + n, each.hostname, placement.node_rank, placement.local_ranks)
+        for each, placement in zip(members, place(members), strict=True)
+        for n in range(each.processes)
+    )
+    expected = [(host, n) for host in hosts for n in range(sum(c for h, c in tasks if h == host))]
+    assert [(host, local[rank]) for rank, host, _, local in workers] == expected
+    assert [(rank, node) for rank, _, node, _ in workers] == [
+        (rank, hosts.index(host)) for rank, (host, _) in enumerate(expected)
+    ]
+
+
+def test_tasks_share_only_the_cores_that_they_have_in_common():
+    members = [member(0), member(1), member(2, cores=[2, 3]), member(3, hostname="b", processes=4)]
+    assert [each.workers_on_these_cores for each in place(members)] == [2, 2, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "cause"),
+    [
+        ("peer_failure crash user_error", "user_error"),
+        ("peer_failure death crash", "death"),
+        ("signal death", "signal"),
+        ("signal stopped", "stopped"),
+        ("regroup stopped death", "regroup"),
+        ("regroup signal", "signal"),
+    ],
+)
+def test_the_cause_is_told_from_its_results(kinds, cause):
+    assert cause_among([Ending(kind, "") for kind in kinds.split()]).kind == cause
+
+
+@given(st.builds(Member) | st.builds(Start) | st.builds(Verdict) | st.builds(Ending))
+def test_messages_read_back(message):
+    assert decode(encode(message)) == message
+
+
+@given(st.binary() | st.builds(Verdict).map(encode), st.data())
+def test_any_line_is_a_message_or_refused(line, data):
+    cut = data.draw(st.integers(0, len(line)))
+    with suppress(ValueError):
+        assert isinstance(decode(line[:cut] + line[cut + 1 :]), Verdict)
+
+
+@pytest.fixture
+def meeting():
+    """A coordinator whose two launchers have met, their seats, and what the first has heard."""
+    settings = ClusterSettings(ips="a,b", peer_timeout_seconds=10)
+    coordinator = Coordinator(discover(settings, {"NODE_RANK": "0"}), settings, lambda: 1)
+    heard = []
+    seats = [
+        Seat(heard.append, lambda: None, "127.0.1.1"),
+        Seat(lambda _: None, lambda: None, "192.0.2.1"),
+    ]
+    coordinator.receive(seats[0], member(0))
+    coordinator.receive(seats[1], member(1, hostname="b", address="192.0.2.2"))
+    return coordinator, seats, heard
+
+
+def test_the_master_learns_its_own_address_from_the_others(meeting):
+    _, _, heard = meeting
+    assert heard[0].placement.addresses == ["192.0.2.1", "192.0.2.2"]
+
+
+def test_a_silent_launcher_is_given_up_and_then_missed(meeting):
+    coordinator, (first, _), heard = meeting
+
+    def news_after(seconds):
+        for _ in range(seconds):
+            coordinator.tick()
+            coordinator.receive(first, Pulse())
+        return [message for message in heard if message != Pulse()][-1]
+
+    assert isinstance(news_after(10), Start)
+    lost = Ending("lost", "the launcher of rank 1 has been silent for 10 s")
+    assert news_after(1) == lost
+    coordinator.receive(first, Idle())
+    assert heard[-1] == Verdict(lost, is_final=False)
+    coordinator.receive(first, member(0))
+    assert news_after(11).cause.message == "rank 1 (on b) did not arrive within 10 s"
