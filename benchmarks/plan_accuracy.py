@@ -23,7 +23,7 @@ from measuring import machine
 import forerun
 from forerun.cli.arguments import parse_arguments, pick_variant
 from forerun.cli.plan import VARIANTS
-from forerun.planning.profile_file import read_profile
+from forerun.planning.profile import read_profile
 
 BYTES_PER_SECOND = {"1gbit": 1e9 / 8, "200mbit": 200e6 / 8}
 PARTS = "loopback", "1gbit", "200mbit", "pick"

@@ -22,7 +22,7 @@ from forerun.data.labelled import read_labelled
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.models.config_file import read_bert_config
 from forerun.planning.nccl_tests import read_tests
-from forerun.planning.profile_file import read_profile, to_json
+from forerun.planning.profile import read_profile, to_json
 from forerun.settings.commands import TrainSettings
 from forerun.settings.config_file import read_config
 from forerun.settings.corpus import ReadingSettings

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from forerun.commands.finetune import finetune as finetune
     from forerun.commands.inspect import inspect as inspect
     from forerun.commands.launch import launch as launch
-    from forerun.commands.plan.plan import plan as plan
+    from forerun.commands.plan import plan as plan
     from forerun.commands.prepare import prepare as prepare
     from forerun.commands.profile import profile as profile
     from forerun.commands.report import report as report
@@ -90,7 +90,7 @@ _EXPORTS = {
     "commands.inspect": ["inspect"],
     "commands.launch": ["launch"],
     "data.batching.step_sampler": ["Step", "StepSampler"],
-    "commands.plan.plan": ["plan"],
+    "commands.plan": ["plan"],
     "commands.prepare": ["prepare"],
     "commands.profile": ["profile"],
     "commands.report": ["report"],

@@ -14,7 +14,7 @@ import transformers
 from formats import plain
 
 import forerun
-from forerun.planning.profile_file import write_profile
+from forerun.planning.profile import write_profile
 
 ROOT = Path(__file__).parents[2]
 DOCUMENTS = samples.make_documents(150)

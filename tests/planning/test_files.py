@@ -10,7 +10,7 @@ from profiles import printed_by_nccl_tests as printed
 from forerun import ProfileSettings, UserError, profile
 from forerun.planning import hardware
 from forerun.planning.nccl_tests import parse_tests, read_tests
-from forerun.planning.profile_file import from_json, read_profile, to_json, write_profile
+from forerun.planning.profile import from_json, read_profile, to_json, write_profile
 from forerun.settings.planning import Duration
 
 PATH = Path("out.txt")

@@ -19,7 +19,7 @@ from forerun.console.quantities import format_seconds
 from forerun.models.bert import Bert
 from forerun.models.config import BertConfig
 from forerun.planning.bert.job import BertJob
-from forerun.planning.profile_file import read_profile, write_profile
+from forerun.planning.profile import read_profile, write_profile
 from forerun.simulator import read_model
 from forerun.training import hardware, loop
 

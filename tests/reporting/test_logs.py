@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.reporting.pages.scales import Scale, short
+from forerun.reporting.pages.render import Scale, short
 from forerun.training.logs import GrowingLog, last_step, parse_line, sample_log
 
 

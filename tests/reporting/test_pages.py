@@ -8,7 +8,7 @@ from samples import train
 
 import forerun
 from forerun.cli.main import main
-from forerun.reporting.timeline_part import timeline_part
+from forerun.reporting.pages.timeline import timeline_part
 from forerun.simulator.results import Span
 
 MARKUP = "<img\N{NO-BREAK SPACE}src=x>\"'<b>&amp;{{7*7}}中文"

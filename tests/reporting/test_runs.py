@@ -19,8 +19,8 @@ from forerun.cli.main import main
 from forerun.commands import chronicle
 from forerun.commands import train as train_workflow
 from forerun.reporting.pages.parts import Chart
+from forerun.reporting.runs.data import read_runs
 from forerun.reporting.runs.page import runs_page
-from forerun.reporting.runs.reading import read_runs
 from forerun.tasks.mlm.fill_mask import fill_masks
 from forerun.training.loop import Loop
 

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from forerun.files.errors import UserError
 from forerun.simulator import Algorithm, Collective, Dimension, Group, Network, NetworkCosts, System
-from forerun.simulator.algorithms import phase_ns
+from forerun.simulator.algorithms import DirectExchange, phase_ns
 from forerun.simulator.costs import split
-from forerun.simulator.direct import Exchange
 from forerun.simulator.network import Axis, Peers
 
 TOPOLOGIES = st.sampled_from(["Ring", "FullyConnected", "Switch"])
@@ -163,7 +162,7 @@ def test_the_direct_formulas_equal_a_replay(topology, units, latency_ns, endpoin
     peers = Peers([Axis(0, dimension(topology, units, latency_ns), units)], endpoint_ns)
     for window in (data.draw(st.integers(1, units - 1)), units - 1):
         for rounds in (1, 2):
-            exchange = Exchange(peers, 200, 3, window, rounds)
+            exchange = DirectExchange(peers, 200, 3, window, rounds)
             assert exchange.time_ns() == exchange.replayed_ns()
 
 

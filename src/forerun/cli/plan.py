@@ -11,7 +11,7 @@ VARIANTS = {"train": TrainPlanSettings, "dlrm": DlrmPlanSettings, "gpt": GptPlan
 
 
 def run(settings: PlanSettings, as_json: bool) -> None:
-    from forerun.commands.plan.plan import plan
+    from forerun.commands.plan import plan
     from forerun.reporting.plan_text import describe_plans
 
     plans = plan(settings)

@@ -6,7 +6,7 @@ SETTINGS = ProfileSettings
 
 def run(settings: ProfileSettings, as_json: bool) -> None:
     from forerun.commands.profile import profile
-    from forerun.planning.profile_file import from_json
+    from forerun.planning.profile import from_json
     from forerun.reporting.plan_text import describe_profile
 
     content = profile(settings)

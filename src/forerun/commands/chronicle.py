@@ -10,8 +10,8 @@ from typing import Any
 
 from forerun.files.errors import UserError
 from forerun.reporting.pages.render import write_page
+from forerun.reporting.runs.data import read_runs
 from forerun.reporting.runs.page import runs_page
-from forerun.reporting.runs.reading import read_runs
 from forerun.training.attempt_log import Attempt, Ending, read_attempts, write_attempts
 from forerun.training.logs import last_step, numbers_in
 from forerun.training.run_folder import RunFolder

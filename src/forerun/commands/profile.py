@@ -9,8 +9,7 @@ from forerun.files.errors import UserError
 from forerun.files.outputs import check_outputs
 from forerun.planning import hardware
 from forerun.planning.nccl_tests import read_tests, with_tests
-from forerun.planning.profile import Profile
-from forerun.planning.profile_file import to_json, write_profile
+from forerun.planning.profile import Profile, to_json, write_profile
 from forerun.settings.planning import ProfileSettings
 
 logger = logging.getLogger(__name__)
@@ -22,25 +21,38 @@ def profile(settings: ProfileSettings) -> dict[str, Any]:
     if settings.network:
         hardware.network_links(settings.network)  # to be refused before anything is measured
     if settings.measures:
-        from forerun.commands.profile_ranks import measure
-
-        return measure(settings)
-    check_output(settings)
-    return finish(_described(settings), settings)
+        return _measure(settings)
+    _check_output(settings)
+    return _write(_from_data_sheet(settings), settings)
 
 
-def check_output(settings: ProfileSettings) -> None:
+def _measure(settings: ProfileSettings) -> dict[str, Any]:
+    import forerun.commands.train  # noqa: F401  A run imports this too, so its memory must count.
+    from forerun.commands.joining import on_every_rank
+    from forerun.distributed.context import ParallelContext
+    from forerun.planning.profiler import measure_profile
+
+    def work(context: ParallelContext) -> dict[str, Any]:
+        context.comm.on_rank0(lambda: _check_output(settings))
+        measured = measure_profile(settings, context)
+        return dict(context.comm.broadcast_from_rank0(lambda: _write(measured, settings)))
+
+    remedy = "lower --seconds, which sets how large the shapes get"
+    return on_every_rank("profile", settings, work, for_less_memory=remedy)
+
+
+def _check_output(settings: ProfileSettings) -> None:
     check_outputs([settings.output], overwrite=settings.overwrite, inputs=settings.nccl_tests)
 
 
-def finish(found: Profile, settings: ProfileSettings) -> dict[str, Any]:
+def _write(found: Profile, settings: ProfileSettings) -> dict[str, Any]:
     if settings.network:
         found = replace(found, between=hardware.network_links(settings.network))
     write_profile(settings.output, found)
     return to_json(found)
 
 
-def _described(settings: ProfileSettings) -> Profile:
+def _from_data_sheet(settings: ProfileSettings) -> Profile:
     tests = [test for path in settings.nccl_tests for test in read_tests(path)]
     gpu = settings.hardware or hardware.gpu_named(" ".join(test.device for test in tests))
     if gpu is None:

@@ -6,8 +6,8 @@ from typing import Any
 from forerun.files.errors import from_os_error
 from forerun.files.outputs import check_outputs
 from forerun.reporting.pages.render import is_own_page, write_page
+from forerun.reporting.runs.data import differing_settings, read_runs
 from forerun.reporting.runs.page import runs_page
-from forerun.reporting.runs.reading import differing_settings, read_runs
 from forerun.settings.report import ReportSettings
 from forerun.training.run_folder import RunFolder
 

@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from forerun.commands.simulate_scenario import Scenario
 from forerun.files.errors import UserError, suggestion
 from forerun.files.outputs import check_outputs
 from forerun.settings.simulation import SimulateSettings
 from forerun.simulator.results import Result, Sweep, SweepPoint
+from forerun.simulator.scenario import Scenario
 from forerun.simulator.units import parse_bandwidth, parse_latency, scaled
 
 MAX_SWEEP_POINTS = 1000

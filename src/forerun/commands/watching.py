@@ -19,9 +19,8 @@ from forerun.planning.tracing import record_steps
 from forerun.reporting.trace import write_trace
 from forerun.reporting.trackers.tracking import Tracking, check_installed
 from forerun.settings.training import RunSettings
-from forerun.simulator.model import Model
+from forerun.simulator.model import Model, workload_text
 from forerun.simulator.results import Span
-from forerun.simulator.workload_text import workload_text
 from forerun.training.attempt_log import Ending
 from forerun.training.device_stats import peak_bytes
 from forerun.training.loop import Loop

@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple, Self
 
-from forerun.planning.profile import Links, Point, Profile
+from forerun.planning.profile import COMPRESSED, CURVES, Links, Point, Profile
 from forerun.simulator.costs import Chunks, Link, Phase
 from forerun.simulator.workload import Collective
 
-COMPRESSED = "all_reduce_bf16"
-CURVES = ("all_reduce", COMPRESSED, "all_gather", "reduce_scatter", "all_to_all")
 _COLLECTIVES_AT_ONCE = {"cpu": 2}  # in one gloo group; one otherwise
 _SLICES = 4  # at whose ends another ring's collective may come in between
 

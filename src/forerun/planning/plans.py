@@ -1,13 +1,20 @@
 """What is predicted of one way to run a job, and choosing among many."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from forerun.console.quantities import duration, format_memory
 from forerun.files.errors import UserError
+from forerun.planning.device_costs import DeviceCosts
+from forerun.planning.profile import Links, Profile
+from forerun.settings.base import declarations
+from forerun.settings.functions import Functions
+from forerun.settings.planning import DlrmPlanSettings, PlanSettings, TrainPlanSettings
 from forerun.simulator.results import Span
 
 _KEYS = (
@@ -141,3 +148,100 @@ def _why_none(
     cheapest = min(plan.cost or 0 for plan in in_time)
     which = "cheapest that meets --deadline" if limits.deadline_seconds else "cheapest"
     return f"no plan is within --budget: the {which} costs {cheapest:.4g}; allow that much{also}"
+
+
+# From docs/planning-results.md, where nine in ten predictions were this close.
+ON_MEASURED_CPUS = Accuracy(0.17, "nine in ten runs on two virtual cores of unsteady speed")
+GPT_ON_ONE_NODE = Accuracy(0.16, "nine in ten published GPT runs on one node of A100s")
+GPT_ON_MANY_NODES = Accuracy(0.25, "nine in ten published GPT runs on 64 to 512 A100s")
+UNCHECKED = Accuracy(0.25, "published GPT runs; forerun's own were never timed on such a device")
+
+
+def accuracy_on(profile: Profile) -> Accuracy:
+    return ON_MEASURED_CPUS if profile.device.kind == "cpu" else UNCHECKED
+
+
+def evidence(
+    profile: Profile, costs: DeviceCosts, nodes: int, ranks_per_node: int
+) -> tuple[list[str], list[str]]:
+    """What was measured, and what is extrapolated."""
+    device, measured, extrapolated = profile.device, [], []
+    if device.timings:
+        measured.append(f"kernels on {device.name}")
+    else:
+        extrapolated.append(f"compute, from the data sheet of the {device.name}")
+    if costs.beyond:
+        extrapolated.append(f"larger shapes than were timed of {', '.join(sorted(costs.beyond))}")
+    if costs.other_threads:
+        extrapolated.append("{} threads a rank, from timings with {}".format(*costs.other_threads))
+    used: list[tuple[str, Links | None, int]] = []
+    used += [("within a node", profile.within, ranks_per_node)] * (ranks_per_node > 1)
+    used += [("between nodes", profile.between, nodes * ranks_per_node)] * (nodes > 1)
+    for place, links, ranks in used:
+        assert links
+        if not links.measured:
+            extrapolated.append(f"links {place}, from the figures of {links.source}")
+            continue
+        measured.append(f"collectives of {links.ranks} ranks {place}")
+        if ranks != links.ranks:
+            extrapolated.append(f"collectives of {ranks} ranks {place}")
+    return measured, extrapolated
+
+
+def with_command(
+    plan: Plan, name: str, settings: TrainPlanSettings | DlrmPlanSettings, **assumed: Any
+) -> Plan:
+    """Every node runs it. Nodes that `--ips` does not name are left to Slurm to find."""
+    own = declarations(PlanSettings)
+    flags = {key: value for key, value in settings.given.items() if key not in own}
+    ips = flags.pop("ips", ())[: plan.nodes]
+    has_nodes = len(ips) == plan.nodes > 1
+    flags |= {
+        "output_dir": settings.output_dir,
+        **assumed,
+        **plan.flags,
+        **({"ips": ips} if has_nodes else {}),
+        "nproc_per_node": plan.ranks // plan.nodes,
+        "predicted_step_seconds": float(f"{plan.step_seconds:.4g}"),
+        "predicted_memory_bytes": plan.memory_bytes,
+    }
+    accumulates = getattr(settings, "gradient_accumulation_steps", None)
+    if accumulates and "micro_batch_size" not in settings.given:
+        flags.pop("micro_batch_size", None)  # it follows from that, perhaps rounded up
+    words = ["forerun", name, *(word for item in flags.items() for word in _words(*item))]
+    if plan.nodes > 1 and not has_nodes:
+        words = ["srun", f"--nodes={plan.nodes}", "--ntasks-per-node=1", *words]
+    return replace(plan, command=shlex.join(words))
+
+
+def within_time_limit(plan: Plan, minutes: float | None, steps: int | None) -> Plan:
+    """Under `--max_minutes`, the steps are as many as there is time for."""
+    if not minutes:
+        return plan
+    fitting = max(1, int(60 * minutes / plan.step_seconds))
+    if steps and steps <= fitting:
+        return replace(plan, steps=steps)
+    return replace(plan, steps=fitting, is_timed=True)
+
+
+def _words(name: str, value: Any) -> list[str]:
+    """A list is joined by commas, unless an item has one, as a file's name may."""
+    items = value if isinstance(value, tuple) else (value,)
+    texts = [_text(name, item) for item in items]
+    if not any("," in text for text in texts):
+        texts = [",".join(texts)]
+    return [
+        word
+        for text in texts
+        for word in ([f"--{name}={text}"] if text[:1] in ("-", "") else [f"--{name}", text])
+    ]
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, Functions):
+        if not all(isinstance(each, str) for each in value.values()):
+            raise UserError(f"--{name}: a command can name a function only as FILE.py:FUNCTION")
+        return ",".join(f"{key}={each}" for key, each in value.items())
+    if isinstance(value, Mapping):
+        return json.dumps(value)
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

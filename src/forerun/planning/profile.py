@@ -1,8 +1,25 @@
 """What is known of a cluster: its devices, and the links within and between its nodes."""
 
+import dataclasses
+import json
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from forerun.files.atomic import write_text
+from forerun.files.errors import UserError
+from forerun.files.structured import check_version, read_json
+from forerun.planning.kernels import KERNELS
+from forerun.settings.values import convert, without_none
+
+COMPRESSED = "all_reduce_bf16"
+CURVES = ("all_reduce", COMPRESSED, "all_gather", "reduce_scatter", "all_to_all")
+FORMAT_VERSION = 1
+LIMIT_CHARACTERS = 4 << 20
+_LARGEST = 1e18
+_AGAIN = "`forerun profile` makes one"
 
 
 class Rates(NamedTuple):
@@ -76,3 +93,96 @@ class Profile:
 
     def memory_per_rank(self, ranks_per_node: int) -> int:
         return self.device.memory_bytes // (ranks_per_node if self.device.kind == "cpu" else 1)
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    write_text(path, json.dumps(to_json(profile)) + "\n")
+
+
+def to_json(profile: Profile) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(profile)}
+
+
+def read_profile(path: Path) -> Profile:
+    return from_json(read_json(path, limit=LIMIT_CHARACTERS), path)
+
+
+def from_json(content: Mapping[str, Any], path: Path | None = None) -> Profile:
+    if has_version := isinstance(content.get("format_version"), int):
+        check_version(content, FORMAT_VERSION, path)
+    if not has_version or "device" not in content:
+        raise UserError(f"is not a profile; {_AGAIN}", path)
+    try:
+        profile: Profile = _load(Profile, content, "")
+        _check(profile)
+    except ValueError as error:
+        raise UserError(f"is damaged: {error}; {_AGAIN}", path) from None
+    return profile
+
+
+def _load(kind: Any, value: object, place: str) -> Any:
+    """`value` as the type that the profile's classes declare."""
+    if value is None and without_none(kind) is not kind:
+        return None
+    kind = without_none(kind)
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        given, types = _expect(dict, value, place), typing.get_type_hints(kind)
+        places = {name: f"{place}.{name}".lstrip(".") for name in types}
+        if missing := [places[name] for name in types if name not in given]:
+            raise ValueError(f"{missing[0]} is missing")
+        members = {name: _load(types[name], given[name], places[name]) for name in types}
+        return typing.cast(Any, kind)(**members)
+    if origin is Mapping:
+        items = _expect(dict, value, place).items()
+        return {name: _load(arguments[1], each, f"{place}.{name}") for name, each in items}
+    if origin in (Sequence, tuple):
+        items = enumerate(_expect(list, value, place))
+        return tuple(_load(arguments[0], each, f"{place}[{index}]") for index, each in items)
+    if hasattr(kind, "_fields"):
+        items, types = _expect(list, value, place), typing.get_type_hints(kind)
+        if len(items) != len(types):
+            raise ValueError(f"{place} must hold {', '.join(types)}")
+        return kind(*map(_load, types.values(), items, [place] * len(items)))
+    try:
+        loaded = convert(value, kind)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    if kind in (int, float) and not 0 <= loaded <= _LARGEST:
+        raise ValueError(f"{place}: {loaded} is out of range")
+    return loaded
+
+
+def _expect(kind: type, value: object, place: str) -> Any:
+    if not isinstance(value, (list, tuple) if kind is list else kind):
+        raise ValueError(f"{place} must be {'a list' if kind is list else 'an object'}")
+    return value
+
+
+def _check(profile: Profile) -> None:
+    device = profile.device
+    if not (profile.nodes and profile.ranks_per_node and device.memory_bytes):
+        raise ValueError("it has no nodes, ranks or memory")
+    if not (device.timings or device.rates) or (device.rates and min(device.rates) < 1e-9):
+        raise ValueError("the device has neither timings nor rates above 0")
+    for timings in device.timings:
+        if not timings.threads:
+            raise ValueError("timings were made with no threads")
+        for name, kernel in KERNELS.items():
+            samples = timings.kernels.get(name)
+            if not samples or any(
+                len(shape) != kernel.dimensions or min(shape) < 1 or forward < 1e-9
+                for shape, forward, _ in samples
+            ):
+                raise ValueError(f"the timings of {name} are missing or malformed")
+    for links in filter(None, (profile.within, profile.between)):
+        _check_links(links)
+
+
+def _check_links(links: Links) -> None:
+    if links.ranks < 2 or not links.curves:
+        raise ValueError("links need two or more ranks, and the times of a collective")
+    for name, points in links.curves.items():
+        sizes = [point.size_bytes for point in points]
+        if name not in CURVES or not sizes or sizes != sorted(set(sizes) - {0}):
+            raise ValueError(f"{name} must be a collective, with times in order of size")

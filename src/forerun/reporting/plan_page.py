@@ -6,8 +6,8 @@ from forerun.console.quantities import duration, format_memory, format_seconds
 from forerun.files.errors import UserError
 from forerun.planning.plans import Plan
 from forerun.reporting.pages.parts import Bar, Bars, Command, Figure, Page, Section, Table, Tiles
+from forerun.reporting.pages.timeline import timeline_part
 from forerun.reporting.plan_text import count, evidence, ranking, shown_places
-from forerun.reporting.timeline_part import timeline_part
 
 _BEST_SHOWN = 12
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline bubble": 7}

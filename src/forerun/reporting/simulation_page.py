@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from forerun.console.quantities import format_time
 from forerun.reporting.pages.parts import Bar, Bars, Figure, Page, Part, Section, Table, Tiles
+from forerun.reporting.pages.timeline import timeline_part
 from forerun.reporting.simulation_text import (
     SWEEP_NOTE,
     blame_rows,
@@ -11,7 +12,6 @@ from forerun.reporting.simulation_text import (
     share,
     total_rows,
 )
-from forerun.reporting.timeline_part import timeline_part
 from forerun.simulator.results import Result, Sweep
 
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline": 7}

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from forerun.files.errors import UserError
 from forerun.simulator.costs import CostModel, Link
 from forerun.simulator.fabric import Fabric, LinkState, Traffic
-from forerun.simulator.ledger import Ledger
-from forerun.simulator.results import Result, Span
+from forerun.simulator.results import Result, Span, TimeRecorder
 from forerun.simulator.workload import (
     Collective,
     Compute,
@@ -72,7 +71,7 @@ class _Transfer:
     def finish(self, done_ns: int) -> None:
         self.done_ns = done_ns
         for rank, op, _, issued_ns in self.parts:
-            rank.ledger.communicated(op.layer, op.stage, op.collective, issued_ns, done_ns)
+            rank.recorder.communicated(op.layer, op.stage, op.collective, issued_ns, done_ns)
         self.parts.clear()
         for rank in self.waiters:
             rank.resume()
@@ -81,7 +80,7 @@ class _Transfer:
 class _Rank:
     def __init__(self, engine: "_Engine", rank_class: RankClass) -> None:
         self.name = rank_class.name
-        self.ledger = Ledger(rank_class, engine.workload.layers, engine.spans)
+        self.recorder = TimeRecorder(rank_class, engine.workload.layers, engine.spans)
         self.links: dict[Link, LinkState] = {}
         self.routes: dict[Collective, _Route] = {}
         self.meetings: Counter[object] = Counter()
@@ -97,16 +96,16 @@ class _Rank:
 
     def _execute(self, rank_class: RankClass, passes: int) -> Iterator[None]:
         """The rank's whole life. It yields whenever it is blocked."""
-        ledger = self.ledger
+        recorder = self.recorder
         for _ in range(passes):
             last_activity_ns = self._clock
             for op in rank_class.program:
                 if isinstance(op, Idle):
-                    ledger.idle_ns += op.ns
+                    recorder.idle_ns += op.ns
                     self._clock += op.ns
                     continue
                 if isinstance(op, Compute):
-                    ledger.computed(op.layer, op.stage, self._clock, self._clock + op.ns)
+                    recorder.computed(op.layer, op.stage, self._clock, self._clock + op.ns)
                     self._clock += op.ns
                 elif isinstance(op, Wait):
                     for transfer in self._outstanding.pop((op.layer, op.stage), ()):
@@ -116,14 +115,14 @@ class _Rank:
                 else:
                     self._issue(op)
                 last_activity_ns = self._clock
-            ledger.pass_end_ns.append(last_activity_ns)
+            recorder.pass_end_ns.append(last_activity_ns)
 
         unfinished = []
         for (layer, stage), transfers in self._outstanding.items():
             for transfer in transfers:
                 yield from self._block(transfer, layer, stage)
                 unfinished.append((transfer.done_ns or 0, layer, stage))
-        ledger.drain(self._clock, unfinished)
+        recorder.drain(self._clock, unfinished)
 
     def _issue(self, op: Issue | Send) -> None:
         transfer = self._engine.meet(self, op)
@@ -146,7 +145,7 @@ class _Rank:
     def _wait(self, transfer: _Transfer, layer: int, stage: Stage) -> Iterator[None]:
         yield from self._block(transfer, layer, stage)
         if transfer.done_ns and transfer.done_ns > self._clock:
-            self.ledger.waited(layer, stage, self._clock, transfer.done_ns)
+            self.recorder.waited(layer, stage, self._clock, transfer.done_ns)
             self._clock = transfer.done_ns
 
     def _block(self, transfer: _Transfer, layer: int, stage: Stage) -> Iterator[None]:
@@ -174,7 +173,7 @@ class _Engine:
         self._fabric.run()
         self._refuse_deadlock()
         classes = [
-            rank.ledger.close({state.name: state.busy_ns for state in rank.links.values()})
+            rank.recorder.close({state.name: state.busy_ns for state in rank.links.values()})
             for rank in self._ranks
         ]
         return Result(classes, self.spans or ())
@@ -218,7 +217,7 @@ class _Engine:
     ) -> Callable[[str, int, int], None] | None:
         if (spans := self.spans) is None:
             return None
-        name = rank.ledger.label(op.layer, op.stage)
+        name = rank.recorder.label(op.layer, op.stage)
         return lambda link, start, end: spans.append(
             Span(rank.name, "phase", name, start, end, link)
         )

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from forerun.files.errors import UserError
-from forerun.simulator.groups import Groups
-from forerun.simulator.model import Model, Policy
+from forerun.simulator.model import Groups, Model, Policy
 from forerun.simulator.workload import (
     Compute,
     Idle,
@@ -24,7 +23,7 @@ MAX_OPERATIONS = 10_000_000  # in one pass; only overlapping recomputations come
 _TICK = Idle(1)
 
 
-class Pass:
+class ScheduleBuilder:
     """The verbs that schedules are written in, and the program that they have made so far."""
 
     def __init__(self, model: Model, groups: Groups, default: Priority) -> None:
@@ -64,7 +63,7 @@ class Pass:
         ]
 
 
-def data_parallel(do: Pass) -> None:
+def data_parallel(do: ScheduleBuilder) -> None:
     """Each weight gradient is awaited only by that layer's next forward step."""
     for layer in do.upward:
         do.wait(layer, "wg")
@@ -79,7 +78,7 @@ def data_parallel(do: Pass) -> None:
             do.tick()
 
 
-def dlrm(do: Pass, *, await_embedding_gradient: bool = True) -> None:
+def dlrm(do: ScheduleBuilder, *, await_embedding_gradient: bool = True) -> None:
     """Data parallel, with the embedding's two all-to-alls hidden under the bottom MLP."""
     embedding, last_bottom = 0, do.model.last_bottom_layer
     for layer in do.upward:
@@ -103,19 +102,21 @@ def dlrm(do: Pass, *, await_embedding_gradient: bool = True) -> None:
             do.tick()
 
 
-def inference(do: Pass) -> None:
+def inference(do: ScheduleBuilder) -> None:
     for layer in do.upward:
         _forward(do, layer)
 
 
-def hybrid(do: Pass, *, weight_gradients: bool = True, first_input_gradient: bool = False) -> None:
+def hybrid(
+    do: ScheduleBuilder, *, weight_gradients: bool = True, first_input_gradient: bool = False
+) -> None:
     """Activations block. An input gradient travels under its own layer's weight gradient."""
     inference(do)
     for layer in do.downward:
         _backward(do, layer, issue_ig=layer > 0 or first_input_gradient, issue_wg=weight_gradients)
 
 
-def recomputing_transformer(do: Pass) -> None:
+def recomputing_transformer(do: ScheduleBuilder) -> None:
     """As `hybrid`, but some backward steps first run forward again from the checkpoint below."""
     checkpoints, recompute_before = sorted(do.model.checkpoints), set(do.model.recompute_before)
     inference(do)
@@ -127,12 +128,12 @@ def recomputing_transformer(do: Pass) -> None:
         _backward(do, layer, issue_ig=True, issue_wg=True)
 
 
-def micro(do: Pass) -> None:
+def micro(do: ScheduleBuilder) -> None:
     """A benchmark of one collective: every pass issues it at time 0."""
     do.issue(0, "wg")
 
 
-def _forward(do: Pass, layer: int) -> None:
+def _forward(do: ScheduleBuilder, layer: int) -> None:
     do.wait(layer, "wg")
     do.run(layer, "fwd")
     do.issue(layer, "fwd")
@@ -140,7 +141,7 @@ def _forward(do: Pass, layer: int) -> None:
     do.tick()
 
 
-def _backward(do: Pass, layer: int, *, issue_ig: bool, issue_wg: bool) -> None:
+def _backward(do: ScheduleBuilder, layer: int, *, issue_ig: bool, issue_wg: bool) -> None:
     do.run(layer, "ig")
     if issue_ig:
         do.issue(layer, "ig", "LIFO")
@@ -152,7 +153,7 @@ def _backward(do: Pass, layer: int, *, issue_ig: bool, issue_wg: bool) -> None:
     do.tick()
 
 
-SCHEDULES: dict[Policy, Callable[[Pass], None]] = {
+SCHEDULES: dict[Policy, Callable[[ScheduleBuilder], None]] = {
     "DATA": data_parallel,
     "MODEL": partial(hybrid, weight_gradients=False),
     "HYBRID_DLRM": dlrm,
@@ -177,7 +178,7 @@ def build_workload(
     model.check()
     if model.policy not in SCHEDULES:
         raise UserError(f"unknown policy {model.policy!r}; there are {', '.join(SCHEDULES)}")
-    one_pass = Pass(model, Groups(model, units), priority)
+    one_pass = ScheduleBuilder(model, Groups(model, units), priority)
     SCHEDULES[model.policy](one_pass)
     everyone = RankClass("every rank", math.prod(units), one_pass.program())
     return Workload([layer.name for layer in model.layers], [everyone], passes)

@@ -4,8 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from forerun.simulator.bus_costs import BusCosts, with_smallest_size
-from forerun.simulator.groups import Groups
-from forerun.simulator.model import Layer, Model
+from forerun.simulator.model import Groups, Layer, Model
 from forerun.simulator.results import ClassTimes, LayerTimes, Result, Span, StageTimes
 from forerun.simulator.workload import STAGES, Collective, Group, Stage
 

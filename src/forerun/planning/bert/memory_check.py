@@ -15,9 +15,13 @@ from forerun.data.batching.planned import Planner
 from forerun.data.batching.sampling import Cursor, load_draw
 from forerun.distributed.context import ParallelContext
 from forerun.models.config import BertConfig
-from forerun.planning.bert.job import BertJob, Way
-from forerun.planning.bert.memory import tensor_bytes
-from forerun.planning.bert.shapes import DrawnStep, passes_of
+from forerun.planning.bert.job import (
+    BertJob,
+    SampledBatch,
+    TrainFlags,
+    micro_batch_shapes,
+    tensor_bytes,
+)
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData
 from forerun.training import hardware
@@ -50,13 +54,15 @@ def bert_job(
     )
 
 
-def sample_steps(planner: Planner, data: TrainingData, numbers: Iterable[int]) -> list[DrawnStep]:
+def sample_steps(
+    planner: Planner, data: TrainingData, numbers: Iterable[int]
+) -> list[SampledBatch]:
     """Batches like those of these steps, counted from 1."""
     steps = []
     for drawn in planner.drawer.draws(Cursor(), map(planner.schedules.at, numbers)):
         batch = cut_batch(load_draw(data.examples, drawn.draw), drawn.plan, planner.special_tokens)
         selected = batch.prediction_counts + data.has_pairs
-        steps.append(DrawnStep(np.diff(batch.offsets), selected, drawn.plan))
+        steps.append(SampledBatch(np.diff(batch.offsets), selected, drawn.plan))
     return steps
 
 
@@ -79,8 +85,10 @@ def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
     rows = -(-choices.global_batch_size // ranks)
 
     def needed(size: int) -> int:
-        passes, shapes = passes_of(step, ranks, -(-rows // size), padded=job.pads_attention)
-        way = Way(size, settings.sharding, settings.gradient_compression)
+        passes, shapes = micro_batch_shapes(
+            step, ranks, -(-rows // size), padded=job.pads_attention
+        )
+        way = TrainFlags(size, settings.sharding, settings.gradient_compression)
         return resident + max(tensor_bytes(job, way, ranks, passes, each) for each in shapes)
 
     size = min(choices.micro_batch_size, rows)

@@ -1,13 +1,9 @@
-"""One step of a pipeline in which forward and backward passes take turns (arXiv 2104.04473).
+"""The time of each block of a GPT on one GPU, from its kernels' arithmetic and memory traffic."""
 
-`workload` spells the schedule out for the simulator, which takes up to millions of events.
-`critical_path` adds up its longest chain instead, so that thousands of layouts can be ranked.
-"""
-
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.planning.gpt.blocks import Block, Blocks, Pass
 from forerun.planning.gpt.job import Gpt, Layout, warm_up
 from forerun.planning.hardware import FITTED, Constants
 from forerun.planning.link_costs import LinkCosts
@@ -17,6 +13,7 @@ from forerun.simulator.workload import (
     Compute,
     Group,
     Issue,
+    Kind,
     Operation,
     RankClass,
     Receive,
@@ -26,8 +23,135 @@ from forerun.simulator.workload import (
     Workload,
 )
 
+# The operations that the host starts in a forward pass. A backward pass has as many again.
+_LAYER_CALLS, _ATTENTION_CALLS, _EMBEDDING_CALLS, _HEAD_CALLS = 40, 12, 20, 40
+_ADAM_BYTES = 28  # for a weight: it reads four numbers and writes three
+_SHARPNESS = 4  # of the change from waiting for the host to waiting for the GPU
 
-class Path(NamedTuple):
+
+class PassCost(NamedTuple):
+    """A block's forward or backward pass over one micro-batch."""
+
+    compute_seconds: float
+    """With any time that the GPU spends waiting for the host."""
+    exchanges: Sequence[Collective]
+    """Among the tensor-parallel ranks. Nothing runs beside them."""
+    exchange_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.exchange_seconds
+
+
+class BlockCost(NamedTuple):
+    forward: PassCost
+    backward: PassCost
+
+
+class BlockCosts:
+    def __init__(
+        self, model: Gpt, layout: Layout, rates: Rates, links: LinkCosts, constants: Constants
+    ) -> None:
+        self._model, self._layout, self._rates, self._links = model, layout, rates, links
+        self._calls_per_collective = constants.calls_per_peer * (layout.tensor_parallel - 1)
+        # All wait for the slowest node, and the slowest of n lies this far out.
+        nodes = math.ceil(layout.gpus / links.ranks_per_node)
+        self._lag = 1 + constants.node_spread * math.sqrt(2 * math.log(nodes))
+        self._tokens = layout.micro_batch_size * model.length
+        self._states = self._tokens * model.hidden_size
+        self.embedding, self.layer, self.head = self._embedding(), self._layer(), self._head()
+
+    def update_seconds(self, stage: int) -> float:
+        layout = self._layout
+        weights = layout.weights_on(stage, self._model)
+        weights //= layout.data_parallel if layout.shard_optimizer else 1
+        return self._stream(_ADAM_BYTES * weights)
+
+    def _layer(self) -> BlockCost:
+        model, layout, tokens = self._model, self._layout, self._tokens
+        ranks, width = layout.tensor_parallel, model.hidden_size
+        inner = model.inner_size / ranks
+        shapes = (width, 3 * width / ranks), (width / ranks, width), (width, inner), (inner, width)
+        products = sum(self._matmul(tokens, *shape) for shape in shapes)
+        # Two norms and two dropouts with their residuals; then the activation.
+        states = self._states / (ranks if layout.sequence_parallel else 1)
+        elementwise = self._stream(22 * states + 4 * tokens * inner)
+        attention, of_attention = self._attention()
+        forward = products + elementwise + attention
+        accumulating = self._stream(6 * model.layer_weights / ranks)
+        backward = 2 * products + 1.5 * elementwise + of_attention + accumulating
+
+        exchanges = self._sum_of_states() * 2
+        # Split along the sequence, the inputs are gathered again for the weights' gradients.
+        of_backward = exchanges + self._sum_of_states()[:1] * 2 * layout.sequence_parallel
+        calls = _LAYER_CALLS
+        if layout.recompute == "full":
+            backward, calls, of_backward = backward + forward, 2 * calls, of_backward + exchanges
+        elif layout.recompute == "selective":
+            backward, calls = backward + attention, calls + _ATTENTION_CALLS
+        return BlockCost(
+            self._pass(forward, _LAYER_CALLS, exchanges), self._pass(backward, calls, of_backward)
+        )
+
+    def _attention(self) -> tuple[float, float]:
+        model = self._model
+        heads = self._layout.micro_batch_size * model.heads / self._layout.tensor_parallel
+        length, size = model.length, model.hidden_size / model.heads
+        scores = heads * length**2
+        if model.flash_attention:  # which skips the masked half, and keeps scores out of memory
+            forward = 4 * scores * size / self._rates.flops_per_second
+            return 0.75 * forward, 1.875 * forward
+        products = 2 * heads * self._matmul(length, size, length)
+        return products + self._stream(9 * scores), 2 * products + self._stream(11 * scores)
+
+    def _embedding(self) -> BlockCost:
+        weights = self._model.embedding_weights / self._layout.tensor_parallel
+        forward = self._stream(16 * self._states)
+        return BlockCost(
+            self._pass(forward, _EMBEDDING_CALLS, self._sum_of_states()),
+            self._pass(forward + self._stream(12 * weights), _EMBEDDING_CALLS, []),
+        )
+
+    def _head(self) -> BlockCost:
+        """The logits, and their cross-entropy in 32 bits."""
+        words = self._model.vocab_size / self._layout.tensor_parallel
+        product = self._matmul(self._tokens, self._model.hidden_size, words)
+        logits = self._tokens * words
+        statistics = self._exchange("all_reduce", 4 * self._tokens) * 3
+        return BlockCost(
+            self._pass(product + self._stream(38 * logits), _HEAD_CALLS, statistics),
+            self._pass(2 * product + self._stream(14 * logits), _HEAD_CALLS, self._sum_of_states()),
+        )
+
+    def _pass(self, seconds: float, calls: float, exchanges: Sequence[Collective]) -> PassCost:
+        """The host runs ahead of the GPU, so whichever is slower sets the pace. Kernels differ in
+        length, so where the two are about level each waits for the other at times."""
+        exchanging = sum(self._links.cost(each).seconds for each in exchanges)
+        host = (calls + self._calls_per_collective * len(exchanges)) * self._rates.call_seconds
+        gpu = self._lag * seconds + exchanging
+        total = (gpu**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS)
+        return PassCost(total - exchanging, exchanges, exchanging)
+
+    def _sum_of_states(self) -> list[Collective]:
+        size = 2 * self._states
+        if not self._layout.sequence_parallel:
+            return self._exchange("all_reduce", size)
+        piece = size // self._layout.tensor_parallel
+        return self._exchange("all_gather", piece) + self._exchange("reduce_scatter", size)
+
+    def _exchange(self, kind: Kind, size_bytes: int) -> list[Collective]:
+        ranks = self._layout.tensor_parallel
+        return [Collective(kind, size_bytes, Group("tp", ranks))] * (ranks > 1)
+
+    def _matmul(self, rows: float, inner: float, columns: float) -> float:
+        traffic = self._stream(2 * (rows * inner + inner * columns + rows * columns))
+        return max(2 * rows * inner * columns / self._rates.flops_per_second, traffic)
+
+    def _stream(self, size_bytes: float) -> float:
+        return size_bytes / self._rates.bytes_per_second
+
+
+class CriticalPath(NamedTuple):
     """The parts of a step, in seconds, on the stage that has the most to do."""
 
     compute: float
@@ -53,7 +177,7 @@ class Pipeline:
         constants: Constants = FITTED,
     ) -> None:
         self._model, self._layout, self._links = model, layout, links
-        self._blocks = Blocks(model, layout, rates, links, constants)
+        self._blocks = BlockCosts(model, layout, rates, links, constants)
         self._stages, self._turns = layout.pipeline_parallel, layout.micro_batches(model)
         self._chunks = self._stages * layout.virtual_stages
         self._stride = layout.tensor_parallel * layout.data_parallel
@@ -61,7 +185,7 @@ class Pipeline:
         states = 2 * layout.micro_batch_size * model.length * model.hidden_size
         self._message_bytes = states // layout.tensor_parallel
 
-    def critical_path(self) -> Path:
+    def critical_path(self) -> CriticalPath:
         """The busiest stage never waits, once the first micro-batch has reached it and until the
         last has left it. The first stage ends last, and then sums its gradients and updates."""
         stages, blocks, cost = self._stages, self._blocks, self._links.cost
@@ -70,7 +194,7 @@ class Pipeline:
         ends = sum(sum(loads[stage]) for stage in {0, stages - 1})
         others = ends + max(0, stages - 2) * sum(loads[stages // 2]) - sum(busiest)
         compute, tensor, pipeline = (self._turns * each for each in busiest)
-        return Path(
+        return CriticalPath(
             compute=compute + blocks.update_seconds(0),
             tensor_parallel=tensor,
             pipeline_parallel=pipeline + sum(cost(each).seconds for each in self._tying()),
@@ -159,13 +283,13 @@ class Pipeline:
             yield Send(numbers[-1], stage, to, self._message_bytes, self._stride)
             yield Wait(numbers[-1], stage)
 
-    def _block(self, number: int) -> Block:
+    def _block(self, number: int) -> BlockCost:
         if number == 0:
             return self._blocks.embedding
         return self._blocks.layer if number <= self._model.layers else self._blocks.head
 
 
-def _run(layer: int, stage: Stage, work: Pass) -> Iterator[Operation]:
+def _run(layer: int, stage: Stage, work: PassCost) -> Iterator[Operation]:
     yield Compute(layer, stage, round(1e9 * work.compute_seconds))
     for collective in work.exchanges:
         yield from (Issue(layer, stage, collective), Wait(layer, stage))

@@ -8,12 +8,13 @@ from typing import Any
 
 from forerun.files.errors import UserError
 from forerun.planning.device_costs import DeviceCosts
-from forerun.planning.evidence import GPT_ON_MANY_NODES, GPT_ON_ONE_NODE, evidence
 from forerun.planning.gpt.job import Gpt, Layout, layouts, memory_bytes
 from forerun.planning.gpt.pipeline import Pipeline
 from forerun.planning.link_costs import LinkCosts
-from forerun.planning.plans import Candidate, Plan
+from forerun.planning.plans import GPT_ON_MANY_NODES, GPT_ON_ONE_NODE, Candidate, Plan, evidence
 from forerun.planning.profile import Profile
+from forerun.planning.target import Target
+from forerun.settings.planning import GptPlanSettings
 from forerun.simulator.engine import MAX_TIMELINE_EVENTS, run
 from forerun.simulator.results import Span
 
@@ -97,3 +98,44 @@ class GptSearch:
         launcher = "torchrun", f"--nnodes={self._nodes}", f"--nproc_per_node={self._per_node}"
         meeting = ['--rdzv_backend=c10d --rdzv_endpoint="$MASTER_ADDR"'] * (self._nodes > 1)
         return " ".join([*launcher, *meeting, shlex.join(["pretrain_gpt.py", *words])])
+
+
+def gpu_counts(settings: GptPlanSettings, target: Target) -> list[int]:
+    degrees = [settings.data_parallel, settings.tensor_parallel, settings.pipeline_parallel]
+    counts = sorted(set(settings.gpus)) or [nodes * target.ranks_per_node for nodes in target.nodes]
+    if all(degrees) and not (settings.gpus or settings.nodes):
+        counts = [math.prod(filter(None, degrees))]
+    per_node = target.profile.ranks_per_node
+    for count in (each for each in counts if _splits_a_node(each, target)):
+        raise UserError(f"{count} GPUs are no whole number of nodes, which have {per_node} each")
+    if not any(next(gpt_candidates(settings, target, gpus), None) for gpus in counts):
+        raise UserError(
+            f"no layout divides evenly over {' or '.join(map(str, counts))} GPUs: they must be "
+            "data × tensor × pipeline parallel, where tensor divides the heads, pipeline × virtual "
+            "stages the layers, and data × micro-batch the global batch; virtual stages also "
+            "need pipeline to divide the number of micro-batches"
+        )
+    return counts
+
+
+def gpt_candidates(settings: GptPlanSettings, target: Target, gpus: int) -> Iterator[Candidate]:
+    if _splits_a_node(gpus, target):
+        return iter(())
+    model = Gpt(
+        layers=settings.layers,
+        hidden_size=settings.hidden_size,
+        heads=settings.attention_heads,
+        length=settings.max_seq_length,
+        global_batch_size=settings.global_batch_size,
+        vocab_size=settings.vocab_size,
+        feedforward_size=settings.feedforward_size,
+        flash_attention=settings.flash_attention,
+    )
+    fixed = {name: each for name in Layout._fields if (each := getattr(settings, name)) is not None}
+    search = GptSearch(model, target.profile, gpus, settings.num_train_steps)
+    return search.candidates(fixed, target.room_bytes)
+
+
+def _splits_a_node(gpus: int, target: Target) -> bool:
+    per_node = target.profile.ranks_per_node
+    return gpus > per_node and gpus % per_node > 0

@@ -1,12 +1,18 @@
 """The sections of the page of runs."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import fmean
 
 from forerun.console.quantities import duration, format_memory, format_seconds
 from forerun.reporting.pages.parts import (
     Bar,
     Bars,
+    Chart,
     Figure,
+    Level,
+    Line,
     Page,
     Part,
     Passages,
@@ -14,10 +20,10 @@ from forerun.reporting.pages.parts import (
     Table,
     Tiles,
 )
-from forerun.reporting.pages.scales import short
-from forerun.reporting.runs.curves import Curves, title_of
-from forerun.reporting.runs.reading import BASELINES, Run, differing_settings
+from forerun.reporting.pages.render import short, time_unit
+from forerun.reporting.runs.data import BASELINES, KINDS, RunData, differing_settings
 from forerun.training.attempt_log import Attempt
+from forerun.training.logs import Figures
 
 _PHASES = {
     "data": ("waiting for data", 5),
@@ -36,9 +42,24 @@ _CLOCKS = {
 }
 _STATUS = {"unfinished": "running, or killed"}
 _MOST_ATTEMPTS = 200
+_MOST_POINTS, _MOST_RATES, _MOST_CHARTS = 300, 100, 24
+_TOTALS = "step", "tokens", "seconds"
+_TITLES = {
+    "masked_lm_loss": "Masked-LM loss",
+    "masked_lm_accuracy": "Masked-LM accuracy",
+    "masked_lm_prob": "Mask rate",
+    "auc": "AUC",
+    "random_ltd": "Tokens kept by token dropping",
+    "batch_size": "Examples in a batch",
+    "batch_tokens": "Tokens in a batch",
+}
+_MASKS_DIFFER = (
+    "The training loss is at the training mask rate, with any dropout and pair loss, and may be "
+    "estimated from a sample of the words, so it is not comparable with the evaluation's."
+)
 
 
-def runs_page(runs: Sequence[Run]) -> Page:
+def runs_page(runs: Sequence[RunData]) -> Page:
     curves, is_alone = Curves(runs), len(runs) == 1
     settings = Section("Settings", list(_settings(runs[0]) if is_alone else _differences(runs)))
     sections = [
@@ -56,7 +77,7 @@ def runs_page(runs: Sequence[Run]) -> Page:
     return Page(title, subtitle, sections, curves.axes if any(run.metrics for run in runs) else ())
 
 
-def _describe(run: Run) -> str:
+def _describe(run: RunData) -> str:
     layers, width, device, ranks, precision = map(
         run.settings.get,
         ("model.num_hidden_layers", "model.hidden_size", "device", "ranks", "precision"),
@@ -73,7 +94,7 @@ def _describe(run: Run) -> str:
     return " · ".join(filter(None, facts))
 
 
-def _headline(run: Run) -> Tiles:
+def _headline(run: RunData) -> Tiles:
     scores, totals, unit = run.scores, run.totals, run.kind.unit
 
     first = run.attempts[0] if run.attempts else None
@@ -98,7 +119,7 @@ def _headline(run: Run) -> Tiles:
     )
 
 
-def _comparison(runs: Sequence[Run]) -> Table:
+def _comparison(runs: Sequence[RunData]) -> Table:
     keys = dict.fromkeys(key for run in runs for key in run.kind.scores if key in run.scores)
     rows = [
         [
@@ -117,7 +138,7 @@ def _comparison(runs: Sequence[Run]) -> Table:
     return Table("", header, rows, "<<>")
 
 
-def _passages(runs: Sequence[Run]) -> Iterator[Passages]:
+def _passages(runs: Sequence[RunData]) -> Iterator[Passages]:
     note = (
         "From the evaluation text. Green: the model's first guess was the hidden token. Orange: it "
         "guessed what is struck out. Point at a mask, or tap it, for the five likeliest."
@@ -129,7 +150,7 @@ def _passages(runs: Sequence[Run]) -> Iterator[Passages]:
         yield Passages(title, run.passages[:count], note if run is shown[-1] else "")
 
 
-def _phases(runs: Sequence[Run]) -> Iterator[Part]:
+def _phases(runs: Sequence[RunData]) -> Iterator[Part]:
     timed = [run for run in runs if run.timed.get("step") and sum(run.phase_seconds.values()) > 0]
     if not timed:
         return
@@ -152,7 +173,7 @@ def _phases(runs: Sequence[Run]) -> Iterator[Part]:
     yield Table("As shares", ["Phase", *(bar.name for bar in bars)], rows, "<>", is_folded=True)
 
 
-def _predictions(runs: Sequence[Run]) -> Iterator[Table]:
+def _predictions(runs: Sequence[RunData]) -> Iterator[Table]:
     rows = [
         [run.name, title, shown(predicted), shown(measured), f"{predicted / measured - 1:+.1%}"]
         for run in runs
@@ -169,7 +190,7 @@ def _predictions(runs: Sequence[Run]) -> Iterator[Table]:
         yield Table("Predicted against measured", header, rows, "<<>", note)
 
 
-def _restarts(runs: Sequence[Run]) -> Iterator[Table]:
+def _restarts(runs: Sequence[RunData]) -> Iterator[Table]:
     for run in runs:
         if len(attempts := run.attempts) > 1:
             numbers = range(len(attempts))[-_MOST_ATTEMPTS:]
@@ -193,14 +214,14 @@ def _attempt_row(attempts: Sequence[Attempt], number: int) -> list[str]:
     ]
 
 
-def _settings(run: Run) -> Iterator[Table]:
+def _settings(run: RunData) -> Iterator[Table]:
     rows = [[name, _setting(value)] for name, value in run.settings.items()]
     given = [row for row in rows if row[0].partition(".")[0] in run.given]
     yield Table("As given", ("Setting", "Value"), given)
     yield Table("With all defaults and choices", ("Setting", "Value"), rows, is_folded=True)
 
 
-def _differences(runs: Sequence[Run]) -> Iterator[Table]:
+def _differences(runs: Sequence[RunData]) -> Iterator[Table]:
     rows = [[name, *map(_setting, values)] for name, values in differing_settings(runs).items()]
     title = "Those that differ" if rows else "None differs"
     yield Table(title, ["Setting", *(run.name for run in runs)] if rows else [], rows)
@@ -218,5 +239,123 @@ def _score(key: str, value: float) -> str:
     return f"{value:.3f}" if abs(value) >= 1 else f"{value:.4f}"
 
 
-def _rate(run: Run) -> float:
+def _rate(run: RunData) -> float:
     return run.totals["tokens"] / max(run.totals["seconds"], 1e-3)
+
+
+def title_of(key: str) -> str:
+    words = key.replace("_", " ").replace(".", ": ")
+    return _TITLES.get(key, words[:1].upper() + words[1:])
+
+
+class Curves:
+    """A run has the same colour in every chart."""
+
+    def __init__(self, runs: Sequence[RunData]) -> None:
+        self._runs = runs
+        self._unit_seconds, clock = time_unit(max(1, *(run.totals["seconds"] for run in runs)))
+        self.axes = clock, " or ".join(dict.fromkeys(run.kind.unit for run in runs)), "steps"
+
+    def quality(self) -> Iterator[Chart]:
+        commands = dict.fromkeys(run.command for run in self._runs)
+        for command in commands:
+            kind, runs = KINDS[command], [run for run in self._runs if run.command == command]
+            prefix = f"{kind.title}: " * (len(commands) > 1)
+            if lines := [line for run in runs for line in self._losses(run)]:
+                note = _MASKS_DIFFER if command == "train" else ""
+                title, levels = prefix + title_of(kind.loss), _levels(runs, kind.loss)
+                yield Chart(title, lines, levels, note, is_main=True)
+            shown = {"step", "loss", kind.loss, *(key for key, _ in BASELINES.values())}
+            for key in _keys([line for run in runs for line in run.evaluations], but=shown):
+                lines = [line for run in runs for line in self._evaluated(run, key, run.name)]
+                if any(len(line.ys) > 1 for line in lines):
+                    yield Chart(prefix + title_of(key), lines, _levels(runs, key))
+
+    def throughput(self) -> Iterator[Chart]:
+        for unit in dict.fromkeys(run.kind.unit for run in self._runs):
+            runs = (run for run in self._runs if run.kind.unit == unit)
+            lines = [each for run in runs for each in self._line(run, _rates(run), "rate")]
+            if lines:
+                note = "On all ranks, with no padding. Evaluations, saving and restarts count."
+                yield Chart(f"{unit.capitalize()} a second", lines, note=note, from_zero=True)
+
+    def schedules(self) -> Iterator[Chart]:
+        logged = [line for run in self._runs for line in run.metrics]
+        for key in _keys(logged, but={*_TOTALS, "loss"}):
+            lines = [each for run in self._runs for each in self._line(run, run.metrics, key)]
+            yield Chart(title_of(key), lines, from_zero=True)
+
+    def _losses(self, run: RunData) -> Iterator[Line]:
+        name = f"{run.name}, " * (len(self._runs) > 1)
+        evaluated = list(self._evaluated(run, run.kind.loss, f"{name}evaluation"))
+        for line in self._line(run, run.metrics, "loss"):
+            yield line._replace(name=f"{name}training", style="faint" if evaluated else "solid")
+        yield from evaluated
+
+    def _evaluated(self, run: RunData, key: str, name: str) -> Iterator[Line]:
+        course = _course(run)
+        placed = [_totals_at(each["step"], course) | each for each in run.evaluations]
+        return (each._replace(name=name, style="dotted") for each in self._line(run, placed, key))
+
+    def _line(self, run: RunData, logged: Sequence[Figures], key: str) -> Iterator[Line]:
+        """None, if the run has no such figure."""
+        if groups := _grouped([each for each in logged if key in each]):
+            steps, tokens, seconds, ys = (
+                [fmean(each[name] for each in group) for group in groups]
+                for name in (*_TOTALS, key)
+            )
+            times = [each / self._unit_seconds for each in seconds]
+            xs = dict(zip(self.axes, (times, tokens, steps), strict=True))
+            yield Line(run.name, self._runs.index(run), xs, ys)
+
+
+def _keys(lines: Sequence[Figures], but: set[str]) -> list[str]:
+    keys = dict.fromkeys(key for line in lines for key in line)
+    return [key for key in keys if key not in but][:_MOST_CHARTS]
+
+
+def _levels(runs: Sequence[RunData], key: str) -> list[Level]:
+    """Runs that were scored on other text, or with another vocabulary, have each their own."""
+    baseline, name = BASELINES.get(key, ("", ""))
+    alike: dict[str, RunData] = {}
+    for run in runs:
+        if baseline in run.scores:
+            alike.setdefault(f"{run.scores[baseline]:.3g}", run)
+    return [
+        Level(f"{name}{f' ({run.name})' * (len(alike) > 1)}: {shown}", run.scores[baseline])
+        for shown, run in alike.items()
+    ]
+
+
+def _grouped(lines: Sequence[Figures]) -> list[Sequence[Figures]]:
+    """Neighbours to average. The first and the last stay as they are."""
+    if len(lines) <= _MOST_POINTS:
+        return [[line] for line in lines]
+    inner, size = lines[1:-1], -(-len(lines) // _MOST_POINTS)
+    return [lines[:1], *(inner[at : at + size] for at in range(0, len(inner), size)), lines[-1:]]
+
+
+def _course(run: RunData) -> list[Figures]:
+    """Every step of which the totals are known, in order."""
+    starts: list[Figures] = [
+        {"step": each.step, "tokens": each.tokens, "seconds": each.seconds} for each in run.attempts
+    ]
+    by_step = {each["step"]: each for each in [*starts, run.totals, *run.metrics]}
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def _totals_at(step: float, course: Sequence[Figures]) -> Figures:
+    index = bisect_left(course, step, key=lambda each: each["step"])
+    before, after = course[max(index - 1, 0)], course[min(index, len(course) - 1)]
+    share = (step - before["step"]) / (after["step"] - before["step"]) if after != before else 0
+    return {key: before[key] + share * (after[key] - before[key]) for key in _TOTALS}
+
+
+def _rates(run: RunData) -> list[Figures]:
+    course = _course(run)
+    every = -(-len(course) // _MOST_RATES)
+    return [
+        after | {"rate": (after["tokens"] - before["tokens"]) / seconds}
+        for before, after in pairwise(course[(len(course) - 1) % every :: every])
+        if (seconds := after["seconds"] - before["seconds"]) > 1e-6
+    ]

@@ -7,8 +7,7 @@ from typing import Self
 
 from forerun.files.errors import UserError
 from forerun.planning import hardware
-from forerun.planning.profile import Profile
-from forerun.planning.profile_file import read_profile
+from forerun.planning.profile import Profile, read_profile
 from forerun.settings.planning import PlanSettings
 from forerun.settings.training import DeviceSettings
 

@@ -17,7 +17,7 @@ from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 _LINES_READ = 2000
 
 
-class Kind(NamedTuple):
+class RunKind(NamedTuple):
     """What the runs of one command count and are judged by."""
 
     title: str
@@ -28,11 +28,11 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "train": Kind(
+    "train": RunKind(
         "Pre-training", "tokens", "masked_lm_loss", ("masked_lm_loss", "masked_lm_accuracy")
     ),
-    "finetune": Kind("Fine-tuning", "tokens", "loss", ("accuracy", "pearson", "loss")),
-    "dlrm": Kind("DLRM", "rows", "log_loss", ("auc", "log_loss")),
+    "finetune": RunKind("Fine-tuning", "tokens", "loss", ("accuracy", "pearson", "loss")),
+    "dlrm": RunKind("DLRM", "rows", "log_loss", ("auc", "log_loss")),
 }
 BASELINES = {
     "masked_lm_loss": ("unigram_loss", "guessing by frequency"),
@@ -42,7 +42,7 @@ BASELINES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class RunData:
     name: str
     folder: Path
     command: str
@@ -61,7 +61,7 @@ class Run:
     passages_step: int
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> RunKind:
         return KINDS[self.command]
 
     @property
@@ -99,7 +99,7 @@ class Run:
         }
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[RunData]:
     """Each is named by as much of its path as tells them apart. A folder counts once."""
     by_place = {folder.resolve(): folder for folder in folders}
     paths = [Path(os.path.abspath(folder)) for folder in by_place.values()]  # noqa: PTH100
@@ -111,7 +111,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     ]
 
 
-def differing_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
     """A setting of one command's is no difference from a run of another."""
     found = {}
     for name in dict.fromkeys(name for run in runs for name in run.settings):
@@ -122,7 +122,7 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
     return found
 
 
-def _read(run: RunFolder, name: str) -> Run:
+def _read(run: RunFolder, name: str) -> RunData:
     if (record := run.read_record()) is None:
         cause = "is not a run's folder: it has no run.json"
         raise UserError(cause if run.path.exists() else "no such folder", run.path)
@@ -135,7 +135,7 @@ def _read(run: RunFolder, name: str) -> Run:
     )
     attempts = read_attempts(run)
     passages_step, passages = _passages(run.guesses_file)
-    return Run(
+    return RunData(
         name=name,
         folder=run.path,
         command=command,

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import torch
 
-from forerun.commands.plan.command import with_command, within_time_limit
-from forerun.commands.plan.target import Target
 from forerun.data.corpus.prepare import with_cached_model
 from forerun.files.errors import UserError
 from forerun.planning.bert.job import BertJob
 from forerun.planning.bert.memory_check import bert_job, sample_steps
-from forerun.planning.bert.search import BertSearch, Course
+from forerun.planning.bert.step import BertSearch, RunSample
 from forerun.planning.device_costs import DeviceCosts
-from forerun.planning.plans import Candidate, Plan
+from forerun.planning.plans import Candidate, Plan, with_command, within_time_limit
+from forerun.planning.target import Target
 from forerun.settings.base import declarations
 from forerun.settings.commands import TrainSettings
 from forerun.settings.planning import TrainPlanSettings
@@ -81,7 +80,7 @@ class TrainCandidates:
             found = search(replace(self._job, recompute=True), length)
         return (each._replace(predict=partial(self._finished, each, rows, steps)) for each in found)
 
-    def _sample(self, rows: int, counts_examples: bool, steps: int) -> Course:
+    def _sample(self, rows: int, counts_examples: bool, steps: int) -> RunSample:
         """From the middles of equal parts of the run. Without schedules, all steps are alike."""
         planner = self._efficiency.planner(rows, counts_examples=counts_examples)
         varies = bool(self._settings.techniques)
@@ -90,7 +89,7 @@ class TrainCandidates:
         numbers = [1 + steps * (2 * index + 1) // (2 * count) for index in range(count)]
         *drawn, last = sample_steps(planner, self._data, [*numbers, steps + 1])
         stretches = [drawn[first : first + each] for first in range(0, count, each)]
-        return Course(steps, rows, stretches, last)
+        return RunSample(steps, rows, stretches, last)
 
     def _finished(self, candidate: Candidate, rows: int, steps: int | None) -> Plan:
         settings = self._settings

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from forerun.commands.plan.gpt import gpt_candidates, gpu_counts
-from forerun.commands.plan.target import Target
 from forerun.console.messages import show_messages
 from forerun.files.outputs import check_outputs
+from forerun.planning.gpt.search import gpt_candidates, gpu_counts
 from forerun.planning.plans import Candidate, Limits, Plan, ranked
+from forerun.planning.target import Target
 from forerun.reporting.trace import write_trace
 from forerun.settings.planning import (
     DlrmPlanSettings,
@@ -55,11 +55,11 @@ def _own_job(settings: PlanSettings, target: Target) -> Iterator[Candidates]:
     """What a run would keep in its folder goes to a temporary one."""
     with tempfile.TemporaryDirectory(prefix="forerun-") as folder:
         if isinstance(settings, DlrmPlanSettings):
-            from forerun.commands.plan.dlrm import DlrmCandidates
+            from forerun.planning.dlrm import DlrmCandidates
 
             yield DlrmCandidates(settings, target, Path(folder))
         else:
-            from forerun.commands.plan.train import TrainCandidates
+            from forerun.planning.bert.candidates import TrainCandidates
 
             assert isinstance(settings, TrainPlanSettings)
             yield TrainCandidates(settings, target, Path(folder))

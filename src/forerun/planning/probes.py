@@ -22,7 +22,7 @@ from forerun.models.dlrm import Interaction
 from forerun.models.dropout import dropout
 from forerun.models.inputs import EncoderInputs
 from forerun.models.vocabulary_loss import vocabulary_loss
-from forerun.planning.bert.shapes import attention_shape
+from forerun.planning.bert.job import attention_shape
 from forerun.settings.training import OptimizerSettings
 from forerun.tasks.dlrm.layers import DenseLayer
 from forerun.training import hardware
@@ -36,7 +36,7 @@ _MOST_TABLE_VALUES = 1 << 24
 Shape = tuple[float, ...]
 
 
-class Run(NamedTuple):
+class KernelCall(NamedTuple):
     forward: Callable[[], Any]
     backward: Callable[[Any], object] | None = None
     """Takes what `forward` gave."""
@@ -44,7 +44,7 @@ class Run(NamedTuple):
 
 class Probe(NamedTuple):
     shape: Shape
-    make: Callable[[], Run]
+    make: Callable[[], KernelCall]
 
 
 def _powers(first: int, last: int, step: int = 1) -> list[int]:
@@ -68,10 +68,12 @@ class Probes:
         self._table = torch.zeros(_MOST_TABLE_VALUES, device=device)
 
     def offered(self) -> dict[str, list[Probe]]:
-        def grid(make: Callable[..., Run], *axes: Sequence[int]) -> list[Probe]:
+        def grid(make: Callable[..., KernelCall], *axes: Sequence[int]) -> list[Probe]:
             return [Probe(shape, partial(make, *shape)) for shape in product(*axes)]
 
-        def by_width(make: Callable[..., Run], first: Sequence[int], *times: int) -> list[Probe]:
+        def by_width(
+            make: Callable[..., KernelCall], first: Sequence[int], *times: int
+        ) -> list[Probe]:
             shapes = ((a, width, n * width) for a, width, n in product(first, _WIDTHS, times))
             return [Probe(shape, partial(make, *shape)) for shape in shapes]
 
@@ -123,7 +125,7 @@ class Probes:
         ranks = (below ** self._random.random(count)).astype(np.int64) - 1
         return ranks * 2654435761 % below
 
-    def _differentiated(self, function: Callable[..., Tensor], *inputs: Tensor) -> Run:
+    def _differentiated(self, function: Callable[..., Tensor], *inputs: Tensor) -> KernelCall:
         parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
         leaves = [each.requires_grad_() for each in inputs if each.is_floating_point()]
         gradients: list[Tensor] = []
@@ -137,22 +139,22 @@ class Probes:
                 gradients.append(torch.rand_like(result))
             torch.autograd.grad(result, parameters + leaves, gradients)
 
-        return Run(forward, backward)
+        return KernelCall(forward, backward)
 
-    def _stream(self, size_bytes: int) -> Run:
+    def _stream(self, size_bytes: int) -> KernelCall:
         first, second = self._values(2, size_bytes // 12)
-        return Run(lambda: first.add_(second))
+        return KernelCall(lambda: first.add_(second))
 
-    def _linear(self, rows: int, inputs: int, outputs: int) -> Run:
+    def _linear(self, rows: int, inputs: int, outputs: int) -> KernelCall:
         layer = nn.Linear(inputs, outputs, device=self._device)
         return self._differentiated(layer, self._values(rows, inputs))
 
-    def _mixer(self, tokens: int, width: int, inner: int) -> Run:
+    def _mixer(self, tokens: int, width: int, inner: int) -> KernelCall:
         config = BertConfig(vocab_size=1, hidden_size=width, intermediate_size=inner)
         mixer = TokenMixer(config.with_dropout(0)).to(self._device)
         return self._differentiated(mixer, *(self._values(tokens, width) for _ in range(2)))
 
-    def _dropout(self, values: int) -> Run:
+    def _dropout(self, values: int) -> KernelCall:
         return self._differentiated(partial(dropout, rate=_DROPOUT_RATE), self._values(values))
 
     def _attentions(self, rate: float) -> list[Probe]:
@@ -168,7 +170,9 @@ class Probes:
                 probes.append(Probe(shape, make))
         return probes
 
-    def _attention(self, queries: Ints, keys: Ints, width: int, rate: float, packed: bool) -> Run:
+    def _attention(
+        self, queries: Ints, keys: Ints, width: int, rate: float, packed: bool
+    ) -> KernelCall:
         kind = VariableLengthLayout if packed else GroupedLayout
         layout = kind(offsets_of(queries), offsets_of(keys), int(queries.sum()), self._device)
         heads, dtype = (width // _HEAD_SIZE, _HEAD_SIZE), hardware.DTYPES[self._precision]
@@ -178,7 +182,7 @@ class Probes:
             self._values(int(keys.sum()), 2, *heads, dtype=dtype),
         )
 
-    def _embeddings(self, tokens: int, width: int, words: int) -> Run:
+    def _embeddings(self, tokens: int, width: int, words: int) -> KernelCall:
         with torch.device("meta"):
             module = Embeddings(BertConfig(vocab_size=words, hidden_size=width).with_dropout(0))
         module.to_empty(device=self._device)
@@ -188,27 +192,29 @@ class Probes:
         unused: Any = None
         inputs = EncoderInputs(ids[0], ids[1], ids[2], unused, unused, unused, unused)
         parameters, gradient = list(module.parameters()), self._values(tokens, width)
-        return Run(
+        return KernelCall(
             partial(module, inputs),
             lambda result: torch.autograd.grad(result, parameters, gradient),
         )
 
-    def _vocabulary(self, rows: int, width: int, words: int) -> Run:
+    def _vocabulary(self, rows: int, width: int, words: int) -> KernelCall:
         labels = torch.from_numpy(self._ids(rows, words)).to(self._device)
         states, matrix = self._values(rows, width), self._values(words, width).mul_(0.1)
         return self._differentiated(vocabulary_loss, states, matrix, self._values(words), labels)
 
-    def _adam(self, name: str, flags: dict[str, Any], tensors: int, weights: int) -> Run:
+    def _adam(self, name: str, flags: dict[str, Any], tensors: int, weights: int) -> KernelCall:
         settings = OptimizerSettings(optimizer="lamb" if name == "lamb" else "adamw", **flags)
         matrices = tensors // 4  # the others are biases and norms
         shapes = [(weights // matrices // 64, 64)] * matrices + [(64,)] * (tensors - matrices)
         return self._update(shapes, ParameterRole(), settings)
 
-    def _muon(self, matrices: int, rows: int, columns: int) -> Run:
+    def _muon(self, matrices: int, rows: int, columns: int) -> KernelCall:
         shapes = [(rows, columns)] * matrices
         return self._update(shapes, ParameterRole(is_hidden_matrix=True), OptimizerSettings())
 
-    def _update(self, shapes: list[Any], role: ParameterRole, settings: OptimizerSettings) -> Run:
+    def _update(
+        self, shapes: list[Any], role: ParameterRole, settings: OptimizerSettings
+    ) -> KernelCall:
         parameters = nn.ParameterList(self._values(*shape) for shape in shapes)
         gradients = [self._values(*shape).mul_(1e-4) for shape in shapes]
         # A model always has something for Adam, which is timed by itself.
@@ -221,30 +227,30 @@ class Probes:
                 parameter.grad = gradient
             updater.step(_RATE)
 
-        return Run(step)
+        return KernelCall(step)
 
     def _dense_layer(self, inputs: int, outputs: int) -> DenseLayer:
         linear = nn.Linear(inputs, outputs, device=self._device)
         on_cpu = self._device.type == "cpu"
         return DenseLayer(linear, torch.optim.Adagrad(linear.parameters(), fused=on_cpu or None))
 
-    def _dense(self, rows: int, inputs: int, outputs: int) -> Run:
+    def _dense(self, rows: int, inputs: int, outputs: int) -> KernelCall:
         layer, gradient = self._dense_layer(inputs, outputs), self._values(rows, outputs)
 
         def backward(_: Tensor) -> None:
             layer.weight_gradient(gradient)
             layer.input_gradient()
 
-        return Run(partial(layer.forward, self._values(rows, inputs)), backward)
+        return KernelCall(partial(layer.forward, self._values(rows, inputs)), backward)
 
-    def _dense_update(self, weights: int) -> Run:
+    def _dense_update(self, weights: int) -> KernelCall:
         layer = self._dense_layer(weights // 16, 16)
         layer.gradient.fill_(0.1)
-        return Run(partial(layer.update, _RATE))
+        return KernelCall(partial(layer.update, _RATE))
 
-    def _interaction(self, rows: int, vectors: int, dim: int) -> Run:
+    def _interaction(self, rows: int, vectors: int, dim: int) -> KernelCall:
         module, inputs = Interaction(vectors).to(self._device), self._values(rows, vectors, dim)
-        return Run(partial(module, inputs), partial(module.input_gradient, inputs))
+        return KernelCall(partial(module, inputs), partial(module.input_gradient, inputs))
 
     def _rows_of_table(self, dim: int, rows: int) -> Tensor:
         return self._table[: rows * dim].view(rows, dim)
@@ -257,21 +263,21 @@ class Probes:
             ids=self._ids(rows * columns * per_cell, table_rows).astype(np.uint32),
         )
 
-    def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> Run:
+    def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> KernelCall:
         clicks = self._clicks(bags, 1, per_bag, table_rows)
         members = bags_of(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
         pooling, of_rows = (
             Lookup.of(each, self._device) for each in (members, members.transposed()[1])
         )
-        return Run(partial(pooling.sums, self._rows_of_table(dim, table_rows)), of_rows.sums)
+        return KernelCall(partial(pooling.sums, self._rows_of_table(dim, table_rows)), of_rows.sums)
 
-    def _row_update(self, rows: int, dim: int, table_rows: int) -> Run:
+    def _row_update(self, rows: int, dim: int, table_rows: int) -> KernelCall:
         numbers = np.sort(self._random.choice(table_rows, rows, replace=False))
         optimizer = RowAdagrad(self._rows_of_table(dim, table_rows))
         on_device = torch.from_numpy(numbers).to(self._device)
-        return Run(partial(optimizer.step, on_device, self._values(rows, dim), _RATE))
+        return KernelCall(partial(optimizer.step, on_device, self._values(rows, dim), _RATE))
 
-    def _routing(self, samples: int, tables: int, dim: int) -> Run:
+    def _routing(self, samples: int, tables: int, dim: int) -> KernelCall:
         """Pooled vectors to their places before the interaction, and their gradients back."""
         pooled, places = self._values(samples, tables, dim), torch.arange(tables).to(self._device)
 
@@ -279,9 +285,9 @@ class Probes:
             vectors = pooled.new_zeros(samples, 1 + tables, dim)[:, 1:]
             return vectors.index_add_(1, places, pooled.clone())
 
-        return Run(forward, lambda vectors: vectors.index_select(1, places).clone())
+        return KernelCall(forward, lambda vectors: vectors.index_select(1, places).clone())
 
-    def _click_batch(self, samples: int, columns: int, own_tables: int) -> Run:
+    def _click_batch(self, samples: int, columns: int, own_tables: int) -> KernelCall:
         rows, table_rows, key = 4 * samples, 1 << 16, make_key(0, Purpose.ORDER)
         made = self._clicks(rows, columns, 1, table_rows)
         clicks: Any = SimpleNamespace(**vars(made), starts=made.starts)  # as a store has them
@@ -294,4 +300,4 @@ class Probes:
                 Lookup.of(bags, self._device), Lookup.of(bags.transposed()[1], self._device)
             torch.from_numpy(clicks.dense.take(numbers, axis=0)).to(self._device)
 
-        return Run(collate)
+        return KernelCall(collate)

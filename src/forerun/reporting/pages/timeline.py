@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from forerun.reporting.pages.parts import Block, Timeline, Track
-from forerun.reporting.pages.scales import time_unit
+from forerun.reporting.pages.render import time_unit
 from forerun.reporting.trace import lanes, tracks_by_class
 from forerun.simulator.results import Span
 

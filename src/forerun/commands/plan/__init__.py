@@ -1,1 +1,0 @@
-"""Predicting a job's time and memory under many configurations, and ranking them."""

@@ -1,1 +1,0 @@
-"""Timing the device and the links at hand."""

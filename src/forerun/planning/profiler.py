@@ -1,0 +1,347 @@
+"""What each rank does to measure a profile."""
+
+import logging
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from forerun.cluster import machine
+from forerun.cluster.discovery import discover
+from forerun.console.progress import progress
+from forerun.distributed import collectives
+from forerun.distributed.collectives import Finish
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.host_collectives import HostCommunicator
+from forerun.files.errors import UserError
+from forerun.planning.device_costs import from_rates
+from forerun.planning.kernels import KERNELS
+from forerun.planning.probes import KernelCall, Probe, Probes
+from forerun.planning.profile import (
+    COMPRESSED,
+    CURVES,
+    Device,
+    Links,
+    Point,
+    Profile,
+    Rates,
+    Sample,
+    Timings,
+)
+from forerun.settings.planning import ProfileSettings
+from forerun.training import hardware
+from forerun.training.device_stats import device_name, now, release_free_memory, resident_bytes
+from forerun.training.hardware import DTYPES
+
+logger = logging.getLogger(__name__)
+
+_LINKS_SHARE = 0.3  # of the time
+_SHAPES, _FEWEST_SHAPES = 12, 3
+_SPAN = 100  # from a kernel's shortest sample to its longest
+# A kernel's longest sample, as a share of the budget. A step is mostly the first few.
+_LONGEST = {"mixer": 1 / 120, "vocabulary": 1 / 120, "linear": 1 / 500, "muon": 1 / 400}
+_LONGEST |= {"attention": 1 / 800, "attention_with_dropout": 1 / 1000, "click_batch": 1 / 8000}
+_LONGEST_OTHERWISE = 1 / 2000
+_STRETCH_SECONDS = 0.2
+Round = list[tuple[float, float]]
+_SMALLEST_BYTES, _GROWTH = 1 << 10, 4
+_LARGEST_BYTES = {"cpu": 1 << 26, "cuda": 1 << 28}
+_SIZES_EXPECTED = 8
+_FEWEST_REPEATS, _MOST_REPEATS = 2, 40
+_SHORTEST_WINDOW_SECONDS = 4e-3  # a thread that waits for a core gets one within this
+_MOST_SLOWDOWN = 4.0
+Start = Callable[[], Finish]
+
+
+def measure_profile(settings: ProfileSettings, context: ParallelContext) -> Profile:
+    """Time the kernels and the links. Every rank must call this."""
+    device, comm = context.device, context.comm
+    cluster = discover(settings)
+    nodes = comm.gather(cluster.node_rank or 0)
+    if len(sizes := set(Counter(nodes).values())) > 1:
+        raise UserError(f"the nodes run {min(sizes)} to {max(sizes)} ranks; give each as many")
+    hardware.tune_process(device)
+    precision: Any = hardware.choose_precision(settings.precision, device)
+    for_links = _LINKS_SHARE * settings.seconds * (comm.size > 1)
+    kernels = _Kernels(context, precision, settings.seconds - for_links)
+    # A machine's speed drifts, so the kernels are timed at both ends.
+    kernels.take_half("first")
+    within, between = _links(context, nodes, for_links)
+    kernels.take_half("second")
+    timings = kernels.timings()
+    del kernels
+    release_free_memory(device)  # which leaves the code, and the libraries' own buffers
+    kind: Any = device.type
+    described = Device(
+        kind=kind,
+        name=device_name(device),
+        precision=precision,
+        memory_bytes=min(comm.gather(hardware.memory_bytes(device))),
+        resident_bytes=max(comm.gather(resident_bytes(device))),
+        timings=timings,
+    )
+    return Profile(
+        device=described,
+        nodes=len(set(nodes)),
+        ranks_per_node=sizes.pop(),
+        within=within,
+        between=between,
+    )
+
+
+class _Kernels:
+    """All ranks take each round at once, as they do a step. A CPU's rank has more threads when it
+    has the machine to itself, so rank 0 then takes the round again, alone."""
+
+    def __init__(self, context: ParallelContext, precision: str, seconds: float) -> None:
+        self._comm, self._seconds = context.comm, seconds
+        self._has_solo = context.device.type == "cpu" and context.nranks > 1
+        each = seconds / (1 + self._has_solo)
+        self._timer = KernelTimer(context.device, precision, context.comm, each)
+        self._threads = torch.get_num_threads(), machine.usable_cores()
+        self._together: list[Round] = []
+        self._alone: list[Round] = []
+
+    def take_half(self, which: str) -> None:
+        started, done = time.monotonic(), 0.0
+        with _progress(f"Kernels, {which} half") as show:
+            while done < 1:
+                self._together.append(self._timer.round())
+                self._comm.sum([0])
+                if self._has_solo and self._comm.rank == 0:
+                    torch.set_num_threads(self._threads[1])
+                    self._alone.append(self._timer.round())
+                    torch.set_num_threads(self._threads[0])
+                own = (time.monotonic() - started) / (self._seconds / 2)
+                (done,) = self._comm.sum([own * (self._comm.rank == 0)])
+                show(min(done, 1))
+
+    def timings(self) -> list[Timings]:
+        together = self._timer.timings(self._threads[0], self._comm.gather(self._together))
+        alone = [self._timer.timings(self._threads[1], [self._alone])] if self._alone else []
+        return [together, *alone]
+
+
+def _links(
+    context: ParallelContext, nodes: list[int], seconds: float
+) -> tuple[Links | None, Links | None]:
+    """Those within each node, and those of all the ranks if they are on several."""
+    members = [[rank for rank, at in enumerate(nodes) if at == node] for node in sorted({*nodes})]
+    world, spans_nodes = context.get_device_context().group, len(members) > 1
+    groups = {"within a node": None, "between nodes": world if spans_nodes else None}
+    if len(members[0]) > 1:
+        groups["within a node"] = (
+            dist.new_subgroups_by_enumeration(members)[0] if spans_nodes else world
+        )
+    seconds /= max(1, sum(group is not None for group in groups.values()))
+    found: list[Links | None] = []
+    for place, group in groups.items():
+        if group is None:
+            found.append(None)
+            continue
+        with _progress(f"Links {place}") as show:
+            found.append(LinkTimer(group, context.comm, context.device).links(seconds, show))
+    return found[0], found[1]
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[Callable[[float], None]]:
+    logger.info("Timing: %s.", title.lower())
+    with progress(title) as show:
+        yield lambda done: show(done, "")
+
+
+class KernelTimer:
+    """The kernels take turns, so that a change in the machine's speed falls on all of them, and
+    none finds the caches as it left them. `seconds` is what all the rounds will have."""
+
+    def __init__(
+        self, device: torch.device, precision: str, comm: HostCommunicator, seconds: float
+    ) -> None:
+        rates = Rates(*comm.gather(_rough_rates(device, precision))[0])
+        self._device = device
+        self._chosen = [
+            (name, probe)
+            for name, offered in Probes(device, precision).offered().items()
+            for probe in _spread(name, offered, rates, precision, seconds)
+        ]
+        self._runs = [probe.make() for _, probe in self._chosen]
+        for run in self._runs:  # to pay for what is done only once
+            _time(run, device)
+
+    def round(self) -> Round:
+        return [_time(run, self._device) for run in self._runs]
+
+    def timings(self, threads: int, rounds_by_rank: Sequence[Sequence[Round]]) -> Timings:
+        seconds = np.array(rounds_by_rank)  # [rank, round, probe, pass]
+        kernels: dict[str, list[Sample]] = {name: [] for name in KERNELS}
+        for index, (name, probe) in enumerate(self._chosen):
+            passes = seconds[:, :, index].reshape(-1, 2).T.tolist()
+            kernels[name].append(Sample(probe.shape, *map(typical, passes)))
+        return Timings(threads, kernels, _lag(seconds.sum(axis=3)))
+
+
+def _lag(seconds: NDArray[np.float64]) -> float:
+    """By how much the slowest rank trails the mean, over stretches about as long as a step."""
+    ends = seconds.mean(axis=(0, 1)).cumsum()
+    firsts = np.flatnonzero(np.diff(ends // _STRETCH_SECONDS, prepend=-1))
+    stretches = np.add.reduceat(seconds, firsts, axis=2)
+    return max(0.0, float(stretches.max(axis=0).sum() / stretches.mean(axis=0).sum() - 1))
+
+
+def typical(values: Sequence[float]) -> float:
+    """The mean without the extremes. Delays that are common belong to the machine."""
+    cut = (len(values) + 3) // 8
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
+def _spread(
+    name: str, offered: Sequence[Probe], rates: Rates, precision: str, budget: float
+) -> list[Probe]:
+    """Shapes whose times should lie evenly on a logarithmic scale, and which differ otherwise."""
+    kernel, fp32 = KERNELS[name], precision == "fp32"
+    guesses = np.log([from_rates(kernel, each.shape, rates, fp32=fp32).both for each in offered])
+    longest = np.log(budget * _LONGEST.get(name, _LONGEST_OTHERWISE))
+    fitting = max(_FEWEST_SHAPES, int((guesses <= longest).sum()))
+    left = np.argsort(guesses, kind="stable")[:fitting].tolist()
+    last, random, chosen = guesses[left[-1]], np.random.default_rng(0), []
+    for target in np.linspace(last, last - np.log(_SPAN), min(_SHAPES, len(left))):
+        misses = abs(guesses[left] - target) + random.uniform(0, 0.5, len(left))
+        chosen.append(offered[left.pop(int(misses.argmin()))])
+    return chosen
+
+
+def _rough_rates(device: torch.device, precision: str) -> Rates:
+    def seconds(work: Callable[[], object]) -> float:
+        return min(_time(KernelCall(work), device)[0] for _ in range(3))
+
+    size = 384 if device.type == "cpu" else 4096
+    square, small = torch.ones(size, size, device=device), torch.ones(1, device=device)
+    low, large = square.to(DTYPES[precision]), torch.ones(16 * size**2, device=device)
+    return Rates(
+        2 * size**3 / seconds(lambda: low @ low),
+        2 * size**3 / seconds(lambda: square @ square),
+        large.nbytes / seconds(large.neg_) / 2,
+        seconds(small.neg_),
+    )
+
+
+def _time(run: KernelCall, device: torch.device) -> tuple[float, float]:
+    started = now(device)
+    result = run.forward()
+    between = now(device)
+    if run.backward is None:
+        return between - started, 0.0
+    run.backward(result)
+    return between - started, now(device) - between
+
+
+class LinkTimer:
+    """Every rank of `team` times its own `group`, all at once, and they decide alike."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, comm: HostCommunicator, device: torch.device
+    ) -> None:
+        self._group, self._comm, self._device = group, comm, device
+        size = 128 if device.type == "cpu" else 2048
+        self._square = torch.ones(size, size, device=device)
+        self._tags = count()
+
+    def links(self, seconds: float, show: Callable[[float], None]) -> Links:
+        allowed = seconds / len(CURVES) / _SIZES_EXPECTED
+        curves = {}
+        for kind in CURVES:
+            curves[kind] = self._curve(kind, allowed)
+            show(len(curves) / len(CURVES))
+        return Links(
+            source="forerun profile",
+            measured=True,
+            ranks=self._group.size(),
+            curves=curves,
+            slowdown=self._slowdown(curves["all_reduce"][-1]),
+        )
+
+    def _curve(self, kind: str, allowed: float) -> list[Point]:
+        """A size gets `allowed` seconds, and the last is one that would soon need more."""
+        points: list[Point] = []
+        size = _SMALLEST_BYTES * self._group.size()
+        while size <= _LARGEST_BYTES[self._device.type] or not points:
+            start = self._collective(kind, size)
+            first = self._agreed(min(self._alone(start) for _ in range(2)))
+            window = max(1.5 * first, _SHORTEST_WINDOW_SECONDS)
+            repeats = min(max(int(allowed / (first + window)), _FEWEST_REPEATS), _MOST_REPEATS)
+            seconds = self._agreed(typical([self._alone(start) for _ in range(repeats)]))
+            stolen = typical([self._beside_compute(start, window)[0] for _ in range(repeats)])
+            held = size // self._group.size() if kind == "all_gather" else size
+            points.append(Point(held, seconds, max(0.0, self._agreed(stolen))))
+            if 4 * _GROWTH * seconds > allowed and len(points) > 1:
+                break
+            size *= _GROWTH
+        sizes, *times = zip(*points, strict=True)
+        return list(map(Point, sizes, *map(_rising, times)))
+
+    def _slowdown(self, point: Point) -> float:
+        """From how much of a large all-reduce is left, after compute has run for half its time."""
+        start, window = self._collective("all_reduce", point.size_bytes), point.seconds / 2
+        left = self._agreed(typical([self._beside_compute(start, window)[1] for _ in range(5)]))
+        progress = (point.seconds - left) / window
+        return 1 / min(1.0, max(progress, 1 / _MOST_SLOWDOWN))
+
+    def _alone(self, start: Start) -> float:
+        started = now(self._device)
+        start()()
+        return now(self._device) - started
+
+    def _beside_compute(self, start: Start, window: float) -> tuple[float, float]:
+        """The time that was lost to compute, and the part of it spent waiting at the end.
+
+        The compute is many short ticks. Most go undisturbed, which tells what all would take.
+        """
+        self._comm.sum([0])
+        started = now(self._device)
+        finish = start()
+        ticks: list[float] = []
+        last = now(self._device)
+        while not ticks or last < started + window:
+            torch.mm(self._square, self._square)
+            ticks.append((at := now(self._device)) - last)
+            last = at
+        finish()
+        ended = now(self._device)
+        return ended - started - len(ticks) * statistics.median(ticks), ended - last
+
+    def _agreed(self, value: float) -> float:
+        return self._comm.sum([value])[0] / self._comm.size
+
+    def _collective(self, kind: str, size_bytes: int) -> Start:
+        """`size_bytes` is that of the larger buffer."""
+        group, ranks = self._group, self._group.size()
+        dtype = torch.bfloat16 if kind == COMPRESSED else torch.float32
+        whole = torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=self._device)
+        if kind == "all_to_all":
+            parts = whole.chunk(ranks), whole.clone().chunk(ranks)
+            return lambda: collectives.all_to_all(*parts, group, next(self._tags))
+        piece = whole.chunk(ranks)[0].clone()
+        if kind == "all_gather":
+            return lambda: collectives.all_gather(piece, whole, group)
+        if kind == "reduce_scatter":
+            return lambda: collectives.reduce_scatter(whole, piece, group)
+        return lambda: collectives.all_reduce(whole, whole, group)
+
+
+def _rising(values: Sequence[float]) -> list[float]:
+    """More bytes never take less time, so a stretch that falls is noise, and is levelled."""
+    pools: list[list[float]] = []
+    for value in values:
+        pools.append([value])
+        while len(pools) > 1 and statistics.fmean(pools[-2]) > statistics.fmean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [statistics.fmean(pool) for pool in pools for _ in pool]
