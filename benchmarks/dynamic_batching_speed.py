@@ -17,29 +17,29 @@ from deepspeed.runtime.data_pipeline.data_sampling.variable_batch_size_and_lr im
 )
 from measuring import judge, machine, print_rates, rates
 
-from forerun.data.batching.drawing import EpochDrawer
-from forerun.data.batching.packs import PackRules
-from forerun.data.batching.planned import Planner
+from forerun.data.batching.batch_scheduler import BatchScheduler
+from forerun.data.batching.curriculum_sampler import DynamicBatchSampler
+from forerun.data.batching.packing import PackRules
 from forerun.data.batching.sampling import Cursor
-from forerun.data.curriculum.ranking import Ranking
+from forerun.data.curriculum.difficulty import Ranking
 from forerun.data.curriculum.schedules import Schedules
 from forerun.settings.deepspeed import read_deepspeed_config
 
 LONGEST, MAX_TOKENS, PACKS = 512, 4096, 8
 BATCHING = {"enabled": True, "max_tokens": MAX_TOKENS, "sequence_picking_order": "seqlen"}
 CONFIG = {"data_efficiency": {"data_sampling": {"dynamic_batching": BATCHING}}}
-TECHNIQUES = read_deepspeed_config(CONFIG).techniques
+EFFICIENCY = read_deepspeed_config(CONFIG).efficiency
 
 
 def forerun_steps(lengths):
-    drawer = EpochDrawer(
-        techniques=TECHNIQUES,
+    sampler = DynamicBatchSampler(
+        efficiency=EFFICIENCY,
         by_length=Ranking.by(lengths),
         rules=PackRules(MAX_TOKENS),
         packs_per_step=PACKS,
         special_tokens=2,
     )
-    for step in Planner(Schedules(TECHNIQUES, {}, LONGEST), drawer, 2).steps(Cursor()):
+    for step in BatchScheduler(Schedules(EFFICIENCY, {}, LONGEST), sampler, 2).steps(Cursor()):
         yield step
         if step.cursor.epoch:
             return

@@ -19,7 +19,7 @@ from measuring import fastest, judge, machine, print_rates, rates
 import forerun
 from forerun.data.batching.examples import SpanExamples
 from forerun.data.batching.masking import Masker
-from forerun.data.batching.sampling import ByTokens, Cursor, load_draw
+from forerun.data.batching.sampling import Cursor, TokenBudgetSampler, load_batch
 from forerun.settings.batching import MaskSettings
 
 LENGTH, ROWS_A_ROUND = 128, 4096
@@ -57,9 +57,11 @@ def peer(tokenizer, rows, batch_rows, tensors):
 def ours(store, batch_rows):
     masker = Masker(store.vocabulary, MaskSettings(masked_lm_prob=0.15, do_whole_word_mask=True))
     examples = SpanExamples(store, LENGTH, masker, 0)
-    draws = ByTokens(batch_rows * LENGTH).draws(examples, Cursor())
+    sample = TokenBudgetSampler(batch_rows * LENGTH).sample(examples, Cursor())
     count = ROWS_A_ROUND // batch_rows
-    return lambda: sum(len(load_draw(examples, draw).input_ids) for draw, _ in islice(draws, count))
+    return lambda: sum(
+        len(load_batch(examples, indices).input_ids) for indices, _ in islice(sample, count)
+    )
 
 
 def main():

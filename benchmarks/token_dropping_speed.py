@@ -40,7 +40,7 @@ def compare(size, store, rounds):
     how = config, store, examples, ROWS[size], hardware.choose_precision("auto", CPU), False
     dropping = read_deepspeed_config({"data_efficiency": {"data_routing": {"random_ltd": HALF}}})
     contenders = {
-        "half dropped": forerun_step(*how, dropping.techniques),
+        "half dropped": forerun_step(*how, dropping.efficiency),
         "none dropped": forerun_step(*how),
     }
     rates(contenders, 1)  # to warm up

@@ -24,13 +24,13 @@ import transformers
 from measuring import fastest, judge, machine, print_rates, rates
 
 import forerun
-from forerun.data.batching.drawing import OrdinaryDrawer
+from forerun.data.batching.batch_scheduler import BatchScheduler
+from forerun.data.batching.curriculum_sampler import PlainSampler
 from forerun.data.batching.examples import SpanExamples
 from forerun.data.batching.keys import Purpose, make_key
 from forerun.data.batching.masking import Masker
 from forerun.data.batching.negative_samples import NegativeSampler
-from forerun.data.batching.planned import Planner
-from forerun.data.batching.sampling import ByTokens, Cursor
+from forerun.data.batching.sampling import Cursor, TokenBudgetSampler
 from forerun.data.curriculum.schedules import Schedules
 from forerun.distributed.parallelize import SingleDevice
 from forerun.models.config import MODEL_SIZES, config_class
@@ -58,9 +58,9 @@ CPU = torch.device("cpu")
 
 
 def forerun_step(
-    config, store, examples, rows, precision, compiled, techniques=SETTINGS.techniques, words=0
+    config, store, examples, rows, precision, compiled, efficiency=SETTINGS.efficiency, words=0
 ):
-    schedules = Schedules(techniques, {}, LENGTH)
+    schedules = Schedules(efficiency, {}, LENGTH)
     model = new_model(config, SETTINGS, examples, store.token_counts)
     sampler = words and NegativeSampler(store.token_counts, config.vocab_size, words, SETTINGS.seed)
     task = MaskedLM(
@@ -68,8 +68,8 @@ def forerun_step(
         parallel=SingleDevice(model),
         vocabulary=store.vocabulary,
         examples=examples,
-        planner=Planner(
-            schedules, OrdinaryDrawer(examples, ByTokens(rows * LENGTH)), special_tokens=2
+        batch_scheduler=BatchScheduler(
+            schedules, PlainSampler(examples, TokenBudgetSampler(rows * LENGTH)), special_tokens=2
         ),
         negative_sampler=sampler or None,
         evaluation=None,

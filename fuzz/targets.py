@@ -13,10 +13,10 @@ from readers import READERS
 from forerun.cluster.slurm_lists import expand_nodes, expand_tasks
 from forerun.files.errors import UserError
 from forerun.formats.indexed_rows import read_indexed_rows
-from forerun.formats.tf_checkpoint import Checkpoint
+from forerun.formats.tf_checkpoint import TFCheckpoint
 from forerun.formats.tf_checkpoint.table import read_table
 from forerun.formats.tfrecord import read_examples
-from forerun.formats.tfrecord.check import check
+from forerun.formats.tfrecord.dataset import check
 from forerun.simulator.units import parse_bandwidth, parse_latency
 
 _WEIGHTS = struct.pack("<6f", *range(6))
@@ -55,7 +55,7 @@ def _checkpoint(block: bytes, prefix: Path) -> None:
     """Likewise."""
     Path(f"{prefix}.index").write_bytes(plain.table([block]))
     Path(f"{prefix}.data-00000-of-00001").write_bytes(_WEIGHTS)
-    checkpoint = Checkpoint(prefix)
+    checkpoint = TFCheckpoint(prefix)
     for name in checkpoint.variables:
         checkpoint.read(name)
 

@@ -41,8 +41,8 @@ def block(*, metrics=None, batching=None, ltd=None, seed=1234, **sampling):
     return {"seed": seed, "data_sampling": sampling, "data_routing": routing}
 
 
-def config(batch=4, **techniques):
-    return {"train_batch_size": batch, "data_efficiency": block(**techniques)}
+def config(batch=4, **efficiency):
+    return {"train_batch_size": batch, "data_efficiency": block(**efficiency)}
 
 
 def write(path, content):

@@ -12,7 +12,7 @@ import numpy as np
 import samples
 from profiles import cpu_profile, links, printed_by_nccl_tests
 
-from forerun.data.batching.stop_words import StopWords
+from forerun.data.batching.masking import StopWords
 from forerun.data.clicks.columns import choose_columns
 from forerun.data.clicks.rows import read_rows
 from forerun.data.corpus.blocks import read_blocks

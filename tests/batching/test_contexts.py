@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.data.batching.contexts import context_vectors
+from forerun.data.batching.cooccurrence import context_vectors
 from forerun.data.batching.ragged import offsets_of
 
 

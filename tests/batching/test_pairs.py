@@ -9,7 +9,7 @@ from forerun.data.batching import pairs
 from forerun.data.batching.examples import SpanExamples
 from forerun.data.batching.masking import Masker
 from forerun.data.batching.pairs import PairExamples
-from forerun.data.batching.sampling import ByCount, Cursor
+from forerun.data.batching.sampling import Cursor, FixedSizeSampler
 from forerun.data.batching.spans import held_out_tokens
 from forerun.settings.batching import ExampleSettings, MaskSettings
 
@@ -139,8 +139,8 @@ def test_one_document_has_no_partner(tmp_path, vocab_file):
 
 @given(st.integers(1, 100), st.integers(1, 3))
 def test_batches_by_count_are_whole_and_their_number_is_known(store, size, epochs):
-    examples, sampler, seen = examples_of(store), ByCount(size), set()
-    for steps, (((epoch, numbers),), after) in enumerate(sampler.draws(examples, Cursor()), 1):
+    examples, sampler, seen = examples_of(store), FixedSizeSampler(size), set()
+    for steps, (((epoch, numbers),), after) in enumerate(sampler.sample(examples, Cursor()), 1):
         seen |= {(epoch, number) for number in numbers}
         assert len(seen) == steps * size
         if after.epoch == epochs:

@@ -8,15 +8,20 @@ from samples import contents, make_documents, prepare, write_documents
 
 from forerun.data.batching import sampling, spans
 from forerun.data.batching.examples import evaluation_examples
-from forerun.data.batching.prefetch import prefetched
-from forerun.data.batching.sampling import ByTokens, Cursor, load_draw, share_of
+from forerun.data.batching.sampling import (
+    Cursor,
+    TokenBudgetSampler,
+    load_batch,
+    prefetched,
+    shard_for_rank,
+)
 from forerun.data.batching.sequences import Batch
 from forerun.data.batching.spans import example_starts, held_out_tokens
 
 
 def packed_batches(examples, tokens, cursor):
-    draws = ByTokens(tokens).draws(examples, cursor)
-    return ((load_draw(examples, draw), after) for draw, after in draws)
+    sample = TokenBudgetSampler(tokens).sample(examples, cursor)
+    return ((load_batch(examples, indices), after) for indices, after in sample)
 
 
 def same(first, second):
@@ -46,9 +51,9 @@ def test_an_example_is_its_span_between_cls_and_sep_with_positions_from_zero(sto
 @given(st.integers(1, 500))
 def test_each_epoch_has_every_example_once_and_batches_are_full(store, rows):
     examples, seen = evaluation_examples(store, 32), {}
-    for draw, after in ByTokens(rows * 32).draws(examples, Cursor()):
-        assert (rows - 1) * 32 < sum(examples.lengths(*part).sum() for part in draw) <= rows * 32
-        for epoch, numbers in draw:
+    for indices, after in TokenBudgetSampler(rows * 32).sample(examples, Cursor()):
+        assert (rows - 1) * 32 < sum(examples.lengths(*part).sum() for part in indices) <= rows * 32
+        for epoch, numbers in indices:
             seen.setdefault(epoch, []).extend(numbers.tolist())
         if after.epoch >= 2:
             break
@@ -78,9 +83,9 @@ def test_micro_batches_are_even_and_add_up_to_the_batch(store, parts):
 def test_steps_for_some_epochs_are_counted_or_closely_estimated(store):
     examples = evaluation_examples(store, 32)
     for epochs, tolerance in ((2, 0), (80, 0.005)):
-        draws = enumerate(ByTokens(256).draws(examples, Cursor()), 1)
-        actual = next(steps for steps, (_, after) in draws if after.epoch >= epochs)
-        assert ByTokens(256).steps_until(examples, Cursor(), epochs) == pytest.approx(
+        sample = enumerate(TokenBudgetSampler(256).sample(examples, Cursor()), 1)
+        actual = next(steps for steps, (_, after) in sample if after.epoch >= epochs)
+        assert TokenBudgetSampler(256).steps_until(examples, Cursor(), epochs) == pytest.approx(
             actual, rel=tolerance
         )
 
@@ -121,13 +126,13 @@ def test_prefetching_keeps_the_order_and_passes_errors_on(ahead):
     st.integers(1, 9),
 )
 def test_the_ranks_shares_are_the_batch_and_differ_by_at_most_an_example(epochs, nranks):
-    draw = [(epoch, np.array(numbers)) for epoch, numbers in enumerate(epochs)]
+    indices = [(epoch, np.array(numbers)) for epoch, numbers in enumerate(epochs)]
     lengths = np.concatenate(epochs) % 100 + 3
-    shares = [share_of(draw, lengths, rank, nranks) for rank in range(nranks)]
+    shares = [shard_for_rank(indices, lengths, rank, nranks) for rank in range(nranks)]
 
-    def flat(draw):
-        return [(epoch, number) for epoch, numbers in draw for number in numbers]
+    def flat(indices):
+        return [(epoch, number) for epoch, numbers in indices for number in numbers]
 
-    assert [each for share in shares for each in flat(share)] == flat(draw)
+    assert [each for share in shares for each in flat(share)] == flat(indices)
     tokens = [sum(number % 100 + 3 for _, number in flat(share)) for share in shares]
     assert max(tokens) <= sum(tokens) / nranks + 102

@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 from samples import SPECIAL, prepare
 
 from forerun import PrepareSettings, UserError
-from forerun.data.batching.chinese import ChineseWords
-from forerun.data.batching.masking import Masker
+from forerun.data.batching.masking import ChineseWords, Masker, StopWords
 from forerun.data.batching.pairs import text_examples
 from forerun.data.batching.sequences import Batch
-from forerun.data.batching.stop_words import StopWords
 from forerun.data.corpus.tokenizing import Encoder
 from forerun.data.corpus.vocabulary import Vocabulary
 

@@ -15,9 +15,9 @@ from forerun.cli.main import main
 from forerun.data.batching.masking import Masker
 from forerun.data.batching.pairs import text_examples
 from forerun.data.batching.ragged import offsets_of
-from forerun.data.batching.records import RecordExamples
 from forerun.data.batching.sampling import batches_in_order
 from forerun.data.batching.sequences import Batch
+from forerun.data.batching.tfrecords import RecordExamples
 from forerun.formats.tfrecord import PretrainingRecords
 from forerun.models.inputs import Collator
 from forerun.models.pretrained import Pretrained

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import UserError
-from forerun.settings.blocks import written
+from forerun.settings.blocks import to_json
 from forerun.settings.deepspeed import read_deepspeed_config
 
 METRIC = "data_efficiency.data_sampling.curriculum_learning.curriculum_metrics.voc"
@@ -96,23 +96,23 @@ JSON = st.recursive(
 @given(value=JSON)
 def test_any_value_is_refused_or_survives_being_written_down(path, value):
     try:
-        techniques = read_deepspeed_config(changed(EVERYTHING, {path: value})).techniques
+        efficiency = read_deepspeed_config(changed(EVERYTHING, {path: value})).efficiency
     except UserError as error:
         assert error.cause.startswith(path.partition(".")[0])
     else:
-        again = json.loads(json.dumps({"data_efficiency": written(techniques.data_efficiency)}))
-        assert read_deepspeed_config(again).techniques == techniques
+        again = json.loads(json.dumps({"data_efficiency": to_json(efficiency.data_efficiency)}))
+        assert read_deepspeed_config(again).efficiency == efficiency
 
 
 def test_a_block_that_is_off_may_hold_placeholders():
     off = {"enabled": False, "total_layer_num": "CONFIG_LAYERS", "random_ltd_schedule": None}
-    assert not read_deepspeed_config(config(ltd=off)).techniques
+    assert not read_deepspeed_config(config(ltd=off)).efficiency
 
 
 @pytest.mark.parametrize("method", [None, "None", "none"])
 def test_null_means_no_scaling_and_no_limit(method):
     batching = {"max_tokens": 9, "lr_scaling_method": method, "max_batch_size": None}
-    read = read_deepspeed_config(config(batching=batching)).techniques.dynamic_batching
+    read = read_deepspeed_config(config(batching=batching)).efficiency.dynamic_batching
     assert (read.lr_scaling_method, read.max_batch_size) == ("none", None)
 
 

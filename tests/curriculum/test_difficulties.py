@@ -10,27 +10,26 @@ from hypothesis import strategies as st
 
 from forerun import UserError
 from forerun.data.batching.ragged import offsets_of
-from forerun.data.curriculum.difficulties import Difficulties
-from forerun.data.curriculum.metrics import Measurer
+from forerun.data.curriculum.difficulty import Difficulties, DifficultyAnalyzer
 from forerun.formats.indexed_rows import read_indexed_rows
 from forerun.settings.deepspeed import read_deepspeed_config
 
 ROWS = [[1, 1, 1], [2, 3], [1, 1], [4], [1, 2, 1]]
 
 
-def measurer(rows, **options):
+def analyzer(rows, **options):
     def read(numbers):
         chosen = [rows[number] for number in numbers]
         ids = np.array([token for row in chosen for token in row], np.int64)
         return ids, offsets_of(np.array([len(row) for row in chosen]))
 
-    return Measurer(len(rows), read, **options)
+    return DifficultyAnalyzer(len(rows), read, **options)
 
 
 def ranking(name, functions=None, rows=ROWS, **keys):
     read = read_deepspeed_config(config(metrics={name: metric(1, 9, **keys)}))
-    return Difficulties(measurer(rows), functions or {}).ranking(
-        name, read.techniques.metrics[name]
+    return Difficulties(analyzer(rows), functions or {}).ranking(
+        name, read.efficiency.metrics[name]
     )
 
 
@@ -45,7 +44,7 @@ def test_the_analyzers_files_and_rarities_are_reproduced(test_data):
         assert rows_of(read_indexed_rows(str(folder / name))) == expected["rows"]
     expected = content["files"]["vocab_rarity/vocab_rarity_sample_to_metric"]["rows"]
     samples = [[token for token in row if token] for row in content["samples"]]
-    assert measurer(samples, vocab_size=32).rarities.tolist() == [row[0] for row in expected]
+    assert analyzer(samples, vocab_size=32).rarities.tolist() == [row[0] for row in expected]
 
 
 @given(st.lists(st.lists(st.integers(0, 9), max_size=6), min_size=1, max_size=9))
@@ -54,7 +53,7 @@ def test_rarity_is_the_summed_surprise(rows):
     counts = Counter(token for row in rows for token in row)
     total = sum(max(counts[token], 1) for token in range(10))
     expected = [int(sum(-math.log(counts[token] / total) for token in row)) for row in rows[:9]]
-    assert measurer(rows, vocab_size=10, threads=3).rarities[:9].tolist() == expected
+    assert analyzer(rows, vocab_size=10, threads=3).rarities[:9].tolist() == expected
 
 
 def test_built_in_metrics_break_ties_by_number():
@@ -76,8 +75,8 @@ def test_index_files_win_over_a_built_in_metric_and_are_found_beside_the_config(
     write_index(tmp_path, [5, 3, 9, 3, 1])
     keys = {f"{name}_path": name for name in ("index_to_sample", "index_to_metric")}
     path = write(tmp_path / "ds.json", config(metrics={"seqlen": metric(1, 9, **keys)}))
-    read = read_deepspeed_config(path).techniques.metrics["seqlen"]
-    ranked = Difficulties(measurer(ROWS), {}).ranking("seqlen", read)
+    read = read_deepspeed_config(path).efficiency.metrics["seqlen"]
+    ranked = Difficulties(analyzer(ROWS), {}).ranking("seqlen", read)
     assert (ranked.order.tolist(), ranked.admitted(read, 4)) == ([4, 1, 3, 0, 2], 3)
 
 

@@ -10,7 +10,7 @@ from ds_configs import write
 
 from forerun import StepSampler
 from forerun.cli.main import main
-from forerun.data.curriculum.schedules import rate_factor
+from forerun.data.curriculum.schedules import learning_rate_factor
 from forerun.settings.blocks import leaves
 from forerun.settings.deepspeed import read_deepspeed_config
 
@@ -55,8 +55,8 @@ def test_defaults(case, preview):
 
 @cases("enabled")
 def test_switches(case):
-    techniques = read_deepspeed_config(case["config"]).techniques
-    found = techniques.metrics, techniques.dynamic_batching, techniques.token_dropping
+    efficiency = read_deepspeed_config(case["config"]).efficiency
+    found = efficiency.metrics, efficiency.dynamic_batching, efficiency.token_dropping
     expected = [case["expected"][key] for key in ("curriculum", "dynamic_batching", "random_ltd")]
     assert list(map(bool, found)) == expected
 
@@ -72,10 +72,10 @@ def test_packs(case):
 
 @cases("lr_scaling")
 def test_rates(case):
-    batching = read_deepspeed_config(case["config"]).techniques.dynamic_batching
+    batching = read_deepspeed_config(case["config"]).efficiency.dynamic_batching
     rates = [
         case["input"]["learning_rate"]
-        * rate_factor(batching, n, case["config"]["train_batch_size"])
+        * learning_rate_factor(batching, n, case["config"]["train_batch_size"])
         for n in case["input"]["examples_per_step"]
     ]
     assert rates == pytest.approx(case["expected"]["learning_rates"], rel=1e-9)

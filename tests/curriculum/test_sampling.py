@@ -8,10 +8,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from forerun import StepSampler, UserError
+from forerun.data.batching.curriculum_sampler import Pool, shuffle_key
 from forerun.data.batching.keys import permute
-from forerun.data.batching.packs import PackRules, cut_packs
-from forerun.data.batching.pool import Pool, shuffle_key
-from forerun.data.curriculum.ranking import Ranking
+from forerun.data.batching.packing import PackRules, cut_packs
+from forerun.data.curriculum.difficulty import Ranking
 
 LENGTHS = st.lists(st.integers(1, 14), min_size=1, max_size=60)
 ORDERS = ["dataloader", "random", "seqlen"]

@@ -7,17 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import UserError
-from forerun.data.curriculum.forecast import Forecast, sampled_steps
-from forerun.data.curriculum.layer_token_rate import LayerTokenRate
-from forerun.data.curriculum.plan import Work
-from forerun.data.curriculum.schedules import Ramp, Schedules
+from forerun.data.curriculum.schedules import LayerTokenDecay, Ramp, Schedules
+from forerun.data.curriculum.step_plan import Forecast, Work, sampled_steps
 from forerun.settings.data_efficiency import LayerTokenSchedule
 from forerun.settings.deepspeed import read_deepspeed_config
 
 
-def schedules(functions=None, **techniques):
+def schedules(functions=None, **efficiency):
     return Schedules(
-        read_deepspeed_config(config(**techniques)).techniques, functions or {}, 64, shortest=3
+        read_deepspeed_config(config(**efficiency)).efficiency, functions or {}, 64, shortest=3
     )
 
 
@@ -82,5 +80,5 @@ def test_a_forecast_is_exact_at_first_and_close_later():
 )
 def test_the_rate_follows_layer_tokens(keys, step, share):
     forecast = Forecast(Work(1, 25, 50, 100, 100) for _ in sampled_steps())
-    rate = LayerTokenRate(LayerTokenSchedule(**keys), forecast, lambda progress: 1 - progress)
+    rate = LayerTokenDecay(LayerTokenSchedule(**keys), forecast, lambda progress: 1 - progress)
     assert rate.share(50 * step, step, warmup_steps=5, total_steps=20) == pytest.approx(share)

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import TokenDropper, UserError
-from forerun.data.batching.cutting import cut_batch
-from forerun.data.batching.dropping import choose_kept, dropping_keys
 from forerun.data.batching.ragged import offsets_of
 from forerun.data.batching.sequences import Batch
-from forerun.data.curriculum.plan import StepPlan
+from forerun.data.batching.token_dropping import choose_kept, dropping_keys
+from forerun.data.batching.truncation import cut_batch
+from forerun.data.curriculum.step_plan import StepPlan
 from forerun.models.attention import GroupedLayout
 from forerun.models.bert import Bert
 from forerun.models.config import BertConfig

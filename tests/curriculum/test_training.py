@@ -71,8 +71,8 @@ def test_flags_win_over_the_config_file_and_that_over_deepspeeds(tmp_path, ds):
     flags += f" --deepspeed_config={path['deepspeed_config']}"
     settings = parse_arguments(TrainSettings, flags.split()).settings
     assert (settings.train_batch_size, settings.max_grad_norm, settings.print_steps) == (4, 2, 7)
-    assert settings.techniques.token_dropping.random_ltd_schedule.min_value == 4
-    assert settings.techniques.data_efficiency.seed == 5
+    assert settings.efficiency.token_dropping.random_ltd_schedule.min_value == 4
+    assert settings.efficiency.data_efficiency.seed == 5
     larger = settings.replace(train_batch_size=16)
     assert (larger.global_batch_size, larger.gradient_accumulation_steps) == (None, None)
     own.write_text("[data_efficiency]\nsede = 1")
@@ -328,11 +328,11 @@ def test_tfrecords_count_with_their_true_lengths(job, material, metrics):
             input_files=job.pop("input_files"), vocab_file=job["vocab_file"], **made
         )
     )
-    techniques = block(metrics=metrics, ltd=dropping(4, 32))
+    efficiency = block(metrics=metrics, ltd=dropping(4, 32))
     summary = train(
         job,
         train_tfrecord_dir=made["output_tfrecord_dir"],
-        data_efficiency=techniques,
+        data_efficiency=efficiency,
         num_warmup_steps=1,
     )
     assert sum(logged(job["output_dir"], "batch_tokens")) == summary["tokens"] < 12 * 32 * 40
@@ -358,8 +358,8 @@ def test_a_change_to_one_key_keeps_the_rest_of_the_block(job, ds, tmp_path):
 
     file = write(tmp_path / "c.json", {"data_efficiency": block(metrics=TRUNCATE, ltd=LTD)})
     flags = [f"--config={file}", f"--data_efficiency={json.dumps(off)}"]
-    techniques = parse_arguments(ScheduleSettings, flags).settings.techniques
-    assert (list(techniques.metrics), techniques.token_dropping) == (["seqlen_truncate"], None)
+    efficiency = parse_arguments(ScheduleSettings, flags).settings.efficiency
+    assert (list(efficiency.metrics), efficiency.token_dropping) == (["seqlen_truncate"], None)
 
 
 def test_a_run_that_ends_before_its_curriculum_admits_everything_says_so(job, ds, caplog):

@@ -13,8 +13,7 @@ from hypothesis.extra.numpy import arrays
 
 from forerun.files.errors import UserError
 from forerun.formats.tfrecord import encode_records, is_tfrecord, read_examples
-from forerun.formats.tfrecord.decode import decode_column
-from forerun.formats.tfrecord.example import parse_feature
+from forerun.formats.tfrecord.example import decode_column, parse_feature
 from forerun.formats.tfrecord.framing import BadRecord
 
 INTEGERS = st.integers(-(2**63), 2**63 - 1) | st.sampled_from([0, 127, 128, 16383, 16384, 2**21])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.files.errors import UserError
-from forerun.formats.tfrecord import PretrainingRecords, check, index
+from forerun.formats.tfrecord import PretrainingRecords, dataset
 
 
 def google_example(number, **changes):
@@ -82,7 +82,7 @@ def test_upstream_files_give_their_examples_and_token_counts(test_data, tmp_path
 
 
 def test_records_are_numbered_through_the_files(tmp_path, monkeypatch, few_descriptors):
-    monkeypatch.setattr(check, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(dataset, "_BLOCK_BYTES", 500)
     records = PretrainingRecords(write_files(tmp_path, [0, 7, 0, 0, *[1] * 60, 0]), tmp_path / "i")
     numbers = [3, 3, *reversed(range(67))]
     assert len(records) == 67
@@ -119,10 +119,10 @@ def test_labels_per_position_become_slots_of_one_width(tmp_path, pairs):
 
 def test_the_summary_is_right_and_is_found_again_without_a_second_check(tmp_path, monkeypatch):
     paths = write_files(tmp_path, [2, 1])
-    monkeypatch.setattr(index, "check", Mock(wraps=check.check))
+    monkeypatch.setattr(dataset, "check", Mock(wraps=dataset.check))
     with ThreadPoolExecutor(4) as pool:
         opened = list(pool.map(PretrainingRecords, [paths] * 8, [tmp_path / "i"] * 8))
-    assert index.check.call_count == 1
+    assert dataset.check.call_count == 1
     for summary in (records.summary for records in opened):
         assert (summary.largest_token_id, summary.largest_segment_id) == (30_000, 1)
         assert (summary.layout.sequence_length, summary.layout.prediction_slots) == (8, 3)
@@ -162,7 +162,7 @@ def test_a_stale_or_cut_off_index_is_built_again(tmp_path, suffix):
     ],
 )
 def test_a_faulty_record_is_named_before_training(tmp_path, monkeypatch, change, cause):
-    monkeypatch.setattr(check, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(dataset, "_BLOCK_BYTES", 500)
     examples = [google_example(n, **(change if n == 4 else {})) for n in range(6)]
     paths = [*write_files(tmp_path, [2]), plain.write_examples(tmp_path / "bad", examples)]
     with pytest.raises(UserError, match=f"bad: record 5 {cause}"):

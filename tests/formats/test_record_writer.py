@@ -2,7 +2,7 @@ import pytest
 
 from forerun.files.atomic import is_leftover
 from forerun.files.errors import UserError
-from forerun.formats.tfrecord import record_writer, writer
+from forerun.formats.tfrecord import framing, record_writer
 
 RECORDS = [b"<%d>" % number for number in range(50)]
 
@@ -10,7 +10,7 @@ RECORDS = [b"<%d>" % number for number in range(50)]
 @pytest.mark.parametrize("files", [1, 3, 64])
 @pytest.mark.parametrize("buffer_bytes", [1, 18, 1000])
 def test_records_are_dealt_in_turn(tmp_path, monkeypatch, few_descriptors, files, buffer_bytes):
-    monkeypatch.setattr(writer, "BUFFER_BYTES", buffer_bytes)
+    monkeypatch.setattr(framing, "BUFFER_BYTES", buffer_bytes)
     paths = [tmp_path / "new" / f"{number}.tfrecord" for number in range(files)]
     with record_writer(paths) as write:
         write(RECORDS[:7])
@@ -21,7 +21,7 @@ def test_records_are_dealt_in_turn(tmp_path, monkeypatch, few_descriptors, files
 
 
 def test_an_interrupted_write_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "BUFFER_BYTES", 1)
+    monkeypatch.setattr(framing, "BUFFER_BYTES", 1)
     old = tmp_path / "old"
     old.write_text("before")
     with pytest.raises(KeyboardInterrupt), record_writer([old, tmp_path / "new"]) as write:
@@ -33,7 +33,7 @@ def test_an_interrupted_write_changes_nothing(tmp_path, monkeypatch):
 
 
 def test_a_staging_file_that_vanishes_is_not_published_in_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "BUFFER_BYTES", 1)
+    monkeypatch.setattr(framing, "BUFFER_BYTES", 1)
     with pytest.raises(UserError, match="no such file"), record_writer([tmp_path / "a"]) as write:
         write(RECORDS)
         next(tmp_path.iterdir()).unlink()

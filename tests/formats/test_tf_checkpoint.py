@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from forerun.files.errors import UserError
-from forerun.formats.tf_checkpoint import Checkpoint, find_checkpoint, read_bert_weights, table
+from forerun.formats.tf_checkpoint import TFCheckpoint, find_checkpoint, read_bert_weights, table
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 EMBEDDINGS = {"bert/embeddings/word_embeddings": MATRIX}
@@ -18,7 +18,7 @@ ARRAYS = arrays(st.sampled_from(list(plain.DTYPE_CODES)), array_shapes(min_dims=
 
 
 def read_all(prefix):
-    checkpoint = Checkpoint(prefix)
+    checkpoint = TFCheckpoint(prefix)
     return {name: checkpoint.read(name) for name in checkpoint.variables}
 
 
@@ -72,7 +72,7 @@ def test_bfloat16_is_widened(tmp_path):
 
 
 def test_only_the_shard_that_is_asked_for_is_needed(tmp_path):
-    checkpoint = Checkpoint(plain.write_checkpoint(tmp_path / "m", {"a": 1, "bias": 2}, shards=2))
+    checkpoint = TFCheckpoint(plain.write_checkpoint(tmp_path / "m", {"a": 1, "bias": 2}, shards=2))
     (tmp_path / "m.data-00001-of-00002").unlink()
     assert checkpoint.read("a") == 1
     with pytest.raises(UserError, match="data-00001-of-00002: no such file"):
@@ -136,7 +136,7 @@ def test_arbitrary_bytes_at_any_depth_of_the_index_are_refused(tmp_path, noise, 
     }
     (tmp_path / "m.index").write_bytes(content[depth])
     with pytest.raises(UserError, match=r"m\.index: "):
-        Checkpoint(tmp_path / "m").read("x")
+        TFCheckpoint(tmp_path / "m").read("x")
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_the_limit_holds_also_after_expansion(tmp_path, monkeypatch, entries, sn
     monkeypatch.setattr(table, "LIMIT_BYTES", 1000)
     (tmp_path / "m.index").write_bytes(plain.table([plain.block(entries)], snappy))
     with pytest.raises(UserError, match=cause):
-        Checkpoint(tmp_path / "m")
+        TFCheckpoint(tmp_path / "m")
 
 
 def test_bert_variables_are_renamed_skipped_or_reported(tmp_path):

@@ -11,7 +11,7 @@ from judging import CPU, assert_close, judge_results, own_results, random_batch,
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forerun import UserError
-from forerun.data.batching.dropping import KeptTokens
+from forerun.data.batching.token_dropping import KeptTokens
 from forerun.models import rotary
 from forerun.models.config import ModernBertConfig
 from forerun.models.config_file import read_bert_config

@@ -127,8 +127,8 @@ def test_schedules_are_counted_over_the_whole_run(job, profile):
     job |= {"nodes": 1, "num_train_steps": 1000, "global_batch_size": None, "train_batch_size": 400}
     job |= {"micro_batch_size": 400}
 
-    def step_seconds(**techniques):
-        block = {"data_efficiency": ds_configs.block(**techniques)} if techniques else {}
+    def step_seconds(**efficiency):
+        block = {"data_efficiency": ds_configs.block(**efficiency)} if efficiency else {}
         return plans(job, profile(), **block)[0].step_seconds
 
     def cut(steps):

@@ -72,11 +72,11 @@ def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invoc
         for flag in GENERAL_FLAGS
     )
     if config is not None:
-        from forerun.settings.blocks import overlaid
+        from forerun.settings.blocks import apply_overrides
         from forerun.settings.config_file import read_config
 
         flags = {name: declarations(settings)[name].check(each) for name, each in values.items()}
-        values = overlaid(read_config(config, settings), flags)
+        values = apply_overrides(read_config(config, settings), flags)
     return Invocation(settings(**values), as_json, quiet)
 
 

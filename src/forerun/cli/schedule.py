@@ -2,7 +2,7 @@ import logging
 
 from forerun.cli.output import print_result
 from forerun.commands.schedule import schedule
-from forerun.reporting.schedule_text import describe
+from forerun.reporting.schedule_preview import describe
 from forerun.settings.schedule import ScheduleSettings
 
 logger = logging.getLogger(__name__)

@@ -47,7 +47,7 @@ def assemble(setup: Setup, storage: RunStorage, context: ParallelContext) -> tup
     )
     model.recompute_activations = settings.gradient_checkpointing
     execution.place(model.train())
-    planner = setup.efficiency.planner(
+    batch_scheduler = setup.efficiency.batch_scheduler(
         choices.global_batch_size, counts_examples=choices.counts_examples
     )
     words = data.token_counts, model.config.vocab_size, choices.sampled_words
@@ -57,7 +57,7 @@ def assemble(setup: Setup, storage: RunStorage, context: ParallelContext) -> tup
         comm=context.comm,
         vocabulary=data.vocabulary,
         examples=data.examples,
-        planner=planner,
+        batch_scheduler=batch_scheduler,
         seed=settings.seed,
         negative_sampler=NegativeSampler(*words, settings.seed) if choices.sampled_words else None,
         evaluation=data.evaluation if settings.evaluates else None,
@@ -73,7 +73,7 @@ def assemble(setup: Setup, storage: RunStorage, context: ParallelContext) -> tup
     _announce(setup, context)
     read_every = settings.iterations_per_loop if settings.use_tpu else 1
     schedule = make_schedule(
-        settings, choices.learning_rate, budget, planner.forecast(), choices.warmup_from
+        settings, choices.learning_rate, budget, batch_scheduler.forecast(), choices.warmup_from
     )
     loop = Loop(
         task, updater, schedule, budget, storage, setup.state, settings, context, read_every
@@ -126,7 +126,7 @@ def _announce(setup: Setup, context: ParallelContext) -> None:
     settings, choices, config = setup.settings, setup.choices, setup.model.config
     ranks = f"{context.nranks} ranks{' with FSDP' * (settings.sharding == 'fsdp')} of "
     unit = "examples of up to" if choices.counts_examples else "rows of"
-    unit = "packs of up to" if settings.techniques.dynamic_batching else unit
+    unit = "packs of up to" if settings.efficiency.dynamic_batching else unit
     logger.info(
         "Recipe %s: a %s of %d layers of width %d, %s weights%s; %s at %g; %d %s %d tokens a step; "
         "%s on %s%s%s.",

@@ -9,7 +9,7 @@ from forerun.commands.resuming import FREE_KEYS, as_recorded, small_file_digest
 from forerun.files.errors import UserError
 from forerun.settings.base import declarations
 from forerun.settings.batching import ExampleSettings
-from forerun.settings.blocks import leaves, overlaid
+from forerun.settings.blocks import apply_overrides, leaves
 from forerun.settings.cluster import ClusterSettings
 from forerun.settings.commands import TrainSettings
 from forerun.settings.deepspeed import BLOCKS
@@ -76,7 +76,7 @@ class Parent:
         inherited = without_overridden(inherited, given, *groups)
         if settings.asked_for.get("optimizer", old["optimizer"]) != old["optimizer"]:
             inherited.pop("learning_rate", None)
-        return TrainSettings.from_mapping(overlaid(inherited, given))
+        return TrainSettings.from_mapping(apply_overrides(inherited, given))
 
     def branch(
         self, state: TrainingState, settings: TrainSettings, data: Mapping[str, Any]

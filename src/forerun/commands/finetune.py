@@ -12,7 +12,7 @@ from forerun.commands.watching import Watch
 from forerun.console.messages import warnings_muted
 from forerun.data.batching.keys import Purpose, make_key
 from forerun.data.batching.labelled import LabelledExamples
-from forerun.data.batching.sampling import ByCount, Cursor
+from forerun.data.batching.sampling import Cursor, FixedSizeSampler
 from forerun.data.corpus.prepare import check_same_ids
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.labelled import read_labelled
@@ -182,7 +182,7 @@ def _assemble(
         comm=context.comm,
         training=training,
         evaluation=evaluation,
-        sampler=ByCount(min(settings.global_batch_size, len(training.targets))),
+        sampler=FixedSizeSampler(min(settings.global_batch_size, len(training.targets))),
         execution=Execution(device=device, precision=precision, micro_batch_rows=rows),
         describe=partial(model.describe, vocabulary=vocabulary, length=length),
     )

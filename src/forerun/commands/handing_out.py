@@ -18,7 +18,7 @@ from forerun.models.config import config_class
 from forerun.settings.commands import TrainSettings
 from forerun.settings.efficiency import FUNCTIONS
 from forerun.tasks.mlm.choices import Choices
-from forerun.tasks.mlm.data_efficiency import RANKINGS, Efficiency
+from forerun.tasks.mlm.data_efficiency import RANKINGS, DataEfficiency
 from forerun.tasks.mlm.dataset import load_training_data
 from forerun.tasks.mlm.inputs import Input, Inputs
 from forerun.training.run_folder import RunFolder
@@ -121,7 +121,7 @@ def _follow(
     model = unset_encoder(config, **plan["heads"])
     for name in plan["frozen"]:
         model.get_parameter(name).requires_grad_(False)
-    efficiency = Efficiency(settings, data, model.config, run.stores, plan["rankings"])
+    efficiency = DataEfficiency(settings, data, model.config, run.stores, plan["rankings"])
     choices, state = Choices(**plan["choices"]), TrainingState.from_json(plan["state"])
     return Setup(
         settings,

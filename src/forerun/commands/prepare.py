@@ -40,7 +40,7 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
         )
         summary = {**summarize(store), "reused": reused, "recipe": settings.recipe}
         if settings.record_paths:
-            from forerun.data.batching.write_tfrecords import write_records  # which waits for numba
+            from forerun.data.batching.tfrecords import write_records  # which waits for numba
 
             summary |= write_records(store, settings)
     return summary if settings.data_dir else summary | {"data_dir": None}

@@ -124,7 +124,7 @@ def _differences(record: Mapping[str, Any], settings: TrainSettings, inputs: Inp
 
 
 def _changed_techniques(recorded: Mapping[str, Any], settings: TrainSettings) -> list[str]:
-    blocks = settings.techniques.blocks()
+    blocks = settings.efficiency.blocks()
     then, now = (
         dict(leaves({name: each[name] for name in blocks if each.get(name)}))
         for each in (recorded, blocks)
@@ -227,7 +227,7 @@ def small_file_digest(name: str, settings: TrainSettings) -> dict[str, str]:
 
 def as_recorded(settings: TrainSettings) -> dict[str, Any]:
     values = records.plain_values(settings)
-    values |= settings.techniques.blocks()
+    values |= settings.efficiency.blocks()
     values |= {name: sorted(getattr(settings, name) or ()) or None for name in FUNCTIONS}
     if settings.init_checkpoint:
         name = str(Path(settings.init_checkpoint))  # without a last slash

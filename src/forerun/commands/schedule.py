@@ -7,15 +7,23 @@ from typing import Any
 import numpy as np
 
 from forerun.console.messages import show_messages
-from forerun.data.curriculum.forecast import Forecast, sampled_steps
-from forerun.data.curriculum.notices import tell_of_rate_factors
-from forerun.data.curriculum.plan import StepPlan, Work, special_tokens
-from forerun.data.curriculum.preview import Preview
-from forerun.data.curriculum.schedules import Schedules, rate_factor
+from forerun.data.curriculum.schedules import (
+    Schedules,
+    learning_rate_factor,
+    log_learning_rate_factors,
+)
+from forerun.data.curriculum.step_plan import (
+    Forecast,
+    StepPlan,
+    Work,
+    sampled_steps,
+    special_tokens,
+)
 from forerun.files.outputs import check_outputs
+from forerun.reporting.schedule_preview import Preview
 from forerun.settings.batching import complete_batch_sizes
 from forerun.settings.blocks import with_defaults
-from forerun.settings.data_efficiency import DataEfficiency, Techniques
+from forerun.settings.data_efficiency import DataEfficiencyBlock, EfficiencyConfig
 from forerun.settings.schedule import ScheduleSettings
 from forerun.settings.unused_flags import report_for_schedule
 from forerun.training.optim.lr_scheduler import make_schedule
@@ -32,9 +40,9 @@ def schedule(settings: ScheduleSettings) -> Preview:
     check_outputs([settings.plot], overwrite=settings.overwrite)
     run = _ImaginedRun(settings)
     preview = run.preview(settings.steps or run.spread(_PARTS_SHOWN))
-    if batching := settings.techniques.dynamic_batching:
+    if batching := settings.efficiency.dynamic_batching:
         sizes = preview.columns()["batch_size"]
-        tell_of_rate_factors(batching, min(sizes), max(sizes), run.size)
+        log_learning_rate_factors(batching, min(sizes), max(sizes), run.size)
     if settings.plot:
         from forerun.reporting.schedule_plot import write_schedule_plot
 
@@ -46,12 +54,12 @@ class _ImaginedRun:
     """All its examples have one length. What no setting says is assumed, and told."""
 
     def __init__(self, settings: ScheduleSettings) -> None:
-        self._settings, techniques = settings, settings.techniques
-        self._batching = techniques.dynamic_batching
+        self._settings, efficiency = settings, settings.efficiency
+        self._batching = efficiency.dynamic_batching
         self._specials = special_tokens(settings.has_pairs)
         self._longest = settings.max_seq_length
         if "max_seq_length" not in settings.given:
-            ends = [high for _, high in techniques.length_ranges().values() if high > 0]
+            ends = [high for _, high in efficiency.length_ranges().values() if high > 0]
             self._longest = max(ends, default=self._longest)
         fitting = min(self._longest, self._batching.max_tokens if self._batching else self._longest)
         self._example_length = min(settings.example_length or fitting, self._longest)
@@ -61,7 +69,7 @@ class _ImaginedRun:
             factors = settings.micro_batch_size, settings.gradient_accumulation_steps
             size, _ = complete_batch_sizes(None, *factors, settings.ranks)
         self.size = size or _BATCH_SIZE_WITHOUT_A_SETTING
-        self._total = settings.num_train_steps or max(_last_change(techniques), *settings.steps, 1)
+        self._total = settings.num_train_steps or max(_last_change(efficiency), *settings.steps, 1)
         assumed = {
             "max_seq_length": (self._longest, "max_seq_length" in settings.given),
             "example_length": (self._example_length, settings.example_length),
@@ -72,7 +80,7 @@ class _ImaginedRun:
             f"--{name} {value}" for name, (value, said) in assumed.items() if not said
         ]
 
-        self._schedules = Schedules(techniques, settings.load_schedule_functions(), self._longest)
+        self._schedules = Schedules(efficiency, settings.load_schedule_functions(), self._longest)
         self._forecast = Forecast(self._work(self._schedules.at(step)) for step in sampled_steps())
         budget = StepBudget([Fit(0, 0.0, self._total)])
         self._share_of_peak = make_schedule(settings, 1.0, budget, self._forecast)
@@ -83,17 +91,17 @@ class _ImaginedRun:
 
     def preview(self, steps: Iterable[int]) -> Preview:
         saved = self._forecast.total(self._total).compute_saved
-        config = with_defaults(DataEfficiency, self._settings.techniques.data_efficiency)
+        config = with_defaults(DataEfficiencyBlock, self._settings.efficiency.data_efficiency)
         rows = list(map(self._row, steps))
         return Preview(rows, self._total, round(saved, 6), self._assumptions, config)
 
     def _row(self, step: int) -> dict[str, Any]:
         plan = self._schedules.at(step)
         work, layer_tokens = self._work(plan), round(self._forecast.total(step).layer_tokens)
-        row = {"step": step, **plan.figures(work)}
-        if self._settings.techniques.token_dropping:
+        row = {"step": step, **plan.metrics(work)}
+        if self._settings.efficiency.token_dropping:
             row["layer_tokens"] = layer_tokens
-        factor = rate_factor(self._batching, int(work.examples), self.size)
+        factor = learning_rate_factor(self._batching, int(work.examples), self.size)
         if self._batching:
             row["rate_factor"] = factor
         row["rate_share"] = self._share_of_peak(step - 1, layer_tokens) * factor
@@ -105,7 +113,7 @@ class _ImaginedRun:
         # Training would refuse a length with no room for text, but its schedule can be shown.
         specials = self._specials if plan.length > self._specials else 0
         plan = replace(plan, length=max(plan.length, 1), truncated=max(plan.truncated, 1))
-        by_length = self._settings.techniques.selecting_metrics.get("seqlen")
+        by_length = self._settings.efficiency.selecting_metrics.get("seqlen")
         is_bounded = by_length and by_length.difficulty_type == "value"
         longest = max(plan.difficulties["seqlen"], 1) if is_bounded else self._example_length
         lengths = np.array([min(self._example_length, longest)])
@@ -120,14 +128,14 @@ class _ImaginedRun:
         return one.times(self.size * self._longest // int(lengths[0]))
 
 
-def _last_change(techniques: Techniques) -> int:
+def _last_change(efficiency: EfficiencyConfig) -> int:
     ends = []
-    for config in techniques.schedules.values():
+    for config in efficiency.schedules.values():
         keys = config.schedule_config
         if config.schedule_type == "fixed_discrete":
             ends += [step + 1 for step in keys.max_step or ()]
         elif keys.total_curriculum_step:
             ends.append(keys.total_curriculum_step)
-    if techniques.token_dropping:
-        ends.append(techniques.token_dropping.random_ltd_schedule.schedule_config.require_steps + 1)
+    if efficiency.token_dropping:
+        ends.append(efficiency.token_dropping.random_ltd_schedule.schedule_config.require_steps + 1)
     return max(ends, default=_STEPS_WITHOUT_A_SCHEDULE)

@@ -14,7 +14,7 @@ from forerun.models.encoder import Encoder
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.memory import check_model_fits
 from forerun.tasks.mlm.choices import Choices, choose
-from forerun.tasks.mlm.data_efficiency import Efficiency
+from forerun.tasks.mlm.data_efficiency import DataEfficiency
 from forerun.tasks.mlm.dataset import TrainingData, check_records_fit, load_training_data
 from forerun.tasks.mlm.inputs import Inputs
 from forerun.tasks.mlm.model_init import StartingPoint
@@ -30,7 +30,7 @@ class Setup:
     settings: TrainSettings
     inputs: Inputs
     data: TrainingData
-    efficiency: Efficiency
+    efficiency: DataEfficiency
     model: Encoder
     choices: Choices
     state: TrainingState
@@ -59,7 +59,7 @@ def set_up(
     check_model_fits(config, settings, context)
     for source in (inputs.training, inputs.evaluation):
         check_records_fit(source, config)
-    efficiency = Efficiency(settings, data, config, run.stores)
+    efficiency = DataEfficiency(settings, data, config, run.stores)
 
     state = checkpoints.read_state(checkpoint) if checkpoint else TrainingState()
     if parent:
@@ -74,11 +74,13 @@ def set_up(
         choices = _decide(scale, config, data, efficiency, inputs, context, state, parent)
         run.clock_file.unlink(missing_ok=True)
         run.write_record(resuming.make_record(settings, choices, config, inputs, identity, context))
-    planner = efficiency.planner(choices.global_batch_size, counts_examples=choices.counts_examples)
-    planner.announce(state.cursor)
+    batch_scheduler = efficiency.batch_scheduler(
+        choices.global_batch_size, counts_examples=choices.counts_examples
+    )
+    batch_scheduler.log_summary(state.cursor)
     efficiency.warn_of_lengths()
     if choices.deadline_seconds is None:  # otherwise the last step is known only at the end
-        efficiency.warn_of_ending(planner, choices.expected_steps)
+        efficiency.warn_of_ending(batch_scheduler, choices.expected_steps)
     restores = bool(checkpoint) and (not parent or parent.has_same_optimizer(settings))
     model = start.model(config, data)
     return Setup(settings, inputs, data, efficiency, model, choices, state, checkpoint, restores)
@@ -99,7 +101,7 @@ def _decide(
     scale: Scale,
     config: BertConfig,
     data: TrainingData,
-    efficiency: Efficiency,
+    efficiency: DataEfficiency,
     inputs: Inputs,
     context: ParallelContext,
     state: TrainingState,

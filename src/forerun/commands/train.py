@@ -15,7 +15,7 @@ from forerun.commands.handing_out import hand_out
 from forerun.commands.joining import on_every_rank
 from forerun.commands.request import Request
 from forerun.commands.watching import Watch
-from forerun.data.curriculum.notices import warn_of_left_out
+from forerun.data.curriculum.schedules import warn_of_left_out
 from forerun.distributed.context import ParallelContext
 from forerun.files.atomic import write_json
 from forerun.models.encoder import Encoder
@@ -60,7 +60,7 @@ def _train(settings: TrainSettings, started_at: float, context: ParallelContext)
         loop.state.seconds += min(time.monotonic() - started_at, setup_limit)
         metrics = watch.train(loop)
         if metrics is not None and setup.choices.deadline_seconds is not None:
-            setup.efficiency.warn_of_ending(task.planner, loop.state.step)
+            setup.efficiency.warn_of_ending(task.batch_scheduler, loop.state.step)
         return _conclude(loop, task, metrics, setup.settings, scored_on, watch.findings)
 
 
@@ -73,7 +73,7 @@ def _conclude(
     findings: dict[str, Any],
 ) -> dict[str, Any]:
     run, state, more = loop.storage.run, loop.state, dict(findings)
-    if batching := settings.techniques.dynamic_batching:
+    if batching := settings.efficiency.dynamic_batching:
         left_out = state.cursor.too_long, state.cursor.in_small_packs
         more["left_out_examples"] = sum(left_out)
         warn_of_left_out(batching, *left_out, "the examples that this run has drawn")

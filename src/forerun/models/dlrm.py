@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from forerun.data.batching.kernels import kernel
 from forerun.data.batching.keys import Key, Purpose, make_key, uniform
+from forerun.data.batching.ragged import kernel
 
 _EMBEDDING_BOUND = 0.02
 _BOTTOM_SCALE = 0.1  # so that its vector starts about as long as an embedding

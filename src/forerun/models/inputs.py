@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.data.batching.dropping import KeptTokens
 from forerun.data.batching.ragged import Ints, padded
 from forerun.data.batching.sequences import Batch
+from forerun.data.batching.token_dropping import KeptTokens
 from forerun.models.attention import (
     GroupedLayout,
     Layout,

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from forerun.data.batching.dropping import choose_kept, dropping_keys
 from forerun.data.batching.ragged import offsets_of
+from forerun.data.batching.token_dropping import choose_kept, dropping_keys
 from forerun.data.curriculum.schedules import dropping_plan
 from forerun.files.errors import UserError, suggestion
 from forerun.settings.data_efficiency import DROPPING_PATH, RandomLtd
@@ -32,8 +32,8 @@ class TokenDropper:
     def __init__(
         self, config: str | os.PathLike[str] | Mapping[str, Any], layers: Iterable[nn.Module]
     ) -> None:
-        techniques, layers = read_deepspeed_config(config).techniques, list(layers)
-        self._config, self._seed = techniques.token_dropping, techniques.data_efficiency.seed
+        efficiency, layers = read_deepspeed_config(config).efficiency, list(layers)
+        self._config, self._seed = efficiency.token_dropping, efficiency.data_efficiency.seed
         self._positions: dict[int, Tensor] | None = None
         self._shape: tuple[int, ...] = ()
         self._hooks = []

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from forerun.console.messages import printable
-from forerun.data.curriculum.preview import Preview
 from forerun.files.atomic import atomic_file
+from forerun.reporting.schedule_preview import Preview
 from forerun.settings.data_efficiency import LENGTH_METRICS
 
 _SAVED = "compute saved"

@@ -25,7 +25,7 @@ Positive = Annotated[int, 1]
 _LIKENESS_OF_A_MISSPELLING = 0.8
 
 
-class KeyFault(Exception):
+class ConfigKeyError(Exception):
     def __init__(self, path: str, cause: str) -> None:
         super().__init__(f"{path}: {cause}")
         self.path, self.cause = path, cause
@@ -49,7 +49,7 @@ class JsonObject(dict[str, Any]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block:
+class ConfigBlock:
     UNUSED: ClassVar[tuple[str, ...]] = ()
     """Keys that are accepted, with any value, and have no effect."""
 
@@ -62,26 +62,26 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group(Block):
+class OptOutBlock(ConfigBlock):
     """Only `"enabled": false` switches it off, and with it all that is inside."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Technique(Block):
+class OptInBlock(ConfigBlock):
     """Only `"enabled": true` switches it on."""
 
 
-B = TypeVar("B", bound=Block)
+B = TypeVar("B", bound=ConfigBlock)
 
 
-class Reader:
+class BlockReader:
     def __init__(self) -> None:
         self.unused: list[str] = []
         """The paths of the keys that have no effect."""
 
     def value(self, kind: Any, content: object, path: str) -> Any:
         plain = without_none(kind)
-        if isinstance(plain, type) and issubclass(plain, Block):
+        if isinstance(plain, type) and issubclass(plain, ConfigBlock):
             return self._switched(plain, {} if content is None else content, path)
         if typing.get_origin(plain) is dict:
             return {
@@ -92,18 +92,18 @@ class Reader:
 
     def _switched(self, kind: type[B], value: object, path: str) -> B | None:
         content = dict(as_object(value, path))
-        if not issubclass(kind, Group | Technique):
+        if not issubclass(kind, OptOutBlock | OptInBlock):
             return self._block(kind, content, path)
         said = read_scalar(bool | None, content.pop("enabled", None), f"{path}.enabled")
         if said is None:
             _check_names(kind, content, path)
-        if said or (said is None and issubclass(kind, Group)):
+        if said or (said is None and issubclass(kind, OptOutBlock)):
             return self._block(kind, content, path)
         for key in content:  # its values may be placeholders
             refuse_misspelling(str(key), _names(kind), path)
         if (said is None and content) or _switches_something_on(content):
             self.unused.append(f"{path} (not enabled)")
-        return kind() if issubclass(kind, Group) else None
+        return kind() if issubclass(kind, OptOutBlock) else None
 
     def _block(self, kind: type[B], content: Mapping[str, Any], path: str) -> B:
         _check_names(kind, content, path)
@@ -113,12 +113,12 @@ class Reader:
             if field.name in content:
                 values[field.name] = self.value(field.type, content[field.name], inner)
             elif field.default is MISSING:
-                raise KeyFault(inner, "is required")
+                raise ConfigKeyError(inner, "is required")
         block = kind(**values)
         try:
             block.check()
-        except KeyFault as fault:
-            raise KeyFault(f"{path}.{fault.path}", fault.cause) from None
+        except ConfigKeyError as fault:
+            raise ConfigKeyError(f"{path}.{fault.path}", fault.cause) from None
         idle = *kind.UNUSED, *block.idle_keys()
         self.unused += [f"{path}.{key}" for key in idle if has_key(content, key)]
         return block
@@ -129,7 +129,7 @@ def read_scalar(kind: Any, content: object, path: str) -> Any:
     plain, least = without_none(kind), None
     if typing.get_origin(plain) is tuple and (content is not None or plain is kind):
         if not isinstance(content, list | tuple):
-            raise KeyFault(path, f"expected a list, got {reprlib.repr(content)}")
+            raise ConfigKeyError(path, f"expected a list, got {reprlib.repr(content)}")
         item = typing.get_args(plain)[0]
         return tuple(read_scalar(item, each, f"{path}[{i}]") for i, each in enumerate(content))
     if content is None and typing.get_origin(plain) is Literal and "none" in typing.get_args(plain):
@@ -140,16 +140,16 @@ def read_scalar(kind: Any, content: object, path: str) -> Any:
     try:
         value = convert(content, kind)
     except ValueError as error:
-        raise KeyFault(path, str(error)) from None
+        raise ConfigKeyError(path, str(error)) from None
     if least is not None and value is not None and not least <= value <= LARGEST:
         bound = f"at least {least}" if value < least else f"at most {LARGEST}"
-        raise KeyFault(path, f"must be {bound}, not {reprlib.repr(value)}")
+        raise ConfigKeyError(path, f"must be {bound}, not {reprlib.repr(value)}")
     return value
 
 
 def as_object(content: object, path: str) -> Mapping[str, Any]:
     if not isinstance(content, Mapping):
-        raise KeyFault(path, f"expected names and their values, got {reprlib.repr(content)}")
+        raise ConfigKeyError(path, f"expected names and their values, got {reprlib.repr(content)}")
     return content
 
 
@@ -165,30 +165,34 @@ def refuse_misspelling(key: str, known: Collection[str], path: str) -> None:
     """For a place where other keys may stand too: only one that is nearly known is refused."""
     nearest = difflib.get_close_matches(key.lower(), known, 1, _LIKENESS_OF_A_MISSPELLING)
     if nearest and key not in known:
-        raise KeyFault(f"{path}.{key}".lstrip("."), f"unknown key; did you mean {nearest[0]}?")
+        raise ConfigKeyError(
+            f"{path}.{key}".lstrip("."), f"unknown key; did you mean {nearest[0]}?"
+        )
 
 
-def written(value: object) -> Any:
+def to_json(value: object) -> Any:
     """As JSON, with the defaults filled in. Reading that gives the same block."""
-    if isinstance(value, Block):
+    if isinstance(value, ConfigBlock):
         keys = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        content = {key: written(each) for key, each in keys.items() if each is not None}
-        return {"enabled": True, **content} if isinstance(value, Technique) else content
+        content = {key: to_json(each) for key, each in keys.items() if each is not None}
+        return {"enabled": True, **content} if isinstance(value, OptInBlock) else content
     if isinstance(value, Mapping):
-        return {name: written(each) for name, each in value.items()}
+        return {name: to_json(each) for name, each in value.items()}
     return list(value) if isinstance(value, tuple) else value
 
 
-def with_defaults(kind: type[Block], block: Block | None) -> dict[str, Any]:
+def with_defaults(kind: type[ConfigBlock], block: ConfigBlock | None) -> dict[str, Any]:
     """For people: every switch and every default, those of what is off too."""
     content: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         inner, value = without_none(field.type), getattr(block or kind, field.name, MISSING)
-        if isinstance(inner, type) and issubclass(inner, Group | Technique):
-            content[field.name] = with_defaults(inner, value if isinstance(value, Block) else None)
+        if isinstance(inner, type) and issubclass(inner, OptOutBlock | OptInBlock):
+            content[field.name] = with_defaults(
+                inner, value if isinstance(value, ConfigBlock) else None
+            )
         elif value is not MISSING:
-            content[field.name] = written(value)
-    is_on = block is not None and (isinstance(block, Technique) or _switches_something_on(content))
+            content[field.name] = to_json(value)
+    is_on = block is not None and (isinstance(block, OptInBlock) or _switches_something_on(content))
     return {"enabled": is_on, **content}
 
 
@@ -199,7 +203,7 @@ def merged(base: object, changes: object) -> object:
     return {**base, **{key: merged(base.get(key), each) for key, each in changes.items()}}
 
 
-def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def apply_overrides(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Settings by name. A block among the changes alters single keys of the base's."""
     values = {**base, **changes}
     for name, block in changes.items():
@@ -217,16 +221,18 @@ def leaves(content: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, An
             yield f"{path}{key}", value
 
 
-def _names(kind: type[Block]) -> list[str]:
-    switch = ["enabled"] if issubclass(kind, Group | Technique) else []
+def _names(kind: type[ConfigBlock]) -> list[str]:
+    switch = ["enabled"] if issubclass(kind, OptOutBlock | OptInBlock) else []
     return [*switch, *(field.name for field in dataclasses.fields(kind)), *kind.UNUSED]
 
 
-def _check_names(kind: type[Block], content: Mapping[str, Any], path: str) -> None:
+def _check_names(kind: type[ConfigBlock], content: Mapping[str, Any], path: str) -> None:
     names = _names(kind)
     for key in content:
         if key not in names:
-            raise KeyFault(f"{path}.{key}", f"unknown key{suggestion(str(key).lower(), names)}")
+            raise ConfigKeyError(
+                f"{path}.{key}", f"unknown key{suggestion(str(key).lower(), names)}"
+            )
 
 
 def _switches_something_on(content: Mapping[str, Any], depth: int = 2) -> bool:

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from forerun.files.errors import UserError
 from forerun.settings.blocks import (
-    Block,
+    ConfigBlock,
+    ConfigKeyError,
     Count,
-    Group,
-    KeyFault,
+    OptInBlock,
+    OptOutBlock,
     Positive,
-    Technique,
     Whole,
-    written,
+    to_json,
 )
 
 TRUNCATE, RESHAPE, LEGACY = "seqlen_truncate", "seqlen_reshape", "legacy"
@@ -33,7 +33,7 @@ _SCHEDULE_KEYS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScheduleConfig(Block):
+class ScheduleConfig(ConfigBlock):
     total_curriculum_step: Positive | None = None
     difficulty_step: Positive | None = None
     root_degree: float | None = None
@@ -42,11 +42,11 @@ class ScheduleConfig(Block):
 
     def check(self) -> None:
         if self.root_degree is not None and self.root_degree <= 0:
-            raise KeyFault("root_degree", f"must be above 0, not {self.root_degree:g}")
+            raise ConfigKeyError("root_degree", f"must be above 0, not {self.root_degree:g}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DifficultySchedule(Block):
+class DifficultySchedule(ConfigBlock):
     min_difficulty: Whole
     max_difficulty: Whole
     schedule_type: Literal["fixed_linear", "fixed_root", "fixed_discrete", "custom"]
@@ -55,10 +55,12 @@ class DifficultySchedule(Block):
     def check(self) -> None:
         if self.min_difficulty > self.max_difficulty:
             cause = f"{self.min_difficulty} is above max_difficulty, {self.max_difficulty}"
-            raise KeyFault("min_difficulty", cause)
+            raise ConfigKeyError("min_difficulty", cause)
         for key in _SCHEDULE_KEYS[self.schedule_type]:
             if getattr(self.schedule_config, key) is None:
-                raise KeyFault(f"schedule_config.{key}", f"is required for {self.schedule_type}")
+                raise ConfigKeyError(
+                    f"schedule_config.{key}", f"is required for {self.schedule_type}"
+                )
         if self.schedule_type == "fixed_discrete":
             self._check_stairs()
 
@@ -73,14 +75,14 @@ class DifficultySchedule(Block):
             cause = (
                 f"has {len(steps)} entries, and must have one fewer than difficulty's {len(values)}"
             )
-            raise KeyFault("schedule_config.max_step", cause)
+            raise ConfigKeyError("schedule_config.max_step", cause)
         if any(a >= b for a, b in pairwise(steps)):
-            raise KeyFault("schedule_config.max_step", "must rise")
+            raise ConfigKeyError("schedule_config.max_step", "must rise")
         if any(a > b for a, b in pairwise(values)):
-            raise KeyFault("schedule_config.difficulty", "must not fall")
+            raise ConfigKeyError("schedule_config.difficulty", "must not fall")
         if values[0] < self.min_difficulty or values[-1] > self.max_difficulty:
             cause = "must lie between min_difficulty and max_difficulty"
-            raise KeyFault("schedule_config.difficulty", cause)
+            raise ConfigKeyError("schedule_config.difficulty", cause)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,23 +99,23 @@ class Metric(DifficultySchedule):
     def check(self) -> None:
         super().check()
         if self.difficulty_type == "percentile" and self.max_difficulty <= 0:
-            raise KeyFault("max_difficulty", "stands for all the data, so it must be above 0")
+            raise ConfigKeyError("max_difficulty", "stands for all the data, so it must be above 0")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LegacyCurriculum(DifficultySchedule, Technique):
+class LegacyCurriculum(DifficultySchedule, OptInBlock):
     curriculum_type: Literal["seqlen"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Curriculum(Technique):
+class Curriculum(OptInBlock):
     UNUSED = ("data_cluster_path",)
 
     curriculum_metrics: dict[str, Metric]
 
     def check(self) -> None:
         if not self.curriculum_metrics:
-            raise KeyFault("curriculum_metrics", "names no metric")
+            raise ConfigKeyError("curriculum_metrics", "names no metric")
 
     def idle_keys(self) -> Collection[str]:
         return [
@@ -124,7 +126,7 @@ class Curriculum(Technique):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DynamicBatching(Technique):
+class DynamicBatching(OptInBlock):
     UNUSED = ("metrics_path",)
 
     max_tokens: Positive
@@ -137,11 +139,13 @@ class DynamicBatching(Technique):
     def check(self) -> None:
         for key in ("max_batch_size", "max_tokens"):
             if (limit := getattr(self, key)) and (self.min_batch_size or 1) > limit:
-                raise KeyFault("min_batch_size", f"{self.min_batch_size} is above {key}, {limit}")
+                raise ConfigKeyError(
+                    "min_batch_size", f"{self.min_batch_size} is above {key}, {limit}"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSampling(Group):
+class DataSampling(OptOutBlock):
     num_epochs: Positive = 1000
     num_workers: Count = 0
     pin_memory: bool = False
@@ -150,13 +154,13 @@ class DataSampling(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeptTokensRamp(Block):
+class KeptTokensRamp(ConfigBlock):
     require_steps: Positive
     seq_per_step: Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeptTokensSchedule(Block):
+class KeptTokensSchedule(ConfigBlock):
     min_value: Positive
     max_value: Positive
     schedule_type: Literal["fixed_linear"]
@@ -164,11 +168,13 @@ class KeptTokensSchedule(Block):
 
     def check(self) -> None:
         if self.min_value > self.max_value:
-            raise KeyFault("min_value", f"{self.min_value} is above max_value, {self.max_value}")
+            raise ConfigKeyError(
+                "min_value", f"{self.min_value} is above max_value, {self.max_value}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerTokenSchedule(Technique):
+class LayerTokenSchedule(OptInBlock):
     total_layer_tokens: float | None = None
     warmup_layer_tokens: float | None = None
     warmup_type: Literal["linear", "log"] = "linear"
@@ -176,13 +182,15 @@ class LayerTokenSchedule(Technique):
     def check(self) -> None:
         warmup, total = self.warmup_layer_tokens or 0, self.total_layer_tokens
         if warmup < 0:
-            raise KeyFault("warmup_layer_tokens", f"must be at least 0, not {warmup:g}")
+            raise ConfigKeyError("warmup_layer_tokens", f"must be at least 0, not {warmup:g}")
         if total is not None and total <= warmup:
-            raise KeyFault("total_layer_tokens", f"must be above warmup_layer_tokens, {warmup:g}")
+            raise ConfigKeyError(
+                "total_layer_tokens", f"must be above warmup_layer_tokens, {warmup:g}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomLtd(Technique):
+class RandomLtd(OptInBlock):
     UNUSED = ("micro_batch_size", "global_batch_size")
 
     total_layer_num: Positive
@@ -198,13 +206,13 @@ class RandomLtd(Technique):
     def check(self) -> None:
         layers = self.random_ltd_layer_id
         if len(set(layers)) < len(layers):
-            raise KeyFault("random_ltd_layer_id", "names a layer twice")
+            raise ConfigKeyError("random_ltd_layer_id", "names a layer twice")
         if layers and max(layers) >= self.total_layer_num:
             cause = f"{max(layers)} is not below total_layer_num, {self.total_layer_num}"
-            raise KeyFault("random_ltd_layer_id", cause)
+            raise ConfigKeyError("random_ltd_layer_id", cause)
         if len(layers) != self.random_ltd_layer_num:
             cause = f"is {self.random_ltd_layer_num}, but random_ltd_layer_id lists {len(layers)}"
-            raise KeyFault("random_ltd_layer_num", cause)
+            raise ConfigKeyError("random_ltd_layer_num", cause)
 
     def check_depth(self, layers: int) -> None:
         if layers != self.total_layer_num:
@@ -213,22 +221,22 @@ class RandomLtd(Technique):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataRouting(Group):
+class DataRouting(OptOutBlock):
     random_ltd: RandomLtd | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataEfficiency(Group):
+class DataEfficiencyBlock(OptOutBlock):
     seed: int = 1234
     data_sampling: DataSampling = DataSampling()
     data_routing: DataRouting = DataRouting()
 
 
 @dataclass(frozen=True)
-class Techniques:
+class EfficiencyConfig:
     """Both blocks, and short ways to what is on in them."""
 
-    data_efficiency: DataEfficiency = DataEfficiency()
+    data_efficiency: DataEfficiencyBlock = DataEfficiencyBlock()
     curriculum_learning: LegacyCurriculum | None = None
 
     def __bool__(self) -> bool:
@@ -261,7 +269,7 @@ class Techniques:
         return self.token_dropping.layer_token_lr_schedule if self.token_dropping else None
 
     @property
-    def draws_examples(self) -> bool:
+    def selects_examples(self) -> bool:
         """Whether they, and not the ordinary order, decide which examples a step has."""
         return bool(self.metrics or self.dynamic_batching)
 
@@ -279,12 +287,12 @@ class Techniques:
 
     def blocks(self) -> dict[str, Any]:
         """As JSON, or None for one with nothing on. Keys that are other settings are left out."""
-        block = written(self.data_efficiency)
+        block = to_json(self.data_efficiency)
         for key in ("num_epochs", "num_workers", "pin_memory"):
             del block["data_sampling"][key]
         return {
-            "data_efficiency": block if self.draws_examples or self.token_dropping else None,
-            "curriculum_learning": written(self.curriculum_learning),
+            "data_efficiency": block if self.selects_examples or self.token_dropping else None,
+            "curriculum_learning": to_json(self.curriculum_learning),
         }
 
     def path_of(self, metric: str) -> str:

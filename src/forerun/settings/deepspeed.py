@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json
 from forerun.settings.blocks import (
+    BlockReader,
+    ConfigKeyError,
     JsonObject,
-    KeyFault,
     Positive,
-    Reader,
     as_object,
     has_key,
     merged,
@@ -24,9 +24,9 @@ from forerun.settings.data_efficiency import (
     BATCHING_PATH,
     DROPPING_PATH,
     SAMPLING_PATH,
-    DataEfficiency,
+    DataEfficiencyBlock,
+    EfficiencyConfig,
     LegacyCurriculum,
-    Techniques,
 )
 
 BLOCKS = ("data_efficiency", "curriculum_learning")
@@ -85,12 +85,12 @@ class Sourced(NamedTuple):
 
 @dataclass(frozen=True)
 class DeepSpeedConfig:
-    techniques: Techniques
+    efficiency: EfficiencyConfig
     settings: Mapping[str, Sourced]
     """By forerun's names. A key that says "auto" gives none."""
     unused: tuple[str, ...]
     """The JSON paths of the keys that have no effect."""
-    for_own_loops: tuple[str, ...]
+    custom_loop_keys: tuple[str, ...]
     """And of those that have one only in a loop that is not forerun's."""
 
 
@@ -106,12 +106,12 @@ def read_deepspeed_config(
     changes = changes or {}
     try:
         config = _read(as_object(merged(content, changes), ""))
-    except KeyFault as fault:
+    except ConfigKeyError as fault:
         block = changes.get(fault.path.partition(".")[0])
         if block is not None and (not file or has_key(changes, fault.path)):
             file = block.file
         raise UserError(str(fault), file) from None
-    metrics = config.techniques.metrics
+    metrics = config.efficiency.metrics
     for name, metric in metrics.items():
         metrics[name] = replace(
             metric,
@@ -130,9 +130,9 @@ def _located(table: str | None, config_file: Path | None) -> str | None:
 
 
 def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
-    reader = Reader()
-    techniques = Techniques(
-        reader.value(DataEfficiency, content.get("data_efficiency"), "data_efficiency"),
+    reader = BlockReader()
+    efficiency = EfficiencyConfig(
+        reader.value(DataEfficiencyBlock, content.get("data_efficiency"), "data_efficiency"),
         reader.value(LegacyCurriculum, content.get("curriculum_learning"), "curriculum_learning"),
     )
     keys = _Keys(content)
@@ -147,9 +147,9 @@ def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
     }
     for translate in (_batch_sizes, _precision, _distribution, _optimizer):
         settings |= translate(keys)
-    settings |= _sampling(content, techniques)
+    settings |= _sampling(content, efficiency)
     unused = *keys.unused, *reader.unused
-    return DeepSpeedConfig(techniques, settings, unused, _for_own_loops(content, techniques))
+    return DeepSpeedConfig(efficiency, settings, unused, _custom_loop_keys(content, efficiency))
 
 
 class _Keys:
@@ -161,7 +161,7 @@ class _Keys:
         self.automatic: set[str] = set()
         self.unused: list[str] = []
         for key in _MISPLACED.keys() & content.keys():
-            raise KeyFault(key, f"belongs at {_MISPLACED[key]}")
+            raise ConfigKeyError(key, f"belongs at {_MISPLACED[key]}")
         self._visit({key: each for key, each in content.items() if key not in BLOCKS}, "")
 
     def _visit(self, content: Mapping[str, Any], prefix: str) -> None:
@@ -189,7 +189,7 @@ def _batch_sizes(keys: _Keys) -> dict[str, Sourced]:
     per_rank = factors.get(_MICRO_BATCH, 1) * factors.get(_ACCUMULATION, 1)
     if keys.values.get(_BATCH, per_rank) % per_rank:
         cause = f"{keys.values[_BATCH]} is no multiple of {' × '.join(factors)}, {per_rank}"
-        raise KeyFault(_BATCH, cause)
+        raise ConfigKeyError(_BATCH, cause)
     if _MICRO_BATCH in factors and not {_BATCH, _ACCUMULATION} & {*keys.values, *keys.automatic}:
         return {"gradient_accumulation_steps": Sourced(1, _MICRO_BATCH)}
     return {}
@@ -200,7 +200,7 @@ def _precision(keys: _Keys) -> dict[str, Sourced]:
     said = [path for path in switches if path in keys.values]
     on = {switches[path]: path for path in said if keys.values[path]}
     if len(on) > 1:
-        raise KeyFault(on["bf16"], "contradicts fp16.enabled; choose one")
+        raise ConfigKeyError(on["bf16"], "contradicts fp16.enabled; choose one")
     if on:
         return {"precision": Sourced(*on.popitem())}
     is_open = not said or keys.automatic & switches.keys()
@@ -227,29 +227,29 @@ def _optimizer(keys: _Keys) -> dict[str, Sourced]:
         settings["optimizer"] = Sourced(_OPTIMIZERS[name.lower()], path)
     if (betas := keys.values.get(path := "optimizer.params.betas")) is not None:
         if len(betas) != 2:
-            raise KeyFault(path, f"expected two numbers, got {len(betas)}")
+            raise ConfigKeyError(path, f"expected two numbers, got {len(betas)}")
         settings["adam_beta2"] = Sourced(betas[1], f"{path}[1]")
         if betas[0] != _FIRST_BETA:
             keys.unused.append(f"{path}[0]")
     return settings
 
 
-def _sampling(content: Mapping[str, Any], techniques: Techniques) -> dict[str, Sourced]:
+def _sampling(content: Mapping[str, Any], efficiency: EfficiencyConfig) -> dict[str, Sourced]:
     """Their defaults must not replace forerun's own, so only those that are written count."""
     return {
-        name: Sourced(getattr(techniques.data_efficiency.data_sampling, key), path)
+        name: Sourced(getattr(efficiency.data_efficiency.data_sampling, key), path)
         for key, name in (("num_epochs", "max_epochs"), ("num_workers", "num_workers"))
-        if techniques.draws_examples and has_key(content, path := f"{SAMPLING_PATH}.{key}")
+        if efficiency.selects_examples and has_key(content, path := f"{SAMPLING_PATH}.{key}")
     }
 
 
-def _for_own_loops(content: Mapping[str, Any], techniques: Techniques) -> tuple[str, ...]:
+def _custom_loop_keys(content: Mapping[str, Any], efficiency: EfficiencyConfig) -> tuple[str, ...]:
     """forerun knows its own layers, and page-locks whatever goes to a GPU."""
     paths = [f"{SAMPLING_PATH}.pin_memory"]
-    if not techniques.draws_examples:
+    if not efficiency.selects_examples:
         paths += [f"{SAMPLING_PATH}.{key}" for key in ("num_epochs", "num_workers")]
-        paths += ["data_efficiency.seed"] * bool(techniques.token_dropping)  # `train` has --seed
-    if techniques.token_dropping:
+        paths += ["data_efficiency.seed"] * bool(efficiency.token_dropping)  # `train` has --seed
+    if efficiency.token_dropping:
         keys = "model_mask_name", "model_type", "hidden_state_order"
         paths += [f"{DROPPING_PATH}.{key}" for key in keys]
     return tuple(path for path in paths if has_key(content, path))

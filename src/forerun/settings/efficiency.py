@@ -8,7 +8,7 @@ from typing import Any
 from forerun.files.errors import UserError
 from forerun.settings.base import Settings, declarations, setting
 from forerun.settings.blocks import JsonObject
-from forerun.settings.data_efficiency import Techniques
+from forerun.settings.data_efficiency import EfficiencyConfig
 from forerun.settings.deepspeed import BLOCKS, DeepSpeedConfig, read_deepspeed_config
 from forerun.settings.functions import Function, Functions
 
@@ -40,13 +40,13 @@ class EfficiencySettings(Settings):
     """The settings that have their values from there."""
 
     @property
-    def techniques(self) -> Techniques:
-        return self.deepspeed.techniques
+    def efficiency(self) -> EfficiencyConfig:
+        return self.deepspeed.efficiency
 
     @property
     def asked_for(self) -> dict[str, Any]:
         """What was given, with the content of the DeepSpeed config in place of its name."""
-        asked = {**self.from_deepspeed, **self.given, **self.techniques.blocks()}
+        asked = {**self.from_deepspeed, **self.given, **self.efficiency.blocks()}
         return {
             name: value
             for name, value in asked.items()
@@ -55,7 +55,7 @@ class EfficiencySettings(Settings):
 
     @property
     def unused_deepspeed_keys(self) -> list[str]:
-        return [*self.deepspeed.unused, *self.deepspeed.for_own_loops]
+        return [*self.deepspeed.unused, *self.deepspeed.custom_loop_keys]
 
     def load_schedule_functions(self) -> dict[str, Function]:
         return self.schedule_functions.load() if self.schedule_functions else {}
@@ -83,15 +83,15 @@ class EfficiencySettings(Settings):
 
     def validate(self) -> None:
         super().validate()
-        check_function_names(self.techniques, self.metric_functions, self.schedule_functions)
+        check_function_names(self.efficiency, self.metric_functions, self.schedule_functions)
 
 
 def check_function_names(
-    techniques: Techniques, metrics: Iterable[str] | None, schedules: Iterable[str] | None
+    efficiency: EfficiencyConfig, metrics: Iterable[str] | None, schedules: Iterable[str] | None
 ) -> None:
-    custom = [name for name, each in techniques.schedules.items() if each.schedule_type == "custom"]
+    custom = [name for name, each in efficiency.schedules.items() if each.schedule_type == "custom"]
     for flag, given, names, kind in (
-        ("metric_functions", metrics, techniques.selecting_metrics, "is schedule_based"),
+        ("metric_functions", metrics, efficiency.selecting_metrics, "is schedule_based"),
         ("schedule_functions", schedules, custom, "has a custom schedule"),
     ):
         for name in set(given or ()) - set(names):

@@ -115,7 +115,7 @@ def _unused_deepspeed_keys(settings: TrainSettings, device: str, ranks: int) -> 
         idle |= {name for name in names_in(ExchangeSettings) if from_file.get(name) != "none"}
     elif settings.sharding == "fsdp":
         idle.add("bucket_megabytes")
-    if device == "cuda" and settings.techniques.data_efficiency.data_sampling.pin_memory:
+    if device == "cuda" and settings.efficiency.data_efficiency.data_sampling.pin_memory:
         keys = [key for key in keys if not key.endswith(".pin_memory")]
     if device == "cpu" and from_file.get("precision") == "fp16":
         logger.warning("the config asks for fp16, which is slow on most CPUs; see --precision")

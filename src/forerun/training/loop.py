@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.console.progress import progress
-from forerun.data.batching.keys import Key, Purpose, draw, make_key
+from forerun.data.batching.keys import Key, Purpose, fold_in, make_key
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.timing import Phase, PhaseTimer
 from forerun.files.errors import UserError
@@ -48,7 +48,7 @@ def train_step(
     for index, micro_batch in enumerate(batch.micro_batches):
         with updater.accumulating(more_to_come=index + 1 < len(batch.micro_batches)):
             with during("forward"):
-                loss = task.loss(micro_batch, int(draw(key, index)))
+                loss = task.loss(micro_batch, int(fold_in(key, index)))
             with during("backward"):
                 updater.backward(loss)
         losses.append(loss.detach())

@@ -9,8 +9,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.ragged import Ints, kernel
 
 Key = np.uint64
 Keys = NDArray[np.uint64]
@@ -33,7 +32,7 @@ class Purpose(IntEnum):
 
 
 @kernel
-def draw(key: Key, counter: int) -> Key:
+def fold_in(key: Key, counter: int) -> Key:
     """64 random bits, which can serve as a key: the `counter`-th output of SplitMix64."""
     bits = key + Key(counter + 1) * Key(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> Key(30)) * Key(0xBF58476D1CE4E5B9)
@@ -43,11 +42,11 @@ def draw(key: Key, counter: int) -> Key:
 
 @kernel
 def uniform(key: Key, counter: int) -> float:
-    return float(np.int64(draw(key, counter) >> Key(11))) * 2.0**-53
+    return float(np.int64(fold_in(key, counter) >> Key(11))) * 2.0**-53
 
 
 @kernel
-def below(key: Key, counter: int, bound: int) -> int:
+def randint(key: Key, counter: int, bound: int) -> int:
     return int(uniform(key, counter) * bound)
 
 
@@ -55,7 +54,7 @@ def below(key: Key, counter: int, bound: int) -> int:
 def keys_for(key: Key, numbers: Ints) -> Keys:
     keys = np.empty(len(numbers), Key)
     for index, number in enumerate(numbers):
-        keys[index] = draw(key, number)
+        keys[index] = fold_in(key, number)
     return keys
 
 
@@ -63,7 +62,7 @@ def keys_for(key: Key, numbers: Ints) -> Keys:
 def make_key(seed: int, purpose: Purpose, *path: int) -> Key:
     key = Key(seed % 2**64)
     for part in (int(purpose), *path):
-        key = Key(draw(key, part))
+        key = Key(fold_in(key, part))
     return key
 
 
@@ -80,7 +79,7 @@ def permute(positions: Ints, size: int, key: Key) -> Ints:
         while True:
             left, right = value >> half, value & mask
             for turn in range(_FEISTEL_ROUNDS):
-                left, right = right, left ^ (np.int64(draw(draw(key, turn), right)) & mask)
+                left, right = right, left ^ (np.int64(fold_in(fold_in(key, turn), right)) & mask)
             value = left << half | right
             if value < size:
                 break
@@ -98,7 +97,7 @@ def unpermute(values: Ints, size: int, key: Key) -> Ints:
         while True:
             left, right = position >> half, position & mask
             for turn in range(_FEISTEL_ROUNDS - 1, -1, -1):
-                left, right = right ^ (np.int64(draw(draw(key, turn), left)) & mask), left
+                left, right = right ^ (np.int64(fold_in(fold_in(key, turn), left)) & mask), left
             position = left << half | right
             if position < size:
                 break

@@ -6,25 +6,27 @@ if it overlaps an earlier one. Every draw comes from the example's own key, so i
 depend on what it is batched with.
 """
 
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.batching.chinese import ChineseWords
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.keys import Key, Keys, below, draw, uniform
-from forerun.data.batching.ragged import Flags, Ints
+from forerun.data.batching.keys import Key, Keys, fold_in, randint, uniform
+from forerun.data.batching.ragged import Flags, Ints, kernel, offsets_of
 from forerun.data.batching.sequences import Batch, Sequences
-from forerun.data.batching.stop_words import StopWords
+from forerun.data.corpus.tokenizing import Encoder
 from forerun.data.corpus.vocabulary import MASK, Vocabulary
+from forerun.files.errors import UserError
+from forerun.files.text import read_text
 from forerun.settings.batching import MAX_SEQ_LENGTH, MaskSettings
 
 _SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
 _ORDER, _SPAN, _FATE, _REPLACEMENT, _SHUFFLE = range(5)  # an example's streams of draws
 
 
-class _Rules(NamedTuple):
+class _MaskRules(NamedTuple):
     share: float
     cap: int
     whole_words: bool
@@ -42,7 +44,7 @@ class Masker:
         self._also_shuffle = settings.do_permutation
         weights = 1 / np.arange(1, settings.ngram + 1)
         weights = weights if settings.favor_shorter_ngram else weights[::-1]
-        self._rules = _Rules(
+        self._rules = _MaskRules(
             settings.masked_lm_prob,
             settings.max_predictions_per_seq or MAX_SEQ_LENGTH,
             settings.do_whole_word_mask or settings.do_whole_word_mask_cn,
@@ -74,7 +76,12 @@ class Masker:
 
 @kernel
 def _choose(
-    maskable: Flags, starts_word: Flags, segment_ids: Ints, offsets: Ints, keys: Keys, rules: _Rules
+    maskable: Flags,
+    starts_word: Flags,
+    segment_ids: Ints,
+    offsets: Ints,
+    keys: Keys,
+    rules: _MaskRules,
 ) -> Flags:
     chosen = np.zeros(len(maskable), np.bool_)
     room = min(len(maskable), MAX_SEQ_LENGTH)
@@ -92,7 +99,9 @@ def _choose(
         for turn in range(count):
             if budget == 0:
                 break
-            pick = turn + below(draw(key, _ORDER), turn, count - turn)  # Fisher-Yates, as needed
+            pick = turn + randint(
+                fold_in(key, _ORDER), turn, count - turn
+            )  # Fisher-Yates, as needed
             unit, order[pick] = order[pick], order[turn]
             limit = min(unit + _span_length(key, turn, rules.span_thresholds), count)
 
@@ -134,7 +143,7 @@ def _find_units(
 
 @kernel
 def _span_length(key: Key, turn: int, thresholds: NDArray[np.float64]) -> int:
-    chance, length = uniform(draw(key, _SPAN), turn), 1
+    chance, length = uniform(fold_in(key, _SPAN), turn), 1
     while length <= len(thresholds) and chance >= thresholds[length - 1]:
         length += 1
     return length
@@ -149,11 +158,13 @@ def _corrupt(
         while position >= offsets[example + 1]:
             example += 1
         key, place = keys[example], position - offsets[example]
-        fate = uniform(draw(key, _FATE), place)
+        fate = uniform(fold_in(key, _FATE), place)
         if fate < _SHARE_MASKED:
             shown[position] = mask_id
         elif fate < _SHARE_MASKED + _SHARE_REPLACED:
-            shown[position] = ordinary_ids[below(draw(key, _REPLACEMENT), place, len(ordinary_ids))]
+            shown[position] = ordinary_ids[
+                randint(fold_in(key, _REPLACEMENT), place, len(ordinary_ids))
+            ]
     return shown
 
 
@@ -164,5 +175,100 @@ def _shuffle(ids: Ints, positions: Ints, offsets: Ints, keys: Keys) -> None:
     for example, key in enumerate(keys):
         places = positions[bounds[example] : bounds[example + 1]]
         for turn in range(1, len(places)):
-            here, there = places[turn], places[below(draw(key, _SHUFFLE), turn, turn + 1)]
+            here, there = places[turn], places[randint(fold_in(key, _SHUFFLE), turn, turn + 1)]
             ids[here], ids[there] = ids[there], ids[here]
+
+
+_HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+
+
+class ChineseWords:
+    """Joins tokens back into text and lets jieba cut it. A `##` piece always stays with its own
+    word, and two words in other scripts are never joined."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        if vocabulary.scheme != "wordpiece":
+            raise UserError("--do_whole_word_mask_cn needs a WordPiece vocabulary")
+        spellings = [
+            "\n" if special else token if starts else token[2:]
+            for token, starts, special in zip(
+                vocabulary.tokens, vocabulary.boundaries.starts, vocabulary.is_special, strict=True
+            )
+        ]
+        self._is_han = np.array([bool(_HAN.match(spelling)) for spelling in spellings])
+        # Each spelling, and then each again after a space.
+        self._spellings = np.array([*spellings, *(f" {each}" for each in spellings)], object)
+        self._lengths = np.array([len(each) for each in self._spellings])
+
+    def __call__(self, ids: Ints, starts_word: Flags) -> Flags:
+        """Of the tokens that start a WordPiece word, those that also start one of jieba's."""
+        import rjieba
+
+        is_han = self._is_han[ids]
+        spaced = starts_word & ~is_han & ~np.roll(is_han, 1)
+        spellings = ids + len(self._is_han) * spaced
+        text = "".join(self._spellings[spellings].tolist())
+        is_cut = np.zeros(len(text) + 1, bool)
+        is_cut[offsets_of(np.fromiter(map(len, rjieba.cut(text)), np.int64))] = True
+        at_cut: Flags = is_cut[offsets_of(self._lengths[spellings])[:-1]]
+        return np.asarray(spaced | (starts_word & at_cut))
+
+
+MAX_FILE_CHARACTERS = 1 << 22
+MAX_TOKENS_IN_ENTRY = 64
+_CELLS = re.compile(r"\w[\"']?[,;\t]")
+
+
+class StopWords:
+    """An entry is tokenized like the corpus, and matches whole words only: `the` does not match
+    in `the ##ory`. It may be several words, as `don't` is."""
+
+    def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
+        lines = [line.strip() for line in read_text(path, limit=MAX_FILE_CHARACTERS).split("\n")]
+        words = list(dict.fromkeys(filter(None, lines)))
+        if not words:
+            raise UserError("is empty: it holds no stop words", path)
+        if 2 * len(rows := list(filter(_CELLS.search, words))) > len(words):
+            cause = "is a list or a table; the file must have a word per line"
+            raise UserError(cause, path, lines.index(rows[0]) + 1)
+        spellings = list(words)
+        if vocabulary.scheme == "bytes":  # there a word after a space is other tokens
+            spellings += [f" {each}" for each in words]
+        ids, lengths = Encoder(vocabulary).encode(spellings)
+        self._longest = int(lengths.max())
+        if self._longest > MAX_TOKENS_IN_ENTRY:
+            cause = f"has over {MAX_TOKENS_IN_ENTRY} tokens; the file must have a word per line"
+            raise UserError(cause, path, lines.index(words[lengths.argmax() % len(words)]) + 1)
+        if not self._longest:
+            raise UserError("is empty: it holds no stop words", path)
+        entries = np.split(ids.astype(np.int64), np.cumsum(lengths)[:-1])
+        self._digests = np.unique(np.array([_digest(each) for each in entries if len(each)], Key))
+
+    def __call__(self, ids: Ints, starts_word: Flags) -> Flags:
+        """Which tokens are part of a stop word."""
+        return _find(ids, starts_word, self._digests, self._longest)
+
+
+@kernel
+def _digest(ids: Ints) -> Key:
+    digest = Key(0)
+    for token in ids:
+        digest = fold_in(digest, token)
+    return digest
+
+
+@kernel
+def _find(ids: Ints, starts_word: Flags, digests: Keys, longest: int) -> Flags:
+    found = np.zeros(len(ids), np.bool_)
+    for start in range(len(ids)):
+        if not starts_word[start]:
+            continue
+        digest = Key(0)
+        for end in range(start + 1, min(start + longest + 1, len(ids))):  # the last is [SEP]
+            digest = fold_in(digest, ids[end - 1])
+            if (
+                starts_word[end]
+                and digests[np.searchsorted(digests, digest) % len(digests)] == digest
+            ):
+                found[start:end] = True
+    return found

@@ -18,10 +18,9 @@ from forerun.data.batching.examples import (
     SpanExamples,
     TextExamples,
 )
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.keys import Key, Purpose, below, draw, make_key, uniform
+from forerun.data.batching.keys import Key, Purpose, fold_in, make_key, randint, uniform
 from forerun.data.batching.masking import Masker
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.ragged import Ints, kernel
 from forerun.data.batching.sequences import Spans
 from forerun.data.batching.spans import Selection
 from forerun.data.corpus.store import TokenStore
@@ -41,7 +40,7 @@ class _Text(NamedTuple):
     word_bits: NDArray[Any]
 
 
-class _Rules(NamedTuple):
+class _PairRules(NamedTuple):
     room: int
     short_seq_prob: float
     random_next: bool
@@ -58,7 +57,7 @@ class PairExamples(TextExamples):
     ) -> None:
         super().__init__(store, masker, seed, settings)
         self._text = _Text(store.sentence_starts, store.document_starts, store.word_bits)
-        self._rules = _Rules(
+        self._rules = _PairRules(
             max_seq_length - 3, settings.short_seq_prob, settings.random_next_sentence
         )
         self._own = self._partners = Selection.everything(len(store.tokens))
@@ -116,7 +115,7 @@ def evaluation_pairs(store: TokenStore, max_seq_length: int, *, random_next: boo
 @kernel
 def _make_pairs(
     text: _Text,
-    rules: _Rules,
+    rules: _PairRules,
     first: int,
     last: int,
     own: tuple[Ints, Ints],
@@ -129,14 +128,14 @@ def _make_pairs(
     count = 0
     for document in range(first, last):
         start, end = _usable(text, document, own)
-        key, target = draw(pass_key, document), rules.room
+        key, target = fold_in(pass_key, document), rules.room
         if uniform(key, _SHORT) < rules.short_seq_prob:
-            target = 2 + below(key, _TARGET, rules.room - 1)
+            target = 2 + randint(key, _TARGET, rules.room - 1)
         while end - start >= 2:
-            chunk_key = draw(draw(key, _CHUNKS), start)
+            chunk_key = fold_in(fold_in(key, _CHUNKS), start)
             stop = _gather(text, start, max(target, 2), end, rules.room)
             cut = _choose_cut(text, start, stop, chunk_key)
-            label = below(chunk_key, _LABEL, 2)
+            label = randint(chunk_key, _LABEL, 2)
             a_start, a_end, b_start, b_end = start, cut, cut, stop
             if label and rules.random_next:
                 b_start, b_end = _partner(text, document, first, last, partners, chunk_key)
@@ -149,7 +148,7 @@ def _make_pairs(
             if count < len(table):
                 row = table[count]
                 row[0], row[1], row[2], row[3], row[4] = a_start, a_end, b_start, b_end, label
-                _trim(row, rules.room, draw(chunk_key, _TRIM))
+                _trim(row, rules.room, fold_in(chunk_key, _TRIM))
             count, start = count + 1, stop
     return count
 
@@ -180,8 +179,8 @@ def _choose_cut(text: _Text, start: int, stop: int, key: Key) -> int:
     first = np.searchsorted(text.sentence_starts, start, "right")
     inner = int(np.searchsorted(text.sentence_starts, stop) - first)
     if inner:
-        return int(text.sentence_starts[first + below(key, _CUT, inner)])
-    return _word_start(text, start, start + 1 + below(key, _CUT, stop - start - 1))
+        return int(text.sentence_starts[first + randint(key, _CUT, inner)])
+    return _word_start(text, start, start + 1 + randint(key, _CUT, stop - start - 1))
 
 
 @kernel
@@ -199,14 +198,14 @@ def _partner(
 ) -> tuple[int, int]:
     """From a random sentence of another document of the window to that document's end."""
     others = last - first - 1
-    pick = below(key, _PARTNER, others)
+    pick = randint(key, _PARTNER, others)
     for attempt in range(others):
         other = first + (pick + attempt) % others
         start, end = _usable(text, other + (other >= document), runs)
         if end > start:
             sentence = np.searchsorted(text.sentence_starts, start)
             sentences = int(np.searchsorted(text.sentence_starts, end) - sentence)
-            sentence += below(key, _PARTNER_START, sentences)
+            sentence += randint(key, _PARTNER_START, sentences)
             return int(text.sentence_starts[sentence]), end
     return 0, 0
 
@@ -216,7 +215,7 @@ def _trim(row: Ints, room: int, key: Key) -> None:
     """Drop tokens from the longer of A and B, from either end, until they fit."""
     for drop in range(row[1] - row[0] + row[3] - row[2] - room):
         longer = 0 if row[1] - row[0] > row[3] - row[2] else 2
-        if below(key, drop, 2):
+        if randint(key, drop, 2):
             row[longer] += 1
         else:
             row[longer + 1] -= 1

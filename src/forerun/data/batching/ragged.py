@@ -1,12 +1,15 @@
-"""Runs of different lengths that lie end to end in one array."""
+"""Ragged arrays, whose rows lie end to end without padding, and compiled loops over them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def offsets_of(lengths: Ints) -> Ints:
@@ -27,3 +30,13 @@ def padded(values: NDArray[Any], lengths: Ints, width: int, padding: int = 0) ->
     rows = np.full((len(lengths), width), padding, values.dtype)
     rows[np.arange(width) < lengths[:, np.newaxis]] = values
     return rows
+
+
+def kernel(function: Function) -> Function:
+    """Compile a loop with numba. It runs without the GIL, and so beside the training step."""
+    import numba  # It is slow to import, and some users of this module compile nothing.
+
+    try:
+        return cast(Function, numba.njit(function, nogil=True, cache=True))
+    except RuntimeError:  # there is no writable folder to keep the compiled code in
+        return cast(Function, numba.njit(function, nogil=True))

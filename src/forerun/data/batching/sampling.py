@@ -1,9 +1,11 @@
 """Filling batches with examples. A batch is a function of the examples and a cursor."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -34,12 +36,12 @@ class Cursor:
         return replace(self, epoch=epoch, position=0, passed_over=0)
 
 
-Draw = list[tuple[int, Ints]]
+BatchIndices = list[tuple[int, Ints]]
 """A batch's examples: their numbers, for each epoch that it draws from."""
 
 
-class Sampler(Protocol):
-    def draws(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[Draw, Cursor]]:
+class BatchSampler(Protocol):
+    def sample(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[BatchIndices, Cursor]]:
         """Endless, each with the cursor after it."""
 
     def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
@@ -47,14 +49,14 @@ class Sampler(Protocol):
 
 
 @dataclass(frozen=True)
-class ByTokens:
+class TokenBudgetSampler:
     """As many examples as fit. They lie end to end, so only the last few places of a batch go
     unused. A batch that reaches the end of an epoch is filled from the next."""
 
     tokens: int
 
-    def draws(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[Draw, Cursor]]:
-        draw: Draw = []
+    def sample(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[BatchIndices, Cursor]]:
+        indices: BatchIndices = []
         room = self.tokens
         for start, numbers in _windows(examples, cursor):
             offsets = offsets_of(examples.lengths(start.epoch, numbers))
@@ -62,12 +64,12 @@ class ByTokens:
             while True:
                 last = int(np.searchsorted(offsets, offsets[first] + room, "right")) - 1
                 if last > first:
-                    draw.append((start.epoch, numbers[first:last]))
+                    indices.append((start.epoch, numbers[first:last]))
                 room -= int(offsets[last] - offsets[first])
                 if last == len(numbers):
                     break
-                yield draw, Cursor(start.epoch, start.position + last)
-                draw, room, first = [], self.tokens, last
+                yield indices, Cursor(start.epoch, start.position + last)
+                indices, room, first = [], self.tokens, last
 
     def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
         """Counted for a short run, and for a long one estimated from its start."""
@@ -76,22 +78,22 @@ class ByTokens:
             return cursor.epoch + cursor.position / examples.count(cursor.epoch)
 
         start = reached = epochs_at(cursor)
-        draws = self.draws(examples, cursor)
+        sample = self.sample(examples, cursor)
         for steps in range(_STEPS_COUNTED):
             if reached >= epochs:
                 return steps
-            reached = epochs_at(next(draws)[1])
+            reached = epochs_at(next(sample)[1])
         return math.ceil(_STEPS_COUNTED * (epochs - start) / (reached - start))
 
 
 @dataclass(frozen=True)
-class ByCount:
+class FixedSizeSampler:
     """So many examples, as in the classic scripts. An epoch's last few, too few for a batch, are
     left out; the next epoch's order is another, so they are not the same ones."""
 
     size: int
 
-    def draws(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[Draw, Cursor]]:
+    def sample(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[BatchIndices, Cursor]]:
         epoch, first = cursor.epoch, cursor.position
         while True:
             count = examples.count(epoch)
@@ -108,17 +110,17 @@ class ByCount:
         return max(0, math.ceil(sum(steps) + beyond) - cursor.position // self.size)
 
 
-def load_draw(examples: Examples, draw: Draw) -> Batch:
-    return Batch.join([examples.load(epoch, numbers) for epoch, numbers in draw])
+def load_batch(examples: Examples, indices: BatchIndices) -> Batch:
+    return Batch.join([examples.load(epoch, numbers) for epoch, numbers in indices])
 
 
-def share_of(draw: Draw, lengths: Ints, rank: int, nranks: int) -> Draw:
+def shard_for_rank(indices: BatchIndices, lengths: Ints, rank: int, nranks: int) -> BatchIndices:
     """A run of whole examples, with about as many tokens as each other rank's. It may be empty."""
     if nranks == 1:
-        return draw
+        return indices
     owners = (2 * np.cumsum(lengths) - lengths) * nranks // (2 * lengths.sum())  # by the middles
-    is_own = np.split(owners == rank, np.cumsum([len(numbers) for _, numbers in draw[:-1]]))
-    pairs = zip(draw, is_own, strict=True)
+    is_own = np.split(owners == rank, np.cumsum([len(numbers) for _, numbers in indices[:-1]]))
+    pairs = zip(indices, is_own, strict=True)
     return [(epoch, numbers[own]) for (epoch, numbers), own in pairs if own.any()]
 
 
@@ -137,3 +139,21 @@ def batches_in_order(examples: Examples, rows: int, which: slice = _ALL) -> Iter
     count = examples.count(0)
     for first in range(0, count, rows)[which]:
         yield examples.load(0, np.arange(first, min(first + rows, count)))
+
+
+T = TypeVar("T")
+
+
+def prefetched(items: Iterator[T], ahead: int) -> Generator[T, None, None]:
+    """The same items, made by a thread. One is enough: numpy and torch let go of the GIL."""
+    if not ahead:
+        yield from items
+        return
+    pool = ThreadPoolExecutor(1, thread_name_prefix="batches")
+    try:
+        pending = deque(pool.submit(next, items, None) for _ in range(ahead))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)

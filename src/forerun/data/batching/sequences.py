@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.batching.kernels import kernel
 from forerun.data.batching.keys import Keys
-from forerun.data.batching.ragged import Flags, Ints, offsets_of, ranges
+from forerun.data.batching.ragged import Flags, Ints, kernel, offsets_of, ranges
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.vocabulary import CLS, SEP
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.batching.kernels import kernel
 from forerun.data.batching.keys import Purpose, make_key, permute
-from forerun.data.batching.ragged import Ints, offsets_of
+from forerun.data.batching.ragged import Ints, kernel, offsets_of
 from forerun.data.corpus.store import TokenStore
 
 _LONGEST_WORD_KEPT_WHOLE = 16

@@ -8,13 +8,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from forerun.console.messages import show_messages
-from forerun.data.batching.drawing import packing_drawer
-from forerun.data.batching.packs import PackRules
-from forerun.data.batching.planned import PlannedStep, Planner
+from forerun.data.batching.batch_scheduler import BatchScheduler, ScheduledStep
+from forerun.data.batching.curriculum_sampler import packing_sampler
+from forerun.data.batching.packing import PackRules
 from forerun.data.batching.ragged import Ints, offsets_of
 from forerun.data.batching.sampling import Cursor
-from forerun.data.curriculum.difficulties import Difficulties
-from forerun.data.curriculum.metrics import Measurer
+from forerun.data.curriculum.difficulty import Difficulties, DifficultyAnalyzer
 from forerun.data.curriculum.schedules import Schedules
 from forerun.files.errors import UserError
 from forerun.settings.batching import complete_batch_sizes
@@ -91,19 +90,21 @@ class StepSampler:
             rows = [np.asarray(examples[number], np.int64) for number in numbers.tolist()]
             return np.concatenate(rows), offsets_of(np.array([len(row) for row in rows]))
 
-        self._techniques = techniques = read.techniques
-        check_function_names(techniques, metric_functions, schedule_functions)
-        measurer = Measurer(len(examples), tokens_of, threads=1)  # a data set may not bear more
-        difficulties = Difficulties(measurer, metric_functions or {})
-        drawer = packing_drawer(techniques, difficulties, size, PackRules(max_examples=size), 0)
+        self._efficiency = efficiency = read.efficiency
+        check_function_names(efficiency, metric_functions, schedule_functions)
+        analyzer = DifficultyAnalyzer(
+            len(examples), tokens_of, threads=1
+        )  # a data set may not bear more
+        difficulties = Difficulties(analyzer, metric_functions or {})
+        sampler = packing_sampler(efficiency, difficulties, size, PackRules(max_examples=size), 0)
         schedules = Schedules(
-            techniques, schedule_functions or {}, int(measurer.lengths.max()), shortest=1
+            efficiency, schedule_functions or {}, int(analyzer.lengths.max()), shortest=1
         )
-        self._planner = Planner(schedules, drawer, 0)
+        self._planner = BatchScheduler(schedules, sampler, 0)
         self._cursor, self._rank, self._world_size = Cursor(**state or {}), rank, world_size
         self._micro_batch = micro_batch or size
 
-        sampling = techniques.data_efficiency.data_sampling
+        sampling = efficiency.data_efficiency.data_sampling
         self.num_workers, self.pin_memory = sampling.num_workers, sampling.pin_memory
         if rank == 0:
             others = (
@@ -113,7 +114,7 @@ class StepSampler:
             self._planner.announce(self._cursor)
 
     def __iter__(self) -> Iterator[Step]:
-        epochs = self._techniques.data_efficiency.data_sampling.num_epochs
+        epochs = self._efficiency.data_efficiency.data_sampling.num_epochs
         if self._cursor.epoch >= epochs:
             return
         for step in self._planner.steps(self._cursor):
@@ -132,9 +133,9 @@ class StepSampler:
             if step.cursor.epoch >= epochs:
                 return
 
-    def _share(self, step: PlannedStep) -> list[Ints]:
+    def _share(self, step: ScheduledStep) -> list[Ints]:
         """Packs, or else examples, are dealt out so that the ranks differ by at most one."""
-        is_dynamic = self._techniques.dynamic_batching is not None
+        is_dynamic = self._efficiency.dynamic_batching is not None
         bounds = step.pack_offsets if is_dynamic else np.arange(len(step.lengths) + 1)
         passes = -(-(len(bounds) - 1) // (self._micro_batch * self._world_size))
         slots = passes * self._world_size

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.ragged import Ints, kernel
 from forerun.data.clicks.rows import ClickRows
 from forerun.data.clicks.store import ClickStore
 

@@ -1,21 +1,23 @@
 """What the schedules say at a step. Here steps count from 1, as DeepSpeed's do."""
 
+import logging
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from forerun.data.curriculum.forecast import sampled_steps
-from forerun.data.curriculum.plan import StepPlan
+from forerun.data.curriculum.step_plan import Forecast, StepPlan, sampled_steps
 from forerun.files.errors import UserError
 from forerun.settings.data_efficiency import (
+    BATCHING_PATH,
     LEGACY,
     LENGTH_METRICS,
     TRUNCATE,
     DifficultySchedule,
     DynamicBatching,
+    EfficiencyConfig,
+    LayerTokenSchedule,
     RandomLtd,
-    Techniques,
 )
 from forerun.settings.functions import Function
 
@@ -74,7 +76,9 @@ def dropping_plan(config: RandomLtd | None, step: int, length: int) -> StepPlan:
     return replace(plan, kept=ramp(step - 1), dropping_layers=layers, depth=depth)
 
 
-def rate_factor(config: DynamicBatching | None, examples: int, packs_per_step: int) -> float:
+def learning_rate_factor(
+    config: DynamicBatching | None, examples: int, packs_per_step: int
+) -> float:
     """What the learning rate is multiplied by in a step of so many examples."""
     if config is None or config.lr_scaling_method == "none":
         return 1.0
@@ -85,7 +89,7 @@ def rate_factor(config: DynamicBatching | None, examples: int, packs_per_step: i
 class Schedules:
     def __init__(
         self,
-        techniques: Techniques,
+        efficiency: EfficiencyConfig,
         functions: Mapping[str, Function],
         max_seq_length: int,
         *,
@@ -93,11 +97,11 @@ class Schedules:
         layers: int | None = None,
     ) -> None:
         """To cut examples to fewer than `shortest` tokens is an error."""
-        self.techniques, self._max_seq_length = techniques, max_seq_length
+        self.efficiency, self._max_seq_length = efficiency, max_seq_length
         self._shortest, self._layers = shortest, layers
         self._difficulties = {
             name: self._schedule(name, config, functions.get(name))
-            for name, config in techniques.schedules.items()
+            for name, config in efficiency.schedules.items()
         }
 
     def at(self, step: int) -> StepPlan:
@@ -106,10 +110,10 @@ class Schedules:
         cuts = {name: min(difficulties.get(name, longest), longest) for name in LENGTH_METRICS}
         if (length := min(cuts.values())) < self._shortest:
             raise UserError(
-                f"{self.techniques.path_of(min(cuts, key=cuts.__getitem__))}.min_difficulty: "
+                f"{self.efficiency.path_of(min(cuts, key=cuts.__getitem__))}.min_difficulty: "
                 f"step {step} would cut examples to {length} tokens, and they need {self._shortest}"
             )
-        plan = dropping_plan(self.techniques.token_dropping, step, length)
+        plan = dropping_plan(self.efficiency.token_dropping, step, length)
         truncated, depth = min(cuts[TRUNCATE], cuts[LEGACY]), self._layers or plan.depth
         return replace(plan, difficulties=difficulties, truncated=truncated, depth=depth)
 
@@ -128,7 +132,7 @@ class Schedules:
         if config.schedule_type == "custom":
             if function is None:
                 raise UserError(
-                    f"{self.techniques.path_of(name)}.schedule_type: custom needs a function of "
+                    f"{self.efficiency.path_of(name)}.schedule_type: custom needs a function of "
                     f"the step; give --schedule_functions {name}=FILE.py:FUNCTION"
                 )
             return Custom(name, function)
@@ -138,3 +142,65 @@ class Schedules:
         root = keys.root_degree if config.schedule_type == "fixed_root" else None
         limits = config.min_difficulty, config.max_difficulty
         return Ramp(*limits, keys.total_curriculum_step, keys.difficulty_step, root or 1)
+
+
+@dataclass(frozen=True)
+class LayerTokenDecay:
+    config: LayerTokenSchedule
+    forecast: Forecast
+    decay: Callable[[float], float]
+    """From the progress after the warm-up to the share of the peak rate."""
+
+    def share(self, layer_tokens: float, step: int, warmup_steps: int, total_steps: int) -> float:
+        """Of the peak rate. `layer_tokens` are those up to and including `step`."""
+        warmup, total = self.config.warmup_layer_tokens, self.config.total_layer_tokens
+        if warmup is None:
+            warmup = self.forecast.total(warmup_steps).undropped_layer_tokens
+        if layer_tokens < warmup:
+            if self.config.warmup_type == "log":
+                return math.log1p(layer_tokens) / math.log1p(warmup)
+            return layer_tokens / warmup
+        if total is None:  # only the rest is forecast, so an error in it shrinks to nothing
+            done, in_all = (self.forecast.total(each).layer_tokens for each in (step, total_steps))
+            total = layer_tokens + in_all - done
+        return self.decay(
+            min((layer_tokens - warmup) / (total - warmup), 1) if total > warmup else 1
+        )
+
+
+logger = logging.getLogger(__name__)
+
+_LARGE_RATE_FACTOR = 4
+
+
+def log_learning_rate_factors(config: DynamicBatching, fewest: int, most: int, packs: int) -> None:
+    """For steps of so many packs, with from `fewest` to `most` examples."""
+    low, high = (learning_rate_factor(config, examples, packs) for examples in (fewest, most))
+    logger.info(
+        "Dynamic batches: %d packs of up to %d tokens a step, with %s examples a pack; "
+        "the learning rate is multiplied by %s.",
+        *(packs, config.max_tokens, _span(fewest / packs, most / packs), _span(low, high)),
+    )
+    if high >= _LARGE_RATE_FACTOR:
+        logger.warning(
+            "%s.lr_scaling_method is %s, which multiplies the learning rate by up to %.3g; "
+            'unless the rate was tuned for that, say "none"',
+            *(BATCHING_PATH, config.lr_scaling_method, high),
+        )
+
+
+def warn_of_left_out(config: DynamicBatching, too_long: int, in_small_packs: int, of: str) -> None:
+    causes = {
+        f"longer than max_tokens, {config.max_tokens}": too_long,
+        f"in packs under min_batch_size, {config.min_batch_size}": in_small_packs,
+    }
+    if too_long or in_small_packs:
+        logger.warning(
+            "dynamic batching leaves out %s of %s: %s",
+            *(f"{too_long + in_small_packs:,}", of),
+            "; ".join(f"{count:,} {cause}" for cause, count in causes.items() if count),
+        )
+
+
+def _span(low: float, high: float) -> str:
+    return " to ".join(dict.fromkeys(f"{each:.3g}" for each in (low, high)))

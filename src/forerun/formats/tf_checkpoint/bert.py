@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.files.errors import UserError
-from forerun.formats.tf_checkpoint.bundle import Checkpoint
+from forerun.formats.tf_checkpoint.bundle import TFCheckpoint
 
 _WORD_EMBEDDINGS = "bert/embeddings/word_embeddings"
 _RENAMED = {
@@ -51,7 +51,7 @@ class BertWeights:
 
 
 def read_bert_weights(prefix: Path) -> BertWeights:
-    checkpoint = Checkpoint(prefix)
+    checkpoint = TFCheckpoint(prefix)
     _refuse_other_models(checkpoint)
     tensors, skipped, unknown = {}, [], []
     for name in checkpoint.variables:
@@ -73,7 +73,7 @@ def _transformers_name(name: str) -> str | None:
     return ".".join([*modules, _PARAMETER_NAMES[parameter]])
 
 
-def _refuse_other_models(checkpoint: Checkpoint) -> None:
+def _refuse_other_models(checkpoint: TFCheckpoint) -> None:
     for mark, what in _OTHER_MODELS.items():
         if any(mark in name for name in checkpoint.variables):
             cause = f"{what}; only TensorFlow 1 checkpoints of BERT can be read"

@@ -11,8 +11,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from forerun.files.errors import UserError, from_os_error, suggestion
-from forerun.formats.checksum import masked_crc
-from forerun.formats.protos import Field, message_classes
+from forerun.formats.tensorflow import Field, masked_crc, message_classes
 from forerun.formats.tf_checkpoint.table import read_table
 
 _MESSAGES = message_classes(
@@ -57,7 +56,7 @@ class Variable:
     is_partitioned: bool
 
 
-class Checkpoint:
+class TFCheckpoint:
     """Opening one reads only the index; `read` fetches a variable."""
 
     def __init__(self, prefix: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forerun.files.errors import UserError, from_os_error
-from forerun.formats.checksum import masked_crc
+from forerun.formats.tensorflow import masked_crc
 
 LIMIT_BYTES = 1 << 26
 """Holds for the file, and again for its blocks and its keys once they are expanded."""
@@ -40,7 +40,7 @@ class _Unreadable(Exception):
     pass
 
 
-class _Cursor:
+class _ByteReader:
     def __init__(self, data: bytes, position: int = 0) -> None:
         self._data, self._position = data, position
 
@@ -69,15 +69,15 @@ class _Table:
         self._expanded_bytes = 0
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
-        footer = _Cursor(self._data[-_FOOTER_BYTES:])
+        footer = _ByteReader(self._data[-_FOOTER_BYTES:])
         footer.varint(), footer.varint()  # the meta-index, which checkpoints leave empty
         for _, handle in self._entries(self._block(footer)):
-            yield from self._entries(self._block(_Cursor(handle)))
+            yield from self._entries(self._block(_ByteReader(handle)))
 
-    def _block(self, handle: _Cursor) -> bytes:
+    def _block(self, handle: _ByteReader) -> bytes:
         offset, size = handle.varint(), handle.varint()
         self._spend(size)
-        cursor = _Cursor(self._data, offset)
+        cursor = _ByteReader(self._data, offset)
         stored = cursor.take(size + 1)
         if masked_crc(stored) != int.from_bytes(cursor.take(4), "little"):
             raise _Unreadable(f"the checksum of the block at byte {offset:,} does not match")
@@ -91,7 +91,7 @@ class _Table:
     def _decompress(self, block: bytes) -> bytes:
         import pyarrow
 
-        size = _Cursor(block).varint()
+        size = _ByteReader(block).varint()
         self._spend(size)
         try:
             return bytes(pyarrow.decompress(block, size, codec="snappy", asbytes=True))
@@ -103,7 +103,7 @@ class _Table:
         end = len(block) - 4 * (restarts + 1)
         if end < 0:
             raise _Unreadable("a block is shorter than its list of restart points")
-        cursor, key = _Cursor(block[:end]), b""
+        cursor, key = _ByteReader(block[:end]), b""
         while not cursor.at_end():
             shared, new, value_size = cursor.varint(), cursor.varint(), cursor.varint()
             if shared > len(key):

@@ -1,18 +1,52 @@
-"""Pre-training examples by number, from any amount of TFRecord files."""
+"""Random access to pre-training records, through an index that one validating pass builds.
 
-from collections.abc import Iterator, Sequence
+`NAME.offsets` holds a little-endian int64 per record, and one for the end: positions in all the
+files laid end to end. `NAME.json` holds the summary and is written last. The name is a digest of
+the files' paths, sizes and times, so a changed file gets a new index.
+"""
+
+import json
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from forerun.files.errors import from_os_error
-from forerun.formats.tfrecord.framing import BadRecord, is_intact
-from forerun.formats.tfrecord.index import OFFSET, ensure_index
-from forerun.formats.tfrecord.pretraining import PretrainingBatch, decode_batch
+from forerun.console.progress import progress
+from forerun.files.atomic import atomic_file, write_json
+from forerun.files.errors import UserError, from_os_error
+from forerun.files.lock import in_turn
+from forerun.files.structured import read_versioned_json
+from forerun.formats.tfrecord.framing import BadRecord, is_intact, read_records
+from forerun.formats.tfrecord.pretraining import PretrainingBatch, RecordLayout, decode_batch
+
+FORMAT_VERSION = 1
+LIMIT_FILES = 1_000_000
+OFFSET = np.dtype("<i8")
+
+_BLOCK_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class RecordFile:
+    path: Path
+    records: int
+    digest: str  # XXH3-128 of the file's bytes
+
+
+@dataclass(frozen=True)
+class RecordSummary:
+    files: tuple[RecordFile, ...]
+    layout: RecordLayout
+    largest_token_id: int
+    largest_segment_id: int
+    token_counts: NDArray[np.int64]  # by id, before masking; with special tokens, without padding
 
 
 class PretrainingRecords:
@@ -69,3 +103,125 @@ class PretrainingRecords:
                         yield row, stream.read(sizes[row])
             except OSError as error:
                 raise from_os_error(error, path) from error
+
+
+def ensure_index(paths: Sequence[Path], folder: Path) -> tuple[RecordSummary, Path]:
+    """The summary and the offsets file. Of several processes one builds them, and the rest wait."""
+    if not 1 <= len(paths) <= LIMIT_FILES:
+        raise UserError(f"can read 1 to {LIMIT_FILES:,} TFRecord files, not {len(paths):,}")
+    identities = [_identity(path) for path in paths]
+    key = xxhash.xxh3_64_hexdigest(json.dumps([FORMAT_VERSION, identities]).encode())
+    offsets_path = folder / f"tfrecords-{key}.offsets"
+    total_bytes = sum(size for _, size, _ in identities)
+    if summary := _load(paths, offsets_path):
+        return summary, offsets_path
+    with in_turn(offsets_path):
+        summary = _load(paths, offsets_path) or _build(paths, offsets_path, total_bytes)
+    return summary, offsets_path
+
+
+def _identity(path: Path) -> tuple[str, int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise from_os_error(error, path) from error
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError("is a folder or a pipe, where a TFRecord file is needed", path)
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _build(paths: Sequence[Path], offsets_path: Path, total_bytes: int) -> RecordSummary:
+    with atomic_file(offsets_path) as file, progress("Checking TFRecords") as show:
+        end = count = 0
+        file.write(bytes(OFFSET.itemsize))
+
+        def append(records: list[bytes]) -> None:
+            nonlocal end, count
+            ends = end + np.cumsum([len(record) for record in records])
+            file.write(ends.astype(OFFSET).tobytes())
+            end, count = int(ends[-1]), count + len(records)
+            show(end / max(total_bytes, end), f"{count:,} records")
+
+        summary = check(paths, append)
+    content = {
+        "format_version": FORMAT_VERSION,
+        "files": [asdict(file) | {"path": file.path.resolve()} for file in summary.files],
+        "layout": asdict(summary.layout),
+        "largest_segment_id": summary.largest_segment_id,
+        "token_counts": summary.token_counts.tolist(),
+    }
+    write_json(offsets_path.with_suffix(".json"), content)
+    return summary
+
+
+def _load(paths: Sequence[Path], offsets_path: Path) -> RecordSummary | None:
+    """None if the index is absent or damaged: it can always be built again."""
+    try:
+        content = read_versioned_json(offsets_path.with_suffix(".json"), FORMAT_VERSION)
+        files = tuple(
+            RecordFile(path, file["records"], file["digest"])
+            for path, file in zip(paths, content["files"], strict=True)
+        )
+        records = sum(file.records for file in files)
+        if offsets_path.stat().st_size != (records + 1) * OFFSET.itemsize:
+            return None
+        counts = np.array(content["token_counts"], np.int64)
+        layout = RecordLayout(**content["layout"])
+        return RecordSummary(files, layout, len(counts) - 1, content["largest_segment_id"], counts)
+    except (UserError, OSError, KeyError, TypeError, ValueError):
+        return None
+
+
+def check(paths: Sequence[Path], on_records: Callable[[list[bytes]], None]) -> RecordSummary:
+    """Decode every record, and show each sound block of them to `on_records`, in order."""
+    files, tally = [], _RecordStatistics()
+    layout: RecordLayout | None = None
+    for path in paths:
+        records, digest = 0, xxhash.xxh3_128()
+        for block in _blocks(path):
+            try:
+                layout = layout or RecordLayout.of(block[0])
+                tally.add(decode_batch(block, layout))
+            except BadRecord as error:
+                raise error.at(path, records + error.row) from None
+            records += len(block)
+            digest.update(b"".join(block))
+            on_records(block)
+        files.append(RecordFile(path, records, digest.hexdigest()))
+    if layout is None:
+        others = ", nor do the other TFRecord files" if len(paths) > 1 else ""
+        raise UserError(f"holds no records{others}", paths[0])
+    return RecordSummary(
+        tuple(files),
+        replace(layout, prediction_slots=tally.prediction_slots),
+        len(tally.token_counts) - 1,
+        tally.largest_segment_id,
+        tally.token_counts,
+    )
+
+
+class _RecordStatistics:
+    def __init__(self) -> None:
+        self.token_counts = np.zeros(0, np.int64)
+        self.largest_segment_id = 0
+        self.prediction_slots = 0
+
+    def add(self, batch: PretrainingBatch) -> None:
+        ids = 1 + int(max(batch.input_ids.max(), batch.masked_ids.max(initial=0)))
+        if ids > len(self.token_counts):
+            self.token_counts = np.pad(self.token_counts, (0, ids - len(self.token_counts)))
+        np.add.at(self.token_counts, batch.original_tokens(), 1)
+        self.largest_segment_id = max(self.largest_segment_id, int(batch.segment_ids.max()))
+        self.prediction_slots = max(self.prediction_slots, batch.masked_ids.shape[1])
+
+
+def _blocks(path: Path) -> Iterator[list[bytes]]:
+    block, size = [], 0
+    for record in read_records(path):
+        block.append(record)
+        size += len(record)
+        if size >= _BLOCK_BYTES:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.formats.tfrecord.decode import decode_column
-from forerun.formats.tfrecord.example import parse_feature, split_features
+from forerun.formats.tfrecord.example import decode_column, parse_feature, split_features
 from forerun.formats.tfrecord.framing import BadRecord
 
 LIMIT_ID = 1 << 22
@@ -44,7 +43,7 @@ class PretrainingBatch:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordLayout:
     """What all records of a data set have in common."""
 
     sequence_length: int
@@ -53,7 +52,7 @@ class Layout:
     labels_per_position: bool
 
     @classmethod
-    def of(cls, record: bytes) -> "Layout":
+    def of(cls, record: bytes) -> "RecordLayout":
         widths = {name: len(parse_feature(f)[1]) for name, f in split_features(record).items()}
         if "input_ids" not in widths or not widths.keys() & {"masked_lm_positions", "labels"}:
             cause = (
@@ -83,7 +82,7 @@ class _Names:
         return cls("input_mask", "segment_ids", "next_sentence_labels")
 
 
-def decode_batch(records: Sequence[bytes], layout: Layout) -> PretrainingBatch:
+def decode_batch(records: Sequence[bytes], layout: RecordLayout) -> PretrainingBatch:
     """Decode framed records, refusing any value that training could not use."""
     examples = [split_features(record, row) for row, record in enumerate(records)]
     names, length = _Names.of(layout.labels_per_position), layout.sequence_length
@@ -109,7 +108,7 @@ def decode_batch(records: Sequence[bytes], layout: Layout) -> PretrainingBatch:
     return PretrainingBatch(input_ids, lengths, segment_ids, positions, ids, weights, pair_labels)
 
 
-def _from_slots(examples: Sequence[Mapping[str, bytes]], layout: Layout) -> _Predictions:
+def _from_slots(examples: Sequence[Mapping[str, bytes]], layout: RecordLayout) -> _Predictions:
     slots = layout.prediction_slots
     positions = decode_column(examples, "masked_lm_positions", "int64", slots)
     ids = decode_column(examples, "masked_lm_ids", "int64", slots)
@@ -118,7 +117,7 @@ def _from_slots(examples: Sequence[Mapping[str, bytes]], layout: Layout) -> _Pre
     return positions * (weights > 0), ids * (weights > 0), weights
 
 
-def _from_labels(examples: Sequence[Mapping[str, bytes]], layout: Layout) -> _Predictions:
+def _from_labels(examples: Sequence[Mapping[str, bytes]], layout: RecordLayout) -> _Predictions:
     labels = decode_column(examples, "labels", "int64", layout.sequence_length)
     predicted = labels != _NOT_PREDICTED
     counts = predicted.sum(axis=1)

@@ -20,7 +20,7 @@ from forerun.settings.commands import TrainSettings
 from forerun.settings.planning import TrainPlanSettings
 from forerun.settings.training import ExchangeSettings
 from forerun.tasks.mlm import choices
-from forerun.tasks.mlm.data_efficiency import Efficiency
+from forerun.tasks.mlm.data_efficiency import DataEfficiency
 from forerun.tasks.mlm.dataset import load_training_data
 from forerun.tasks.mlm.inputs import Inputs
 from forerun.tasks.mlm.model_init import StartingPoint
@@ -45,7 +45,7 @@ class TrainCandidates:
         scale = Scale.of(settings, self._data, self._device, ranks=1)
         self._scale = scale = replace(scale, flops_per_second=_training_rate(target, precision))
         self._config = config = start.final_config(self._data, scale.model_size())
-        self._efficiency = Efficiency(settings, self._data, config, run.stores)
+        self._efficiency = DataEfficiency(settings, self._data, config, run.stores)
         words = scale.sampled_words(config)
         self._job = bert_job(settings, config, self._data, self._device, precision, words)
         self._course = lru_cache(self._sample)
@@ -61,8 +61,8 @@ class TrainCandidates:
             name: getattr(settings, name) for name in asked & {*declarations(ExchangeSettings)}
         }
         fixed |= {"micro_batch_size": micro_batch} if micro_batch else {}
-        planner = self._efficiency.planner(rows, counts_examples=counts_examples)
-        limits = choices.step_limits(settings, planner, TrainingState())
+        batch_scheduler = self._efficiency.batch_scheduler(rows, counts_examples=counts_examples)
+        limits = choices.step_limits(settings, batch_scheduler, TrainingState())
         steps = min(filter(None, (*limits, settings.stop_after_step)), default=None)
 
         def search(job: BertJob, length: int) -> list[Candidate]:
@@ -71,7 +71,7 @@ class TrainCandidates:
             return list(found.candidates(fixed, target.room_bytes))
 
         length = steps or 1
-        if settings.max_minutes and settings.techniques:
+        if settings.max_minutes and settings.efficiency:
             for _ in range(2):  # how far the schedules get depends on how fast the steps are
                 first = search(self._job, length)[0].predict()
                 length = within_time_limit(first, settings.max_minutes, steps).steps
@@ -82,12 +82,12 @@ class TrainCandidates:
 
     def _sample(self, rows: int, counts_examples: bool, steps: int) -> RunSample:
         """From the middles of equal parts of the run. Without schedules, all steps are alike."""
-        planner = self._efficiency.planner(rows, counts_examples=counts_examples)
-        varies = bool(self._settings.techniques)
+        batch_scheduler = self._efficiency.batch_scheduler(rows, counts_examples=counts_examples)
+        varies = bool(self._settings.efficiency)
         each = _STEPS_IN_A_STRETCH if varies else _STEPS_IN_A_STEADY_RUN
         count = each * (_STRETCHES if varies else 1)
         numbers = [1 + steps * (2 * index + 1) // (2 * count) for index in range(count)]
-        *drawn, last = sample_steps(planner, self._data, [*numbers, steps + 1])
+        *drawn, last = sample_steps(batch_scheduler, self._data, [*numbers, steps + 1])
         stretches = [drawn[first : first + each] for first in range(0, count, each)]
         return RunSample(steps, rows, stretches, last)
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from forerun.data.batching.ragged import Ints
-from forerun.data.curriculum.plan import StepPlan
+from forerun.data.curriculum.step_plan import StepPlan
 from forerun.models.attention import length_classes
 from forerun.models.config import BertConfig
 from forerun.models.vocabulary_loss import most_logits

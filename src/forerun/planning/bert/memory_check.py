@@ -10,9 +10,9 @@ import torch
 
 from forerun.commands.setting_up import Setup
 from forerun.console.quantities import format_memory
-from forerun.data.batching.cutting import cut_batch
-from forerun.data.batching.planned import Planner
-from forerun.data.batching.sampling import Cursor, load_draw
+from forerun.data.batching.batch_scheduler import BatchScheduler
+from forerun.data.batching.sampling import Cursor, load_batch
+from forerun.data.batching.truncation import cut_batch
 from forerun.distributed.context import ParallelContext
 from forerun.models.config import BertConfig
 from forerun.planning.bert.job import (
@@ -55,12 +55,16 @@ def bert_job(
 
 
 def sample_steps(
-    planner: Planner, data: TrainingData, numbers: Iterable[int]
+    batch_scheduler: BatchScheduler, data: TrainingData, numbers: Iterable[int]
 ) -> list[SampledBatch]:
     """Batches like those of these steps, counted from 1."""
     steps = []
-    for drawn in planner.drawer.draws(Cursor(), map(planner.schedules.at, numbers)):
-        batch = cut_batch(load_draw(data.examples, drawn.draw), drawn.plan, planner.special_tokens)
+    for drawn in batch_scheduler.sampler.sample(
+        Cursor(), map(batch_scheduler.schedules.at, numbers)
+    ):
+        batch = cut_batch(
+            load_batch(data.examples, drawn.indices), drawn.plan, batch_scheduler.special_tokens
+        )
         selected = batch.prediction_counts + data.has_pairs
         steps.append(SampledBatch(np.diff(batch.offsets), selected, drawn.plan))
     return steps
@@ -78,10 +82,10 @@ def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
     job = bert_job(
         settings, setup.model.config, setup.data, device, choices.precision, choices.sampled_words
     )
-    planner = setup.efficiency.planner(
+    batch_scheduler = setup.efficiency.batch_scheduler(
         choices.global_batch_size, counts_examples=choices.counts_examples
     )
-    (step,) = sample_steps(planner, setup.data, [max(1, choices.expected_steps)])
+    (step,) = sample_steps(batch_scheduler, setup.data, [max(1, choices.expected_steps)])
     rows = -(-choices.global_batch_size // ranks)
 
     def needed(size: int) -> int:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.data.batching.prefetch import prefetched
 from forerun.data.batching.ragged import Ints
-from forerun.data.batching.sampling import Cursor
+from forerun.data.batching.sampling import Cursor, prefetched
 from forerun.data.clicks.batches import RowSet
 from forerun.distributed.shards import Rows
 from forerun.models.dlrm_files import write_description

@@ -11,8 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.data.batching.labelled import LabelledExamples
-from forerun.data.batching.prefetch import prefetched
-from forerun.data.batching.sampling import ByCount, Cursor, batches_in_order, load_draw, share_of
+from forerun.data.batching.sampling import (
+    Cursor,
+    FixedSizeSampler,
+    batches_in_order,
+    load_batch,
+    prefetched,
+    shard_for_rank,
+)
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.parallelize import DataParallel
 from forerun.models.classifier import Classifier
@@ -40,7 +46,7 @@ class Classification:
     comm: HostCommunicator
     training: Dataset
     evaluation: Dataset
-    sampler: ByCount
+    sampler: FixedSizeSampler
     execution: Execution
     describe: Callable[[Path], None]
 
@@ -54,11 +60,11 @@ class Classification:
     def _steps(self, cursor: Cursor) -> Iterator[StepBatch[MicroBatch]]:
         (examples, targets), comm, execution = self.training, self.comm, self.execution
         collate = execution.collator(self.model.encoder, training=True)
-        for draw, after in self.sampler.draws(examples, cursor):
-            ((epoch, numbers),) = draw
+        for indices, after in self.sampler.sample(examples, cursor):
+            ((epoch, numbers),) = indices
             lengths = examples.lengths(epoch, numbers)
-            own = share_of(draw, lengths, comm.rank, comm.size)
-            batch = load_draw(examples, own or [(epoch, numbers[:1])])  # every rank must take part
+            own = shard_for_rank(indices, lengths, comm.rank, comm.size)
+            batch = load_batch(examples, own or [(epoch, numbers[:1])])  # every rank must take part
             weight = bool(own) / len(numbers)
             parts = [
                 MicroBatch(collate(part), targets[part.masked_labels].to(execution.device), weight)

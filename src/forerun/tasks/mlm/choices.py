@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from forerun.commands.devices import gpus_asked_for
+from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.examples import Examples
-from forerun.data.batching.planned import Planner
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
 from forerun.models.config import BertConfig
 from forerun.settings.batching import complete_batch_sizes
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.memory import micro_batch_rows, shards_of
-from forerun.tasks.mlm.data_efficiency import Efficiency
+from forerun.tasks.mlm.data_efficiency import DataEfficiency
 from forerun.tasks.mlm.scaling import Scale, epoch_limit, peak_learning_rate
 from forerun.training import hardware
 from forerun.training.state import TrainingState
@@ -50,7 +50,7 @@ def choose(
     scale: Scale,
     config: BertConfig,
     examples: Examples,
-    efficiency: Efficiency,
+    efficiency: DataEfficiency,
     context: ParallelContext,
     start: TrainingState,
     *,
@@ -68,8 +68,8 @@ def choose(
     step_seconds = step_tokens / scale.tokens_per_second(config)
 
     precision = hardware.choose_precision(settings.precision, device)
-    planner = efficiency.planner(rows, counts_examples=counts_examples)
-    max_steps, last_step = step_limits(settings, planner, start)
+    batch_scheduler = efficiency.batch_scheduler(rows, counts_examples=counts_examples)
+    max_steps, last_step = step_limits(settings, batch_scheduler, start)
     deadline = settings.max_minutes and 60 * settings.max_minutes
     limits = [max_steps] if max_steps is not None else []
     if deadline and deadline > start.seconds:
@@ -115,7 +115,7 @@ def batch_sizes(
     )
     assert rows
     counts_examples = bool(settings.train_batch_size) or from_records or settings.use_tpu
-    if counts_examples and examples.count(0) < rows and not settings.techniques.draws_examples:
+    if counts_examples and examples.count(0) < rows and not settings.efficiency.selects_examples:
         flag = "global_batch_size" if settings.global_batch_size else "train_batch_size"
         cause = f"there are {examples.count(0)} examples, too few for a batch of {rows}"
         raise UserError(f"{cause}; lower --{flag}")
@@ -129,27 +129,29 @@ def _rows(scale: Scale, config: BertConfig) -> int:
     if settings.train_batch_size:
         is_total = settings.recipe in ("google", "albert")
         return settings.train_batch_size * (1 if is_total else gpus_asked_for(settings, device))
-    if batching := settings.techniques.dynamic_batching:
+    if batching := settings.efficiency.dynamic_batching:
         return max(1, scale.step_tokens(config) // batching.max_tokens)
     return max(8, scale.step_tokens(config) // settings.max_seq_length)
 
 
 def row_tokens(settings: TrainSettings) -> int:
     """With dynamic batching, the batch sizes count packs in place of rows."""
-    batching = settings.techniques.dynamic_batching
+    batching = settings.efficiency.dynamic_batching
     return batching.max_tokens if batching else settings.max_seq_length
 
 
 def step_limits(
-    settings: TrainSettings, planner: Planner, start: TrainingState
+    settings: TrainSettings, batch_scheduler: BatchScheduler, start: TrainingState
 ) -> tuple[int | None, int | None]:
     """The end of the schedule in steps, and the last step if that comes sooner."""
     epochs, steps = epoch_limit(settings), settings.num_train_steps
-    if not epochs and settings.techniques.metrics:
-        epochs = settings.techniques.data_efficiency.data_sampling.num_epochs
+    if not epochs and settings.efficiency.metrics:
+        epochs = settings.efficiency.data_efficiency.data_sampling.num_epochs
     if not epochs:
         return steps, None
-    last = start.step + planner.steps_until(start.cursor, epochs, steps and steps - start.step)
+    last = start.step + batch_scheduler.steps_until(
+        start.cursor, epochs, steps and steps - start.step
+    )
     if steps and settings.lr_schedule == "polynomial" and not settings.max_minutes:
         return steps, last  # the classic scripts decay towards num_train_steps regardless
     return min(last, steps or last), None

@@ -8,17 +8,26 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from forerun.data.batching.drawing import CurriculumDrawer, Drawer, OrdinaryDrawer, packing_drawer
+from forerun.data.batching.batch_scheduler import BatchScheduler
+from forerun.data.batching.curriculum_sampler import (
+    CurriculumSampler,
+    PlainSampler,
+    ScheduledSampler,
+    packing_sampler,
+)
 from forerun.data.batching.examples import TextExamples
-from forerun.data.batching.packs import PackRules
-from forerun.data.batching.planned import Planner
+from forerun.data.batching.packing import PackRules
 from forerun.data.batching.ragged import Ints
-from forerun.data.batching.sampling import ByCount, ByTokens, Cursor
-from forerun.data.curriculum.difficulties import Build, Difficulties
-from forerun.data.curriculum.metrics import BUILT_IN, Measurer
-from forerun.data.curriculum.plan import special_tokens
-from forerun.data.curriculum.ranking import Ranking
+from forerun.data.batching.sampling import Cursor, FixedSizeSampler, TokenBudgetSampler
+from forerun.data.curriculum.difficulty import (
+    BUILT_IN,
+    Build,
+    Difficulties,
+    DifficultyAnalyzer,
+    Ranking,
+)
 from forerun.data.curriculum.schedules import Schedules
+from forerun.data.curriculum.step_plan import special_tokens
 from forerun.files.arrays import kept_array
 from forerun.files.errors import UserError
 from forerun.models.config import BertConfig
@@ -35,7 +44,7 @@ _FORMAT_VERSION = 1
 _STEPS_COMPARED = 100_000
 
 
-class Efficiency:
+class DataEfficiency:
     """With no technique on, it plans ordinary steps. `sources` are those that rank 0 has found."""
 
     def __init__(
@@ -47,20 +56,20 @@ class Efficiency:
         sources: Mapping[str, str] | None = None,
     ) -> None:
         self._settings, self._data, self._folder = settings, data, stores / RANKINGS
-        self._techniques = techniques = settings.techniques
+        self._efficiency = efficiency = settings.efficiency
         self._specials = special_tokens(data.has_pairs)
         _check(settings, config)
         self._schedules = Schedules(
-            techniques,
+            efficiency,
             settings.load_schedule_functions(),
             settings.max_seq_length,
             shortest=2 * self._specials - 1,  # a token of each segment
             layers=config.num_hidden_layers,
         )
         examples = data.examples
-        if techniques.draws_examples and isinstance(examples, TextExamples):
+        if efficiency.selects_examples and isinstance(examples, TextExamples):
             examples.fix_cuts()
-        measurer = Measurer(
+        analyzer = DifficultyAnalyzer(
             examples.count(0),
             examples.unmasked,
             len(data.vocabulary) if data.vocabulary else config.vocab_size,
@@ -69,8 +78,8 @@ class Efficiency:
         functions = (
             settings.metric_functions.load() if settings.metric_functions and not sources else {}
         )
-        self._difficulties = Difficulties(measurer, functions, self._kept, dict(sources or {}))
-        for name, metric in techniques.selecting_metrics.items():
+        self._difficulties = Difficulties(analyzer, functions, self._kept, dict(sources or {}))
+        for name, metric in efficiency.selecting_metrics.items():
             self._difficulties.ranking(name, metric)
 
     @property
@@ -83,44 +92,44 @@ class Efficiency:
         digests = {f"the schedule of {name}": _digest(values) for name, values in custom.items()}
         return {f"the metric {name}": source for name, source in self.sources.items()} | digests
 
-    def planner(self, size: int, *, counts_examples: bool) -> Planner:
+    def batch_scheduler(self, size: int, *, counts_examples: bool) -> BatchScheduler:
         """A step has `size` dynamic packs, examples, or rows' worth of tokens."""
         tokens = size * self._settings.max_seq_length
-        drawer: Drawer
-        if self._techniques.draws_examples:
+        sampler: ScheduledSampler
+        if self._efficiency.selects_examples:
             rules = PackRules(max_examples=size) if counts_examples else PackRules(tokens)
-            drawer = packing_drawer(
-                self._techniques, self._difficulties, size, rules, self._specials
+            sampler = packing_sampler(
+                self._efficiency, self._difficulties, size, rules, self._specials
             )
         else:
             # Records tell their true lengths only when read, which a plain run need not do.
-            is_exact = self._data.store or not self._techniques
+            is_exact = self._data.store or not self._efficiency
             lengths = None if is_exact else self._difficulties.by_length()
-            sampler = ByCount(size) if counts_examples else ByTokens(tokens)
-            drawer = OrdinaryDrawer(self._data.examples, sampler, lengths)
-        return Planner(self._schedules, drawer, self._specials)
+            sampler = FixedSizeSampler(size) if counts_examples else TokenBudgetSampler(tokens)
+            sampler = PlainSampler(self._data.examples, sampler, lengths)
+        return BatchScheduler(self._schedules, sampler, self._specials)
 
     def warn_of_lengths(self) -> None:
         """Of schedules that were written for another length."""
-        techniques, length = self._techniques, self._settings.max_seq_length
-        for path, (low, high) in techniques.length_ranges().items():
+        efficiency, length = self._efficiency, self._settings.max_seq_length
+        for path, (low, high) in efficiency.length_ranges().items():
             if high != length:
                 logger.warning(
                     "%s goes from %d to %d, but --max_seq_length is %d%s",
                     *(path, low, high, length, ", so it has no effect" * (low >= length)),
                 )
 
-    def warn_of_ending(self, planner: Planner, last_step: int) -> None:
+    def warn_of_ending(self, batch_scheduler: BatchScheduler, last_step: int) -> None:
         """Of schedules that were written for a longer or shorter run."""
-        techniques, length = self._techniques, self._settings.max_seq_length
-        last, drawer = self._schedules.at(last_step), planner.drawer
-        if isinstance(drawer, CurriculumDrawer) and drawer.pool(last).most < drawer.count:
+        efficiency, length = self._efficiency, self._settings.max_seq_length
+        last, sampler = self._schedules.at(last_step), batch_scheduler.sampler
+        if isinstance(sampler, CurriculumSampler) and sampler.pool(last).most < sampler.count:
             logger.warning(
                 "the last step, %d, admits at most %s of the %s examples",
-                *(last_step, f"{drawer.pool(last).most:,}", f"{drawer.count:,}"),
+                *(last_step, f"{sampler.pool(last).most:,}", f"{sampler.count:,}"),
             )
-        batching = techniques.dynamic_batching
-        if batching and techniques.schedules and next(drawer.draws(Cursor(), [last])).too_long:
+        batching = efficiency.dynamic_batching
+        if batching and efficiency.schedules and next(sampler.sample(Cursor(), [last])).too_long:
             logger.warning(
                 "by the last step, %d, examples are left out for having more than max_tokens, %d",
                 *(last_step, batching.max_tokens),
@@ -130,9 +139,12 @@ class Efficiency:
                 "the last step, %d, still cuts examples or drops tokens, as evaluation does not",
                 last_step,
             )
-        if not (config := techniques.layer_token_schedule):
+        if not (config := efficiency.layer_token_schedule):
             return
-        own, total = planner.forecast().total(last_step).layer_tokens, config.total_layer_tokens
+        own, total = (
+            batch_scheduler.forecast().total(last_step).layer_tokens,
+            config.total_layer_tokens,
+        )
         if total and own > 1.05 * total:
             logger.warning(
                 "the rate is 0 after total_layer_tokens, %.3g, but this run has %.3g", total, own
@@ -162,11 +174,11 @@ class Efficiency:
 
 
 def _check(settings: TrainSettings, config: BertConfig) -> None:
-    techniques = settings.techniques
-    if techniques.token_dropping:
-        techniques.token_dropping.check_depth(config.num_hidden_layers)
+    efficiency = settings.efficiency
+    if efficiency.token_dropping:
+        efficiency.token_dropping.check_depth(config.num_hidden_layers)
     varies = (
-        techniques.token_dropping or techniques.dynamic_batching or RESHAPE in techniques.metrics
+        efficiency.token_dropping or efficiency.dynamic_batching or RESHAPE in efficiency.metrics
     )
     if settings.use_tpu and varies:
         raise UserError(

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from forerun.data.batching.examples import EVALUATION_MASKS, FixedExamples, evaluation_examples
 from forerun.data.batching.masking import Masker
 from forerun.data.batching.pairs import evaluation_pairs, text_examples
-from forerun.data.batching.records import RecordExamples
 from forerun.data.batching.spans import Selection, held_out_tokens
+from forerun.data.batching.tfrecords import RecordExamples
 from forerun.data.corpus.build import TrainedVocabulary, source_digests
 from forerun.data.corpus.prepare import log_contents, prepare_store
 from forerun.data.corpus.store import TOKENIZER, TokenStore

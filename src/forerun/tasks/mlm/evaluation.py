@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.data.batching.examples import Examples
-from forerun.data.batching.prefetch import prefetched
-from forerun.data.batching.sampling import batches_in_order
+from forerun.data.batching.sampling import batches_in_order, prefetched
 from forerun.data.batching.sequences import Batch
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.models.encoder import Encoder

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.data.batching.contexts import context_vectors
+from forerun.data.batching.cooccurrence import context_vectors
 from forerun.data.batching.examples import FixedExamples
 from forerun.data.batching.keys import Purpose, make_key
 from forerun.data.corpus.build import TrainedVocabulary

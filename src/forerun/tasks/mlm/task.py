@@ -12,16 +12,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from forerun.data.batching.cutting import cut_batch
-from forerun.data.batching.dropping import KeptTokens, choose_kept, dropping_keys
+from forerun.data.batching.batch_scheduler import BatchScheduler, ScheduledStep
 from forerun.data.batching.examples import Examples
 from forerun.data.batching.negative_samples import NegativeSampler
-from forerun.data.batching.planned import PlannedStep, Planner
-from forerun.data.batching.prefetch import prefetched
-from forerun.data.batching.sampling import Cursor, Draw, load_draw, share_of
+from forerun.data.batching.sampling import (
+    BatchIndices,
+    Cursor,
+    load_batch,
+    prefetched,
+    shard_for_rank,
+)
 from forerun.data.batching.sequences import Batch
+from forerun.data.batching.token_dropping import KeptTokens, choose_kept, dropping_keys
+from forerun.data.batching.truncation import cut_batch
 from forerun.data.corpus.vocabulary import Vocabulary
-from forerun.data.curriculum.plan import StepPlan
+from forerun.data.curriculum.step_plan import StepPlan
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.parallelize import FSDP, DataParallel
 from forerun.distributed.shards import Rows, as_held, whole
@@ -51,7 +56,7 @@ class _Share(NamedTuple):
     """These count for nothing. Every rank must take part in every pass."""
     counts: list[int]
     """Of tokens, predictions and examples."""
-    step: PlannedStep
+    step: ScheduledStep
 
 
 @dataclass(kw_only=True)
@@ -63,7 +68,7 @@ class MaskedLM:
     vocabulary: Vocabulary | None
     """TFRecords can be trained on without one."""
     examples: Examples
-    planner: Planner
+    batch_scheduler: BatchScheduler
     seed: int = 0
     """For token dropping."""
     negative_sampler: NegativeSampler | None = None
@@ -94,8 +99,8 @@ class MaskedLM:
                 weights = 1 / max(predictions, 1), 1 / examples
                 real = [MicroBatch(inputs, *weights) for inputs in share.inputs]
                 fillers = [MicroBatch(inputs, 0.0, 0.0) for inputs in share.fillers]
-                step, figures = share.step, self.planner.figures(share.step)
-                self.planner.tell_of(step)
+                step, figures = share.step, self.batch_scheduler.metrics(share.step)
+                self.batch_scheduler.log_step(step)
                 yield StepBatch(real + fillers, int(tokens), step.cursor, step.rate_factor, figures)
 
     def _shares(self, cursor: Cursor) -> Iterator[_Share]:
@@ -103,16 +108,16 @@ class MaskedLM:
         rank, nranks = self.comm.rank, self.comm.size
         rows = -(-self.global_batch_rows // nranks)
         passes = self.execution.passes(rows) if nranks > 1 else 1
-        for step in self.planner.steps(cursor):
-            own = share_of(step.draw, step.lengths, rank, nranks)
+        for step in self.batch_scheduler.steps(cursor):
+            own = shard_for_rank(step.indices, step.lengths, rank, nranks)
             parts = self._micro_batches(own, step.plan, rows) if own else []
             counts = [
                 (len(part.input_ids), len(part.masked_labels), len(part)) for part, _ in parts
             ]
             fillers = []
             if missing := max(0, passes - len(parts)):
-                epoch, numbers = step.draw[0]
-                fillers = [collate(load_draw(self.examples, [(epoch, numbers[:1])]))] * missing
+                epoch, numbers = step.indices[0]
+                fillers = [collate(load_batch(self.examples, [(epoch, numbers[:1])]))] * missing
             totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
             rivals = self._rivals(step.plan.step)
             inputs = [replace(collate(*part), rivals=rivals) for part in parts]
@@ -125,13 +130,13 @@ class MaskedLM:
         return NegativeSamples(*(to_device(each, self.execution.device) for each in sample))
 
     def _micro_batches(
-        self, draw: Draw, plan: StepPlan, rows: int
+        self, indices: BatchIndices, plan: StepPlan, rows: int
     ) -> list[tuple[Batch, KeptTokens | None]]:
-        batch, specials = load_draw(self.examples, draw), self.planner.special_tokens
+        batch, specials = load_batch(self.examples, indices), self.batch_scheduler.special_tokens
         parts = self.execution.split(cut_batch(batch, plan, specials), rows)
         if not plan.drops:
             return [(part, None) for part in parts]
-        numbers = np.concatenate([numbers for _, numbers in draw])
+        numbers = np.concatenate([numbers for _, numbers in indices])
         pieces = plan.piece_counts(np.diff(batch.offsets), specials)
         keys = dropping_keys(self.seed, plan.step, numbers, pieces)
         keys_by_part = np.split(keys, np.cumsum([len(part) for part in parts[:-1]], dtype=int))

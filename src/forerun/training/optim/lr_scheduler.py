@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from forerun.data.curriculum.forecast import Forecast
-from forerun.data.curriculum.layer_token_rate import LayerTokenRate
+from forerun.data.curriculum.schedules import LayerTokenDecay
+from forerun.data.curriculum.step_plan import Forecast
 from forerun.settings.commands import BertSettings
 from forerun.training.optim.step_budget import StepBudget
 
@@ -68,7 +68,7 @@ class ByLayerTokens:
     """The same rise and fall, but over layer tokens in place of steps."""
 
     curve: Trapezoid | Polynomial
-    rate: LayerTokenRate
+    rate: LayerTokenDecay
 
     def __call__(self, step: int, layer_tokens: int = 0) -> float:
         steps = _warmup_steps(self.curve, step), self.curve.budget.total(step)
@@ -91,8 +91,8 @@ def make_schedule(
         curve = Polynomial(peak, budget, settings.poly_power, warmup, settings.start_warmup_step)
     else:
         curve = Trapezoid(peak, budget, settings.decay_share, warmup, warmup_from)
-    if config := settings.techniques.layer_token_schedule:
-        return ByLayerTokens(curve, LayerTokenRate(config, forecast, curve.falling))
+    if config := settings.efficiency.layer_token_schedule:
+        return ByLayerTokens(curve, LayerTokenDecay(config, forecast, curve.falling))
     return curve
 
 

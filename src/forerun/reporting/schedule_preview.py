@@ -1,7 +1,18 @@
-"""The schedules at some steps of a run that is only imagined."""
+"""The result of `forerun schedule`, as JSON and as a table for a terminal."""
 
 from dataclasses import dataclass
 from typing import Any
+
+from forerun.reporting.tables import table
+
+_COLUMNS = {
+    "random_ltd": ("kept tokens", ",d"),
+    "batch_size": ("examples", ",d"),
+    "batch_tokens": ("tokens", ",d"),
+    "learning_rate": ("learning rate", ".2e"),
+    "rate_share": ("rate / peak", ".3f"),
+    "compute_saved": ("compute saved", ".1%"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,3 +47,20 @@ class Preview:
             "assumptions": self.assumptions,
             "data_efficiency": self.config,
         }
+
+
+def describe(preview: Preview) -> str:
+    values = preview.columns()
+    if "learning_rate" in values:
+        del values["rate_share"]
+    columns = [
+        ("step", ",d", values["step"]),
+        *((name, ",d", each) for name, each in values["curriculum"].items()),
+        *((*heading, values[key]) for key, heading in _COLUMNS.items() if key in values),
+    ]
+    cells = [[title, *(format(value, form) for value in each)] for title, form, each in columns]
+    lines = [table(list(zip(*cells, strict=True)), ">" * len(cells)), ""]
+    lines.append(f"Compute saved over {preview.total_steps:,} steps: {preview.compute_saved:.1%}.")
+    if preview.assumptions:
+        lines.append(f"Assumed: {' '.join(preview.assumptions)}")
+    return "\n".join(lines)

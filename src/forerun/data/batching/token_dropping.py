@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.keys import Keys, Purpose, below, draw, keys_for, make_key
-from forerun.data.batching.ragged import Ints, offsets_of, ranges
-from forerun.data.curriculum.plan import StepPlan
+from forerun.data.batching.keys import Keys, Purpose, fold_in, keys_for, make_key, randint
+from forerun.data.batching.ragged import Ints, kernel, offsets_of, ranges
+from forerun.data.curriculum.step_plan import StepPlan
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,9 @@ def _choose(offsets: Ints, kept_offsets: Ints, keys: Keys, layer: int) -> Ints:
     """Selection sampling, which is uniform and keeps the order."""
     kept, at = np.empty(kept_offsets[-1], np.int64), 0
     for sequence, sequence_key in enumerate(keys):
-        key, start, end = draw(sequence_key, layer), offsets[sequence], offsets[sequence + 1]
+        key, start, end = fold_in(sequence_key, layer), offsets[sequence], offsets[sequence + 1]
         for place in range(start, end):
-            if below(key, place - start, end - place) < kept_offsets[sequence + 1] - at:
+            if randint(key, place - start, end - place) < kept_offsets[sequence + 1] - at:
                 kept[at] = place
                 at += 1
     return kept

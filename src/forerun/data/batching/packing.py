@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.ragged import Ints, kernel
 
 NO_LIMIT = 1 << 62
 

@@ -1,6 +1,7 @@
-"""What one step does to its examples, worked out from their lengths alone."""
+"""What a step does to its examples and how much work that is, found from their lengths alone."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+
+_STEPS_COUNTED = 1000
+_SAMPLES_PER_RUN_SO_FAR = 100
 
 
 def special_tokens(has_pairs: bool) -> int:
@@ -84,15 +88,49 @@ class StepPlan:
         undropped, uncut = self.depth * tokens, self.depth * int(lengths.sum())
         return Work(len(lengths), tokens, undropped - skipped, undropped, uncut)
 
-    def figures(self, work: Work) -> dict[str, Any]:
+    def metrics(self, work: Work) -> dict[str, Any]:
         """As `metrics.jsonl` and the preview have them."""
-        figures: dict[str, Any] = (
+        metrics: dict[str, Any] = (
             {"curriculum": dict(self.difficulties)} if self.difficulties else {}
         )
         if self.kept is not None:
-            figures["random_ltd"] = self.kept
-        return figures | {
+            metrics["random_ltd"] = self.kept
+        return metrics | {
             "batch_size": int(work.examples),
             "batch_tokens": int(work.tokens),
             "compute_saved": round(work.compute_saved, 6),
         }
+
+
+def sampled_steps(last: int | None = None) -> Iterator[int]:
+    """Each of the first thousand, and then ever fewer: each is a hundredth past the one before."""
+    step = 0
+    while last is None or step < last:
+        step += 1 if step < _STEPS_COUNTED else step // _SAMPLES_PER_RUN_SO_FAR
+        yield min(step, last or step)
+
+
+class Forecast:
+    """From the work of each of `sampled_steps`, which is read only as far as it is asked about."""
+
+    def __init__(self, samples: Iterable[Work]) -> None:
+        self._samples = zip(sampled_steps(), samples, strict=False)
+        self._steps, self._totals = [0], [Work(0, 0, 0, 0, 0)]
+        self._last_sample = self._totals[0]
+
+    def total(self, steps: int) -> Work:
+        while self._steps[-1] < max(steps, 1):
+            self._extend()
+        after = max(bisect_left(self._steps, steps), 1)
+        first, last = self._steps[after - 1 : after + 1]
+        share = (steps - first) / (last - first)
+        pairs = zip(*self._totals[after - 1 : after + 1], strict=True)
+        return Work(*(a + (b - a) * share for a, b in pairs))
+
+    def _extend(self) -> None:
+        step, sample = next(self._samples)
+        skipped = step - self._steps[-1] - 1
+        columns = zip(self._totals[-1], self._last_sample, sample, strict=True)
+        self._totals.append(Work(*(total + b + skipped * (a + b) / 2 for total, a, b in columns)))
+        self._steps.append(step)
+        self._last_sample = sample

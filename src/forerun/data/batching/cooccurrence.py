@@ -4,9 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.data.batching.examples import FixedExamples
-from forerun.data.batching.kernels import kernel
 from forerun.data.batching.keys import Purpose, make_key
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.ragged import Ints, kernel
 
 Floats = NDArray[np.float64]
 Ranks = NDArray[np.uint16]

@@ -1,11 +1,19 @@
-"""Protobuf message classes from a short declaration, with no generated code to keep current."""
+"""What TFRecords and TensorFlow checkpoints share: a checksum, and protobuf messages that are
+declared in a few lines, with no generated code to keep current."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _Description = descriptor_pb2.FieldDescriptorProto
+
+
+def masked_crc(data: bytes) -> int:
+    """CRC-32C, rotated and offset so that data which holds checksums is still well guarded."""
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class Field(NamedTuple):

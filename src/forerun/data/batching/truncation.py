@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from forerun.data.batching.kernels import kernel
-from forerun.data.batching.ragged import Ints, offsets_of
+from forerun.data.batching.ragged import Ints, kernel, offsets_of
 from forerun.data.batching.sequences import Batch
-from forerun.data.curriculum.plan import StepPlan
+from forerun.data.curriculum.step_plan import StepPlan
 
 
 def cut_batch(batch: Batch, plan: StepPlan, specials: int) -> Batch:

@@ -1,7 +1,12 @@
-"""Which examples a step gets under a curriculum or with dynamic batches."""
+"""Choosing each step's examples under a curriculum or with dynamic batching.
+
+All examples are shuffled, again and again, into one endless order; a *place* counts along it.
+A curriculum walks that order and skips what it does not admit. So samples are uniform over the
+pool, none repeats before the walk has come round, and one integer says how far it has come.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -10,28 +15,28 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from forerun.data.batching.examples import Examples
-from forerun.data.batching.keys import permute
-from forerun.data.batching.packs import NO_LIMIT, PackRules, Packs, cut_packs, cut_sorted_packs
-from forerun.data.batching.pool import EmptyPool, Pool, shuffle_key
-from forerun.data.batching.ragged import Ints
-from forerun.data.batching.sampling import Cursor, Draw, Sampler
-from forerun.data.curriculum.difficulties import Difficulties
-from forerun.data.curriculum.plan import StepPlan
-from forerun.data.curriculum.ranking import Ranking
+from forerun.data.batching.keys import Key, Purpose, make_key, permute, unpermute
+from forerun.data.batching.packing import NO_LIMIT, PackRules, Packs, cut_packs, cut_sorted_packs
+from forerun.data.batching.ragged import Flags, Ints
+from forerun.data.batching.sampling import BatchIndices, BatchSampler, Cursor
+from forerun.data.curriculum.difficulty import Difficulties, Ranking
+from forerun.data.curriculum.step_plan import StepPlan
 from forerun.files.errors import UserError
 from forerun.settings.data_efficiency import (
     BATCHING_PATH,
     METRICS_PATH,
     DynamicBatching,
-    Techniques,
+    EfficiencyConfig,
 )
+
+_MOST_AT_ONCE = 1 << 20
 
 _FIRST_LOOK = 64  # examples, which has no effect on the steps
 
 
-class Drawn(NamedTuple):
+class SampledStep(NamedTuple):
     plan: StepPlan
-    draw: Draw
+    indices: BatchIndices
     lengths: Ints
     """Before they are cut."""
     pack_offsets: Ints
@@ -42,31 +47,31 @@ class Drawn(NamedTuple):
     in_small_packs: int = 0
 
 
-class Drawer(Protocol):
+class ScheduledSampler(Protocol):
     @property
     def packs_per_step(self) -> int: ...
 
-    def draws(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[Drawn]:
+    def sample(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[SampledStep]:
         """One for each plan. Where the plans skip steps, as for a forecast, what follows is only
         like the real thing."""
 
 
 @dataclass(frozen=True)
-class OrdinaryDrawer:
+class PlainSampler:
     """Truncating and token dropping leave the choice of examples as it is."""
 
     examples: Examples
-    sampler: Sampler
+    sampler: BatchSampler
     by_length: Ranking | None = None
     """For examples that do not know their true lengths."""
     packs_per_step: int = 1
 
-    def draws(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[Drawn]:
-        draws = self.sampler.draws(self.examples, cursor)
-        for plan, (draw, after) in zip(plans, draws, strict=False):
-            lengths = np.concatenate([self._lengths(*each) for each in draw])
-            yield Drawn(
-                plan, draw, lengths, np.array([0, len(lengths)]), after.epoch, after.position
+    def sample(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[SampledStep]:
+        sample = self.sampler.sample(self.examples, cursor)
+        for plan, (indices, after) in zip(plans, sample, strict=False):
+            lengths = np.concatenate([self._lengths(*each) for each in indices])
+            yield SampledStep(
+                plan, indices, lengths, np.array([0, len(lengths)]), after.epoch, after.position
             )
 
     def _lengths(self, epoch: int, numbers: Ints) -> Ints:
@@ -74,18 +79,12 @@ class OrdinaryDrawer:
         return ranking.values_of(numbers) if ranking else self.examples.lengths(epoch, numbers)
 
 
-def _dynamic_rules(config: DynamicBatching) -> PackRules:
-    return PackRules(
-        config.max_tokens, config.min_batch_size or 1, config.max_batch_size or NO_LIMIT
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
-class PackingDrawer(ABC):
+class PackingSampler(ABC):
     """Cuts an endless order of the examples into packs. Without dynamic batching, a step is one
     pack of so many examples or tokens."""
 
-    techniques: Techniques
+    efficiency: EfficiencyConfig
     by_length: Ranking
     rules: PackRules
     packs_per_step: int
@@ -95,7 +94,7 @@ class PackingDrawer(ABC):
     def count(self) -> int:
         return len(self.by_length.order)
 
-    def draws(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[Drawn]:
+    def sample(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[SampledStep]:
         drawn = cursor.epoch * self.count + cursor.position
         place, step, used = drawn + cursor.passed_over, cursor.step, _FIRST_LOOK
         for plan in plans:
@@ -112,7 +111,7 @@ class PackingDrawer(ABC):
             numbers, turns = numbers[packs.members], places[packs.members] // self.count
             taken = len(numbers) + too_long + in_small_packs
             drawn += skipped + taken
-            yield Drawn(
+            yield SampledStep(
                 *(plan, _by_turn(turns, numbers), self.by_length.values_of(numbers), packs.offsets),
                 *divmod(drawn, self.count),
                 *(place - start - taken, too_long, in_small_packs),
@@ -125,7 +124,7 @@ class PackingDrawer(ABC):
     def _packed_lengths(self, numbers: Ints, plan: StepPlan) -> Ints:
         """A dynamic batch holds more of what is cut short; any other has fewer tokens."""
         lengths = self.by_length.values_of(numbers)
-        if self.techniques.dynamic_batching is None:
+        if self.efficiency.dynamic_batching is None:
             return lengths
         return plan.packed_lengths(lengths, self.special_tokens, self.rules.max_tokens)
 
@@ -137,7 +136,7 @@ class PackingDrawer(ABC):
         return UserError(f"{BATCHING_PATH}.{cause} at step {plan.step}")
 
 
-class EpochDrawer(PackingDrawer):
+class DynamicBatchSampler(PackingSampler):
     """Every example once an epoch, in the picking order. An epoch's last step may be short."""
 
     def _next_packs(self, place: int, plan: StepPlan, wanted: int) -> tuple[Ints, Ints, Packs]:
@@ -151,29 +150,103 @@ class EpochDrawer(PackingDrawer):
             wanted *= 2
 
     def _in_order(self, epoch: int, positions: Ints) -> Ints:
-        assert self.techniques.dynamic_batching
-        order = self.techniques.dynamic_batching.sequence_picking_order
+        assert self.efficiency.dynamic_batching
+        order = self.efficiency.dynamic_batching.sequence_picking_order
         if order == "random":
-            key = shuffle_key(self.techniques.data_efficiency.seed, epoch)
+            key = shuffle_key(self.efficiency.data_efficiency.seed, epoch)
             return permute(positions, self.count, key)
         return self.by_length.order[positions] if order == "seqlen" else positions
 
 
+class EmptyPool(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Pool:
+    examples: int
+    seed: int
+    limits: Sequence[tuple[Ranking, int]] = ()
+    """It holds the examples that are among the first so many of every ranking."""
+
+    @property
+    def most(self) -> int:
+        """Its size is at most this."""
+        return min((count for _, count in self.limits), default=self.examples)
+
+    def members(self) -> Ints:
+        if not self.limits:
+            return np.arange(self.examples)
+        ranking, count = min(self.limits, key=lambda limit: limit[1])
+        return ranking.order[:count][self._admits(ranking.order[:count])]
+
+    def upcoming(self, place: int, wanted: int) -> tuple[Ints, Ints]:
+        """The places and numbers of the next `wanted` members from `place` on."""
+        # Both give the same. A walk takes `wanted * examples / size` looks, and a lookup `size`.
+        is_small = self.most**2 < wanted * self.examples
+        places, numbers = (self._look_up if is_small else self._walk)(place, wanted)
+        return np.concatenate(places)[:wanted], np.concatenate(numbers)[:wanted]
+
+    def _walk(self, start: int, wanted: int) -> tuple[list[Ints], list[Ints]]:
+        places, numbers = [], []
+        place, found, stride = start, 0, wanted * self.examples // self.most
+        while found < wanted:
+            if not found and place >= start + 2 * self.examples:
+                raise EmptyPool
+            turn, first = divmod(place, self.examples)
+            positions = np.arange(first, min(first + min(stride, _MOST_AT_ONCE), self.examples))
+            drawn = permute(positions, self.examples, shuffle_key(self.seed, turn))
+            admitted = self._admits(drawn)
+            places.append(turn * self.examples + positions[admitted])
+            numbers.append(drawn[admitted])
+            place, found = place + len(positions), found + len(numbers[-1])
+            stride = (wanted - found) * (place - start) // max(found, 1) + wanted // 8 + 1
+        return places, numbers
+
+    def _look_up(self, start: int, wanted: int) -> tuple[list[Ints], list[Ints]]:
+        members = self.members()
+        if not len(members):
+            raise EmptyPool
+        places, numbers = [], []
+        turn, found = start // self.examples, 0
+        while found < wanted:
+            at = turn * self.examples + unpermute(
+                members, self.examples, shuffle_key(self.seed, turn)
+            )
+            order = np.argsort(at)
+            order = order[at[order] >= start]
+            places.append(at[order])
+            numbers.append(members[order])
+            turn, found = turn + 1, found + len(order)
+        return places, numbers
+
+    def _admits(self, numbers: Ints) -> Flags:
+        admitted = np.ones(len(numbers), np.bool_)
+        for ranking, count in self.limits:
+            if count < self.examples:
+                admitted &= ranking.ranks[numbers] < count
+        return admitted
+
+
+def shuffle_key(seed: int, turn: int) -> Key:
+    return make_key(seed, Purpose.SAMPLING, turn)
+
+
 @dataclass(frozen=True, kw_only=True)
-class CurriculumDrawer(PackingDrawer):
+class CurriculumSampler(PackingSampler):
     """Uniformly from the step's pool. `seqlen` sorts what one step has drawn."""
 
     rankings: Mapping[str, Ranking]
 
     def pool(self, plan: StepPlan) -> Pool:
         limits = [
-            (ranking, ranking.admitted(self.techniques.metrics[name], plan.difficulties[name]))
+            (ranking, ranking.admitted(self.efficiency.metrics[name], plan.difficulties[name]))
             for name, ranking in self.rankings.items()
         ]
-        return Pool(self.count, self.techniques.data_efficiency.seed, limits)
+        return Pool(self.count, self.efficiency.data_efficiency.seed, limits)
 
     def _next_packs(self, place: int, plan: StepPlan, wanted: int) -> tuple[Ints, Ints, Packs]:
-        pool, batching = self.pool(plan), self.techniques.dynamic_batching
+        pool, batching = self.pool(plan), self.efficiency.dynamic_batching
         is_sorted = batching and batching.sequence_picking_order == "seqlen"
         cut = cut_sorted_packs if is_sorted else cut_packs
         while True:
@@ -199,22 +272,26 @@ class CurriculumDrawer(PackingDrawer):
         )
 
 
-def packing_drawer(
-    techniques: Techniques, difficulties: Difficulties, size: int, whole: PackRules, specials: int
-) -> PackingDrawer:
+def packing_sampler(
+    efficiency: EfficiencyConfig,
+    difficulties: Difficulties,
+    size: int,
+    whole: PackRules,
+    specials: int,
+) -> PackingSampler:
     """A step has `size` dynamic packs, or else one pack by the rules `whole`."""
-    batching = techniques.dynamic_batching
+    batching = efficiency.dynamic_batching
     rankings = {
         name: difficulties.ranking(name, metric)
-        for name, metric in techniques.selecting_metrics.items()
+        for name, metric in efficiency.selecting_metrics.items()
     }
     kind = (
-        EpochDrawer
-        if batching and not techniques.metrics
-        else partial(CurriculumDrawer, rankings=rankings)
+        DynamicBatchSampler
+        if batching and not efficiency.metrics
+        else partial(CurriculumSampler, rankings=rankings)
     )
     return kind(
-        techniques=techniques,
+        efficiency=efficiency,
         by_length=difficulties.by_length(),
         rules=_dynamic_rules(batching) if batching else whole,
         packs_per_step=size if batching else 1,
@@ -222,7 +299,13 @@ def packing_drawer(
     )
 
 
-def _by_turn(turns: Ints, numbers: Ints) -> Draw:
+def _dynamic_rules(config: DynamicBatching) -> PackRules:
+    return PackRules(
+        config.max_tokens, config.min_batch_size or 1, config.max_batch_size or NO_LIMIT
+    )
+
+
+def _by_turn(turns: Ints, numbers: Ints) -> BatchIndices:
     """Each turn through the order has masks of its own, as an epoch has."""
     bounds = [0, *(np.flatnonzero(np.diff(turns)) + 1).tolist(), len(turns)]
     return [(int(turns[first]), numbers[first:last]) for first, last in pairwise(bounds)]
