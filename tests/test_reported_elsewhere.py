@@ -23,7 +23,7 @@ from forerun.cli.main import main
 from forerun.cluster import network
 from forerun.data.batching.masking import Masker
 from forerun.data.corpus import blocks, store_writer, tokenizing
-from forerun.distributed.health import call_roll
+from forerun.distributed.store import wait_for_ranks
 
 TESTS = Path(__file__).parent
 SHOWN_ELSEWHERE = {
@@ -175,7 +175,7 @@ def test_pytorch_workers_read_the_last_attempts_address():
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as ranks:
         for attempt in (b"first", b"second"):
-            first, second = ranks.map(lambda rank: call_roll(store, rank, 2, 60), (0, 1))
+            first, second = ranks.map(lambda rank: wait_for_ranks(store, rank, 2, 60), (0, 1))
             assert not second.check(["address"])
             first.set("address", attempt)
             assert second.get("address") == attempt

@@ -70,14 +70,21 @@ _EXPORTS = {
     "distributed.context": ["ParallelContext"],
     "distributed.strategy": ["ParallelStrategy"],
     "settings.commands": [
-        *("EvalSettings", "ExportSettings", "InspectSettings", "PrepareSettings", "TrainSettings")
+        "EvalSettings",
+        "ExportSettings",
+        "InspectSettings",
+        "PrepareSettings",
+        "TrainSettings",
     ],
     "settings.report": ["ReportSettings"],
     "settings.schedule": ["ScheduleSettings"],
     "settings.dlrm": ["DlrmSettings", "ScoreSettings"],
     "planning.plans": ["Plan"],
     "settings.planning": [
-        *("DlrmPlanSettings", "GptPlanSettings", "ProfileSettings", "TrainPlanSettings")
+        "DlrmPlanSettings",
+        "GptPlanSettings",
+        "ProfileSettings",
+        "TrainPlanSettings",
     ],
     "settings.simulation": ["SimulateSettings"],
     "training.signals": ["Interrupted"],

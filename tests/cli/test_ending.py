@@ -16,7 +16,7 @@ from forerun.cli import ending, inspect
 from forerun.cli.main import main
 from forerun.distributed.store import host_store
 from forerun.files.errors import PeerFailure
-from forerun.launcher.endings import Ending
+from forerun.launcher.exits import ExitReason
 
 FORERUN = sys.executable, "-m", "forerun"
 
@@ -29,8 +29,8 @@ FORERUN = sys.executable, "-m", "forerun"
         (MemoryError(), 1, "error: out of memory"),
         (ZeroDivisionError("a bug"), 70, "ZeroDivisionError: a bug"),
         (PeerFailure("rank 1 died"), 75, "error: rank 1 died"),
-        (Ending("death", "rank 1 was killed").as_exception(), 75, "error: rank 1 was killed"),
-        (Ending("crash", "a script failed", 9).as_exception(), 9, "error: a script failed"),
+        (ExitReason("death", "rank 1 was killed").as_exception(), 75, "error: rank 1 was killed"),
+        (ExitReason("crash", "a script failed", 9).as_exception(), 9, "error: a script failed"),
         (KeyboardInterrupt(), 130, "Stopped."),
     ],
 )

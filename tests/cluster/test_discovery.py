@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import forerun
 from forerun import ClusterError, DiscoverySettings, discover
 from forerun.cluster import machine, network
-from forerun.cluster.endpoints import endpoint, parse_endpoint
+from forerun.cluster.inputs import endpoint, parse_endpoint
 
 
 def variables(text):

@@ -5,7 +5,7 @@ from ranks import outcomes, results
 
 from forerun import ParallelContext, ParallelStrategy
 from forerun.distributed import file_sync as disks
-from forerun.distributed.file_sync import Disks, copy_entries
+from forerun.distributed.file_sync import FileSystemGroups, copy_entries
 
 
 def with_team(nranks, function, run=results):
@@ -31,7 +31,7 @@ def test_ranks_are_grouped_by_what_they_see_and_not_by_the_path(tmp_path):
     (tmp_path / "b").mkdir()
     (tmp_path / "link").symlink_to("b")
     folders = [tmp_path / name for name in ("a", "b", "a", "link")]
-    found = with_team(4, lambda comm: Disks.find(comm, folders[comm.rank]).groups)
+    found = with_team(4, lambda comm: FileSystemGroups.find(comm, folders[comm.rank]).groups)
     assert found == [((0, 2), (1, 3))] * 4
     assert read(tmp_path) == {}
 

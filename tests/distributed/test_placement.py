@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import UserError
-from forerun.distributed.placement import Table, place
+from forerun.distributed.placement import TableSpec, place
 
 
 def tables_of(*sizes):
-    return [Table(f"t{index}", rows, lookups) for index, (rows, lookups) in enumerate(sizes)]
+    return [TableSpec(f"t{index}", rows, lookups) for index, (rows, lookups) in enumerate(sizes)]
 
 
 @given(

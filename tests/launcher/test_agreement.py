@@ -7,10 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.cluster.discovery import discover
-from forerun.launcher.coordinator import Coordinator, Seat
-from forerun.launcher.endings import Ending, cause_among
-from forerun.launcher.messages import Idle, Member, Pulse, Start, Verdict, decode, encode
-from forerun.launcher.placement import place
+from forerun.launcher.coordinator import Connection, Coordinator, assign_ranks
+from forerun.launcher.exits import ExitReason, root_cause
+from forerun.launcher.messages import (
+    AttemptResult,
+    AttemptStart,
+    Heartbeat,
+    JoinRequest,
+    WorkersExited,
+    decode,
+    encode,
+)
 from forerun.settings.cluster import ClusterSettings
 
 
@@ -26,7 +33,7 @@ def member(task, **changes):
         "cores": [0, 1],
         "devices": [],
     }
-    return Member(**fields | changes)
+    return JoinRequest(**fields | changes)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 3)), min_size=1), st.randoms())
@@ -36,7 +43,7 @@ def test_ranks_count_node_by_node_whatever_the_order_of_arrival(tasks, random):
     hosts = list(dict.fromkeys(host for host, _ in tasks))
     workers = sorted(
         (placement.first_rank + n, each.hostname, placement.node_rank, placement.local_ranks)
-        for each, placement in zip(members, place(members), strict=True)
+        for each, placement in zip(members, assign_ranks(members), strict=True)
         for n in range(each.processes)
     )
     expected = [(host, n) for host in hosts for n in range(sum(c for h, c in tasks if h == host))]
@@ -48,7 +55,7 @@ def test_ranks_count_node_by_node_whatever_the_order_of_arrival(tasks, random):
 
 def test_tasks_share_only_the_cores_that_they_have_in_common():
     members = [member(0), member(1), member(2, cores=[2, 3]), member(3, hostname="b", processes=4)]
-    assert [each.workers_on_these_cores for each in place(members)] == [2, 2, 1, 4]
+    assert [each.workers_on_these_cores for each in assign_ranks(members)] == [2, 2, 1, 4]
 
 
 @pytest.mark.parametrize(
@@ -63,19 +70,24 @@ def test_tasks_share_only_the_cores_that_they_have_in_common():
     ],
 )
 def test_the_cause_is_told_from_its_results(kinds, cause):
-    assert cause_among([Ending(kind, "") for kind in kinds.split()]).kind == cause
+    assert root_cause([ExitReason(kind, "") for kind in kinds.split()]).kind == cause
 
 
-@given(st.builds(Member) | st.builds(Start) | st.builds(Verdict) | st.builds(Ending))
+@given(
+    st.builds(JoinRequest)
+    | st.builds(AttemptStart)
+    | st.builds(AttemptResult)
+    | st.builds(ExitReason)
+)
 def test_messages_read_back(message):
     assert decode(encode(message)) == message
 
 
-@given(st.binary() | st.builds(Verdict).map(encode), st.data())
+@given(st.binary() | st.builds(AttemptResult).map(encode), st.data())
 def test_any_line_is_a_message_or_refused(line, data):
     cut = data.draw(st.integers(0, len(line)))
     with suppress(ValueError):
-        assert isinstance(decode(line[:cut] + line[cut + 1 :]), Verdict)
+        assert isinstance(decode(line[:cut] + line[cut + 1 :]), AttemptResult)
 
 
 @pytest.fixture
@@ -85,8 +97,8 @@ def meeting():
     coordinator = Coordinator(discover(settings, {"NODE_RANK": "0"}), settings, lambda: 1)
     heard = []
     seats = [
-        Seat(heard.append, lambda: None, "127.0.1.1"),
-        Seat(lambda _: None, lambda: None, "192.0.2.1"),
+        Connection(heard.append, lambda: None, "127.0.1.1"),
+        Connection(lambda _: None, lambda: None, "192.0.2.1"),
     ]
     coordinator.receive(seats[0], member(0))
     coordinator.receive(seats[1], member(1, hostname="b", address="192.0.2.2"))
@@ -104,13 +116,13 @@ def test_a_silent_launcher_is_given_up_and_then_missed(meeting):
     def news_after(seconds):
         for _ in range(seconds):
             coordinator.tick()
-            coordinator.receive(first, Pulse())
-        return [message for message in heard if message != Pulse()][-1]
+            coordinator.receive(first, Heartbeat())
+        return [message for message in heard if message != Heartbeat()][-1]
 
-    assert isinstance(news_after(10), Start)
-    lost = Ending("lost", "the launcher of rank 1 has been silent for 10 s")
+    assert isinstance(news_after(10), AttemptStart)
+    lost = ExitReason("lost", "the launcher of rank 1 has been silent for 10 s")
     assert news_after(1) == lost
-    coordinator.receive(first, Idle())
-    assert heard[-1] == Verdict(lost, is_final=False)
+    coordinator.receive(first, WorkersExited())
+    assert heard[-1] == AttemptResult(lost, is_final=False)
     coordinator.receive(first, member(0))
     assert news_after(11).cause.message == "rank 1 (on b) did not arrive within 10 s"

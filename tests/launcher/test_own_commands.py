@@ -13,7 +13,7 @@ from processes import steps_logged, wait_until
 import forerun
 from forerun.cli import launch as launch_command
 from forerun.cli.main import main
-from forerun.commands.launch import in_workers
+from forerun.commands.launch import run_in_workers
 from forerun.settings.cluster import ClusterSettings
 
 
@@ -71,5 +71,5 @@ def test_a_scripts_strategy_has_the_launchers_timeout(script, monkeypatch):
 
 
 def test_a_world_of_one_says_that_nothing_would_restart_it(caplog):
-    assert in_workers("train", ClusterSettings(max_restarts=5), default_processes=1) is None
+    assert run_in_workers("train", ClusterSettings(max_restarts=5), default_processes=1) is None
     assert "--max_restarts has no effect" in caplog.text

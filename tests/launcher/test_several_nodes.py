@@ -17,7 +17,7 @@ from forerun.cluster.discovery import discover
 from forerun.files.errors import UserError
 from forerun.launcher import agent, coordinator
 from forerun.launcher.rendezvous import Rendezvous
-from forerun.launcher.worker import Echo
+from forerun.launcher.worker import OutputStreams
 from forerun.settings.cluster import ClusterSettings
 
 
@@ -33,13 +33,13 @@ def node(port, monkeypatch):
 
     def run(environ, **flags):
         settings = ClusterSettings(**{"started_port": port, "peer_timeout_seconds": 20} | flags)
-        job = agent.Job(
+        job = agent.LaunchJob(
             command=[sys.executable, "worker.py"],
             cluster=discover(settings, environ),
             settings=settings,
             log_dir=Path("log"),
             devices=(),
-            echo=Echo(),
+            echo=OutputStreams(),
         )
         return pool.submit(agent.run_job, job)
 

@@ -1,7 +1,7 @@
 from forerun.cli.output import print_result
 from forerun.cluster.description import Cluster, ClusterError
 from forerun.cluster.discovery import discover, show_warnings
-from forerun.cluster.endpoints import endpoint
+from forerun.cluster.inputs import endpoint
 from forerun.cluster.machine import visible_gpus
 from forerun.cluster.paddle_calls import get_trainers_num
 from forerun.settings.cluster import DiscoverySettings

@@ -10,8 +10,7 @@ from contextlib import suppress
 
 from forerun.console.messages import printable
 from forerun.files.errors import UserError, from_os_error
-from forerun.launcher.endings import Status, status_of
-from forerun.launcher.reports import report
+from forerun.launcher.exits import ExitStatus, report_to_launcher, status_of
 from forerun.launcher.signals import interrupting_signals
 
 # torchrun and mpirun kill every rank once one has failed, so a silent rank must not be the first.
@@ -25,29 +24,29 @@ def exit_status_of(command: Callable[[], None]) -> int:
             command()
             sys.stdout.flush()
     except BrokenPipeError:
-        return Status.SUCCESS  # the reader has all that it wants
+        return ExitStatus.SUCCESS  # the reader has all that it wants
     except UserError as error:
         return _tell(error, status_of(error))
     except OSError as error:
-        return _tell(from_os_error(error), Status.BAD_INPUT)
+        return _tell(from_os_error(error), ExitStatus.BAD_INPUT)
     except MemoryError:
-        return _tell(UserError("out of memory"), Status.BAD_INPUT)
+        return _tell(UserError("out of memory"), ExitStatus.BAD_INPUT)
     except KeyboardInterrupt as stop:
         number = next(iter(signals.received), signal.SIGINT)
         return _tell(stop, 128 + getattr(stop, "signal_number", number))
     except Exception:
         with suppress(OSError):
             traceback.print_exc()
-        return Status.CRASH
+        return ExitStatus.CRASH
     else:
-        return Status.SUCCESS
+        return ExitStatus.SUCCESS
     finally:
         _drop_unwritable_output()
 
 
 def _tell(error: UserError | KeyboardInterrupt, status: int) -> int:
     message = printable(str(error)) or "Stopped."
-    if report(error, message, status):
+    if report_to_launcher(error, message, status):
         return status
     with suppress(OSError, KeyboardInterrupt):
         if getattr(error, "is_repeat", False):

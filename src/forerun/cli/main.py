@@ -16,10 +16,10 @@ from functools import partial
 from forerun import __version__
 from forerun.cli.arguments import HelpWanted, parse_arguments, pick_variant
 from forerun.cli.ending import exit_status_of
+from forerun.cluster.machine import has_launcher
 from forerun.console.messages import show_messages
 from forerun.files.errors import UserError, suggestion
-from forerun.launcher.endings import Ending, Status
-from forerun.launcher.reports import has_launcher
+from forerun.launcher.exits import ExitReason, ExitStatus
 from forerun.settings.base import Settings
 from forerun.settings.cluster import ClusterSettings
 
@@ -96,7 +96,9 @@ def wrong_usage(error: UserError) -> BaseException:
     with suppress(UserError):
         cluster = discover()
         is_repeat = cluster.is_follower or bool(cluster.is_worker and cluster.local_rank)
-    return Ending("user_error", str(error), Status.WRONG_USAGE).as_exception(is_repeat=is_repeat)
+    return ExitReason("user_error", str(error), ExitStatus.WRONG_USAGE).as_exception(
+        is_repeat=is_repeat
+    )
 
 
 def _another_prints_it(command: str, settings: Settings) -> bool:

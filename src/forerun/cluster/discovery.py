@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from forerun.cluster import network, node_sources, process_sources
 from forerun.cluster.description import Cluster, Notice
+from forerun.cluster.inputs import DiscoveryInputs, Variables
 from forerun.cluster.paddlecloud import paddlecloud
-from forerun.cluster.request import Request
-from forerun.cluster.variables import Variables
 from forerun.settings.cluster import LOOPBACK, DiscoverySettings
 
 logger = logging.getLogger(__name__)
 
-Source = Callable[[Request], Cluster]
+Source = Callable[[DiscoveryInputs], Cluster]
 
 # Each source with the variables that, all set, select it. The innermost launcher comes first,
 # since the outer ones leave their variables behind.
@@ -44,14 +43,14 @@ def discover(
     """
     flags = settings or DiscoverySettings()
     source, trigger = _choose(Variables(environ), flags)
-    cluster = ask(source, Request(Variables(environ, trigger), flags, default_processes))
+    cluster = ask(source, DiscoveryInputs(Variables(environ, trigger), flags, default_processes))
     if cluster.source == "local" and _is_sweep(Variables(environ)):
         cause = "JOB_COMPLETION_INDEX and MASTER_ADDR are set, but not NNODES"
         return replace(cluster, remark=f"{cause}, so this pod runs alone, as one of a sweep")
     return cluster
 
 
-def ask(source: Source, request: Request) -> Cluster:
+def ask(source: Source, request: DiscoveryInputs) -> Cluster:
     cluster = source(request)
     if _names_nodes(request.flags) and request.flags.ips != cluster.hosts:
         notice = Notice("node_ips_ignored", f"--ips is ignored: {cluster.source} gives the nodes")

@@ -1,4 +1,4 @@
-"""What this machine offers a job, found without importing torch."""
+"""This process's cores, GPUs and launcher, found without importing torch."""
 
 import ctypes
 import os
@@ -7,6 +7,12 @@ import signal
 STOP_SIGNALS: list[int] = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
+REPORT_FILE_VARIABLE = "FORERUN_REPORT_FILE"  # A worker writes why it failed to this file.
+
+
+def has_launcher() -> bool:
+    """Return whether forerun's own launcher started this process."""
+    return REPORT_FILE_VARIABLE in os.environ
 
 
 def core_ids() -> list[int]:

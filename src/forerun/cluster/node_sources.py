@@ -7,15 +7,19 @@ from dataclasses import replace
 
 from forerun.cluster import network
 from forerun.cluster.description import Cluster, ClusterError, Notice, exactly
-from forerun.cluster.endpoints import consecutive_endpoints, parse_endpoint
-from forerun.cluster.request import Request, ranks_of
-from forerun.cluster.variables import parse_count
+from forerun.cluster.inputs import (
+    DiscoveryInputs,
+    consecutive_endpoints,
+    parse_count,
+    parse_endpoint,
+    ranks_of,
+)
 from forerun.settings.cluster import LOOPBACK
 
 _TORCH_RENDEZVOUS_PORT = 29400
 
 
-def kubeflow(request: Request) -> Cluster:
+def kubeflow(request: DiscoveryInputs) -> Cluster:
     """A PyTorchJob's RANK and WORLD_SIZE do not count processes, and are not read."""
     variables = request.variables
     if ":" in variables.text("PET_NNODES"):
@@ -28,7 +32,7 @@ def kubeflow(request: Request) -> Cluster:
     return equal_nodes("kubeflow", nnodes, node, request.processes_per_node(), master, port.number)
 
 
-def sagemaker(request: Request) -> Cluster:
+def sagemaker(request: DiscoveryInputs) -> Cluster:
     variables = request.variables
     hosts, current = _json_names(variables.text("SM_HOSTS")), variables.text("SM_CURRENT_HOST")
     if current not in hosts:
@@ -39,7 +43,7 @@ def sagemaker(request: Request) -> Cluster:
     return replace(cluster, interface=variables.get("SM_NETWORK_INTERFACE_NAME"))
 
 
-def kubernetes(request: Request) -> Cluster:
+def kubernetes(request: DiscoveryInputs) -> Cluster:
     variables = request.variables
     nnodes, master = variables.count("NNODES"), variables.text("MASTER_ADDR")
     node = variables.index("JOB_COMPLETION_INDEX", nnodes, "NNODES")
@@ -47,7 +51,7 @@ def kubernetes(request: Request) -> Cluster:
     return equal_nodes("kubernetes", nnodes, node, request.processes_per_node(), master, port)
 
 
-def ips(request: Request) -> Cluster:
+def ips(request: DiscoveryInputs) -> Cluster:
     hosts = request.flags.ips
     if "NODE_RANK" in request.variables:
         node = request.variables.index("NODE_RANK", len(hosts), "--ips")
@@ -62,7 +66,7 @@ def ips(request: Request) -> Cluster:
     return _listed_nodes(request, "ips", hosts, node, "--ips")
 
 
-def local(request: Request) -> Cluster:
+def local(request: DiscoveryInputs) -> Cluster:
     variables = request.variables
     cluster = _listed_nodes(request, "local", [LOOPBACK], 0, "--nproc_per_node")
     if cluster.processes == 1:
@@ -95,7 +99,7 @@ def equal_nodes(
 
 
 def _listed_nodes(
-    request: Request, source: str, hosts: Sequence[str], node: int, listed_by: str
+    request: DiscoveryInputs, source: str, hosts: Sequence[str], node: int, listed_by: str
 ) -> Cluster:
     processes, port = request.processes_per_node(), request.first_port("MASTER_PORT")
     endpoints = consecutive_endpoints(hosts, [processes] * len(hosts), port, listed_by)
@@ -103,7 +107,7 @@ def _listed_nodes(
     return replace(cluster, hosts=tuple(hosts), endpoints=endpoints)
 
 
-def _elastic_kubeflow(request: Request) -> Cluster:
+def _elastic_kubeflow(request: DiscoveryInputs) -> Cluster:
     variables = request.variables
     bounds = variables.text("PET_NNODES").split(":", 1)
     least, most = (parse_count(bound, "PET_NNODES", at_least=1) for bound in bounds)

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from forerun.cluster import paddlecloud
 from forerun.cluster.description import Cluster
 from forerun.cluster.discovery import ask, show_warnings
-from forerun.cluster.endpoints import DEFAULT_PORT
-from forerun.cluster.request import Request, ranks_of
-from forerun.cluster.variables import Variables
+from forerun.cluster.inputs import DEFAULT_PORT, DiscoveryInputs, Variables, ranks_of
 from forerun.files.errors import UserError
 from forerun.settings.cluster import DiscoverySettings
 
@@ -61,7 +59,7 @@ def get_cloud_cluster(
     flags = DiscoverySettings.from_mapping(
         {"ips": node_ips or (), "nproc_per_node": len(devices_per_proc), "started_port": port}
     )
-    cluster = ask(paddlecloud.paddlecloud, Request(Variables(os.environ), flags, 1))
+    cluster = ask(paddlecloud.paddlecloud, DiscoveryInputs(Variables(os.environ), flags, 1))
     show_warnings(cluster)
     assert cluster.hosts and cluster.endpoints and cluster.node_rank is not None
     ranks = ranks_of(cluster.node_rank, cluster.processes)

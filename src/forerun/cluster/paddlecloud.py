@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forerun.cluster.description import Cluster, ClusterError, Notice
-from forerun.cluster.endpoints import (
+from forerun.cluster.inputs import (
+    DiscoveryInputs,
     FirstPort,
+    Variables,
     consecutive_endpoints,
     distinct,
     endpoint,
     parse_endpoint,
+    split_list,
 )
 from forerun.cluster.node_sources import equal_nodes
-from forerun.cluster.request import Request
-from forerun.cluster.variables import Variables, split_list
 
 REQUIRED = "PADDLE_TRAINERS", "POD_IP", "PADDLE_TRAINER_ID", "TRAINER_PORTS_NUM"
 _ENDPOINTS = "DISTRIBUTED_TRAINER_ENDPOINTS"
 
 
-def paddlecloud(request: Request) -> Cluster:
+def paddlecloud(request: DiscoveryInputs) -> Cluster:
     variables = request.variables
     if "PADDLE_RANK_IN_NODE" in variables:
         raise ClusterError(

@@ -6,16 +6,22 @@ from dataclasses import replace
 from typing import TypeVar
 
 from forerun.cluster.description import Cluster, ClusterError, exactly
-from forerun.cluster.endpoints import DEFAULT_PORT, consecutive_endpoints
-from forerun.cluster.request import Request, ranks_of
+from forerun.cluster.inputs import (
+    DEFAULT_PORT,
+    DiscoveryInputs,
+    Variables,
+    check_index,
+    consecutive_endpoints,
+    ranks_of,
+    split_list,
+)
 from forerun.cluster.slurm_lists import expand_nodes, expand_tasks
-from forerun.cluster.variables import Variables, check_index, split_list
 from forerun.settings.cluster import LOOPBACK
 
 T = TypeVar("T")
 
 
-def torchrun(request: Request) -> Cluster:
+def torchrun(request: DiscoveryInputs) -> Cluster:
     variables = request.variables
     cluster, rank, size = _torch_convention("torchrun", variables)
     local_size = variables.count("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in variables else None
@@ -47,7 +53,7 @@ def torchrun(request: Request) -> Cluster:
     )
 
 
-def env(request: Request) -> Cluster:
+def env(request: DiscoveryInputs) -> Cluster:
     cluster, rank, size = _torch_convention("env", request.variables)
     request.check_running(1, "RANK without LOCAL_RANK")
     return replace(
@@ -55,17 +61,17 @@ def env(request: Request) -> Cluster:
     )
 
 
-def openmpi(request: Request) -> Cluster:
+def openmpi(request: DiscoveryInputs) -> Cluster:
     names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
     return _mpi(request, "openmpi", *names, how_to_export="mpirun -x MASTER_ADDR=HOST")
 
 
-def mpich(request: Request) -> Cluster:
+def mpich(request: DiscoveryInputs) -> Cluster:
     names = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
     return _mpi(request, "mpich", *names, how_to_export="mpirun -genv MASTER_ADDR HOST")
 
 
-def slurm(request: Request) -> Cluster:
+def slurm(request: DiscoveryInputs) -> Cluster:
     """By the step's variables: the job's may describe a larger allocation."""
     variables = request.variables
     hosts, counts = _slurm_layout(variables)
@@ -116,7 +122,7 @@ def _torch_convention(source: str, variables: Variables) -> tuple[Cluster, int, 
     return cluster, rank, size
 
 
-def _mpi(request: Request, source: str, *names: str, how_to_export: str) -> Cluster:
+def _mpi(request: DiscoveryInputs, source: str, *names: str, how_to_export: str) -> Cluster:
     """MPI lists no hosts, and may deal ranks round-robin. So only on one node is the layout known
     before the ranks meet."""
     variables = request.variables

@@ -9,7 +9,7 @@ from forerun.data.corpus import store as store_files
 from forerun.data.corpus.build import TrainedVocabulary
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.vocabulary import load_vocabulary
-from forerun.distributed.file_sync import copy_entries, share_prepared
+from forerun.distributed.file_sync import broadcast_prepared, copy_entries
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.atomic import atomic_folder
 from forerun.files.errors import UserError
@@ -90,7 +90,7 @@ def _inputs(plan: dict[str, Any], settings: TrainSettings, run: RunFolder) -> In
 
 def _with_store(source: Input, spare: Path, comm: HostCommunicator) -> Input:
     files = store_files.ENTRIES, store_files.MANIFEST
-    folder = share_prepared(
+    folder = broadcast_prepared(
         comm, source.folder, spare, *files, lambda each: TokenStore(each).digest
     )
     return replace(source, folder=folder)

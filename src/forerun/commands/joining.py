@@ -11,14 +11,14 @@ import torch
 
 from forerun.cluster.description import Cluster
 from forerun.cluster.discovery import discover
+from forerun.cluster.machine import has_launcher
 from forerun.commands.devices import gpus_for_workers, open_device
-from forerun.commands.launch import in_workers
+from forerun.commands.launch import run_in_workers
 from forerun.console.messages import show_messages
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.strategy import ParallelStrategy, launcher_hosts_store
 from forerun.files.errors import PeerFailure, UserError
-from forerun.launcher.reports import has_launcher
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings
 from forerun.settings.training import DeviceSettings
@@ -41,7 +41,7 @@ def on_every_rank(
     show_messages()
     assert isinstance(settings, DeviceSettings)
     gpus = gpus_for_workers(settings)
-    if result := in_workers(command, settings, len(gpus) or 1, gpus):
+    if result := run_in_workers(command, settings, len(gpus) or 1, gpus):
         return result
     with (
         _joined(settings, nrings) as context,

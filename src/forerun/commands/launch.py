@@ -14,10 +14,10 @@ from typing import Any, TextIO
 from forerun.cluster import machine
 from forerun.cluster.description import Cluster, ClusterError
 from forerun.cluster.discovery import discover, show_warnings
+from forerun.cluster.machine import has_launcher
 from forerun.console.messages import show_messages
 from forerun.files.atomic import write_json
 from forerun.files.errors import UserError
-from forerun.launcher.reports import has_launcher
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings, DiscoverySettings, LaunchSettings
 from forerun.settings.functions import Functions
@@ -75,7 +75,7 @@ def _refuse_copies(command: Sequence[str], cluster: Cluster) -> None:
             raise UserError(cause + hint * (name == "prepare"))
 
 
-def in_workers(
+def run_in_workers(
     command: str, settings: ClusterSettings, default_processes: int, devices: Sequence[int] = ()
 ) -> dict[str, Any] | None:
     """Have workers run `forerun COMMAND` with these settings, and return the first one's result.
@@ -124,11 +124,11 @@ def _run(
 ) -> dict[str, Any]:
     if os.name != "posix":
         raise UserError("starting several processes needs Linux or macOS")
-    from forerun.launcher.agent import Job, run_job
-    from forerun.launcher.worker import Echo
+    from forerun.launcher.agent import LaunchJob, run_job
+    from forerun.launcher.worker import OutputStreams
 
-    echo = Echo(stdout, None if cluster.is_follower else sys.stderr)
-    job = Job(
+    echo = OutputStreams(stdout, None if cluster.is_follower else sys.stderr)
+    job = LaunchJob(
         command=command,
         cluster=cluster,
         settings=settings,

@@ -15,7 +15,7 @@ from forerun.data.clicks.bags import Shard, bags_of
 from forerun.data.clicks.rows import ClickRows, read_logs
 from forerun.data.corpus.sources import expand
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.embeddings import Lookup
+from forerun.distributed.embeddings import DeviceBags
 from forerun.files.atomic import atomic_file
 from forerun.files.hub import ModelFiles
 from forerun.files.outputs import check_outputs
@@ -76,9 +76,9 @@ def _logits(layers: DenseLayers, tables: list[Tensor], rows: ClickRows) -> list[
     logits = []
     for numbers in np.array_split(np.arange(len(rows)), -(-len(rows) // _ROWS_AT_ONCE)):
         pooled = [
-            Lookup.of(bags_of(rows, numbers, [Shard(index, 0, len(table))]), table.device).sums(
-                table
-            )
+            DeviceBags.from_bags(
+                bags_of(rows, numbers, [Shard(index, 0, len(table))]), table.device
+            ).sums(table)
             for index, table in enumerate(tables)
         ]
         logits.append(layers(torch.from_numpy(rows.dense[numbers]), torch.stack(pooled, dim=1)))

@@ -16,10 +16,10 @@ from torch.futures import Future
 from forerun.cluster.network import interface_towards
 from forerun.distributed import collectives
 from forerun.distributed.collectives import Finish, Group
-from forerun.distributed.health import Peers, call_roll
+from forerun.distributed.health import HeartbeatMonitor
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.rings import CudaRing, Handle, HostRing, LaunchOrder, Ring
-from forerun.distributed.store import join_at
+from forerun.distributed.store import join_at, wait_for_ranks
 from forerun.distributed.strategy import ParallelStrategy
 from forerun.files.errors import UserError
 
@@ -44,7 +44,7 @@ class ParallelContext:
         self.comm = HostCommunicator()
         self._rings: list[Ring] = []
         self._groups: list[dist.ProcessGroup] = []
-        self._peers: Peers | None = None
+        self._peers: HeartbeatMonitor | None = None
         self._owns_the_world = False
         self._exchanges = 0
 
@@ -220,7 +220,9 @@ class ParallelContext:
             if (theirs := (dist.get_rank(), dist.get_world_size())) != (rank, nranks):
                 cause = "torch.distributed has this as rank {} of {}".format(*theirs)
                 raise ValueError(f"{cause}, but the strategy as rank {rank} of {nranks}")
-            store = call_roll(dist.distributed_c10d._get_default_store(), rank, nranks, seconds)
+            store = wait_for_ranks(
+                dist.distributed_c10d._get_default_store(), rank, nranks, seconds
+            )
         else:
             host, port = self.strategy.master_address
             store = join_at(host, port, rank, nranks, seconds)
@@ -228,7 +230,7 @@ class ParallelContext:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # A connection of its own, since one that waits for a key holds up all who share it.
         own = store.clone()  # type: ignore[attr-defined]
-        self._peers = Peers(dist.PrefixStore("peers", own), rank, nranks, seconds)
+        self._peers = HeartbeatMonitor(dist.PrefixStore("peers", own), rank, nranks, seconds)
         self._peers.start(speak_up=on_cuda)
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"

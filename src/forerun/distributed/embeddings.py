@@ -18,14 +18,14 @@ from forerun.distributed.placement import Placement
 from forerun.distributed.rings import Handle
 
 
-class Lookup(NamedTuple):
+class DeviceBags(NamedTuple):
     """`Bags` on a device."""
 
     members: Tensor
     offsets: Tensor
 
     @classmethod
-    def of(cls, bags: Bags, device: torch.device) -> Self:
+    def from_bags(cls, bags: Bags, device: torch.device) -> Self:
         return cls(*(torch.from_numpy(each).to(device) for each in bags))
 
     def sums(self, vectors: Tensor) -> Tensor:
@@ -34,14 +34,14 @@ class Lookup(NamedTuple):
         )
 
 
-class Stack:
+class FusedTables:
     """Shards that lie end to end, so that one look-up and one update serve them all."""
 
     def __init__(self, shards: Sequence[Shard], dim: int, device: torch.device) -> None:
         self.shards = shards
         self.weight = torch.empty(sum(shard.rows for shard in shards), dim, device=device)
 
-    def pool(self, lookup: Lookup, samples: int) -> Tensor:
+    def pool(self, lookup: DeviceBags, samples: int) -> Tensor:
         return lookup.sums(self.weight).view(samples, len(self.shards), self.weight.shape[1])
 
     def by_shard(self, stacked: Tensor) -> Iterator[tuple[Shard, Tensor]]:
@@ -49,7 +49,7 @@ class Stack:
         return zip(self.shards, stacked.split([shard.rows for shard in self.shards]), strict=True)
 
 
-class Exchange:
+class EmbeddingExchange:
     """Turns [all samples, own shards, dim] into [own samples, all tables, dim], and back."""
 
     def __init__(self, placement: Placement, context: ParallelContext, ring: int) -> None:

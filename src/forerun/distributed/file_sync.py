@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
-from forerun.distributed.host_collectives import BrokenOff, HostCommunicator
+from forerun.distributed.host_collectives import HostCommunicator, TransferAborted
 from forerun.files.atomic import atomic_file, atomic_folder, remove_folder
 from forerun.files.errors import UserError
 
@@ -21,7 +21,7 @@ Listing = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
-class Disks:
+class FileSystemGroups:
     """The ranks in groups, each of which sees one copy of a folder. Ranks and groups ascend."""
 
     groups: tuple[tuple[int, ...], ...] = ((0,),)
@@ -33,24 +33,24 @@ class Disks:
         if comm.size == 1:
             return cls() if folder else cls(())
         left = [rank for rank, has_folder in enumerate(comm.gather(bool(folder))) if has_folder]
-        firsts: list[int | None] = [None] * comm.size
+        leaders: list[int | None] = [None] * comm.size
         # Mostly all see the first one's mark, and a shared file system is spared thousands more.
         for markers in (slice(1), slice(None)):
             if left:
-                marks = _Marks(folder if comm.rank in left else None, _token(comm))
+                marks = _MarkerFiles(folder if comm.rank in left else None, _token(comm))
                 seen = marks.lowest_seen(comm, left[markers])
-                firsts = [
-                    old if new is None else new for old, new in zip(firsts, seen, strict=True)
+                leaders = [
+                    old if new is None else new for old, new in zip(leaders, seen, strict=True)
                 ]
-                left = [rank for rank in left if firsts[rank] is None]
+                left = [rank for rank in left if leaders[rank] is None]
         groups: dict[int, list[int]] = {}
-        for rank, first in enumerate(firsts):
+        for rank, first in enumerate(leaders):
             if first is not None:
                 groups.setdefault(first, []).append(rank)
         return cls(tuple(map(tuple, groups.values())))
 
     @property
-    def firsts(self) -> list[int]:
+    def leaders(self) -> list[int]:
         return [group[0] for group in self.groups]
 
 
@@ -59,7 +59,7 @@ def _token(comm: HostCommunicator) -> str:
 
 
 @dataclass(frozen=True)
-class _Marks:
+class _MarkerFiles:
     folder: Path | None
     token: str
 
@@ -115,10 +115,10 @@ def copy_entries(
     all_stale = {entry for each in comm.gather(stale) for entry in each}
     if not all_stale:
         return
-    firsts = Disks.find(comm, folder if stale else None).firsts
+    leaders = FileSystemGroups.find(comm, folder if stale else None).leaders
     # A network file system may be slow to show a new file, which must not be copied onto itself.
-    beside_source = _Marks(folder, _token(comm)).lowest_seen(comm, firsts)[source]
-    chain = [source, *(rank for rank in firsts if rank != beside_source)]
+    beside_source = _MarkerFiles(folder, _token(comm)).lowest_seen(comm, leaders)[source]
+    chain = [source, *(rank for rank in leaders if rank != beside_source)]
     in_the_way = [folder / entry for entry in stale if folder and owner and _listing(folder, entry)]
     comm.run_and_sync(lambda: _make_room(in_the_way, owner), here=comm.rank in chain[1:])
 
@@ -137,7 +137,7 @@ def copy_entries(
     comm.run_and_sync(relay_all, here=comm.rank in chain and len(chain) > 1)
 
 
-def share_prepared(
+def broadcast_prepared(
     comm: HostCommunicator,
     folder: Path,
     spare: Path,
@@ -189,7 +189,7 @@ def _passed_along(
                 for rank in onward:
                     comm.send(chunk, rank)
                 yield chunk
-    except (OSError, BrokenOff):
+    except (OSError, TransferAborted):
         for rank in onward:
             comm.break_off(rank)
         raise

@@ -5,7 +5,6 @@ the store, with the number of collectives that it has started.
 """
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,71 +12,17 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from forerun.cluster.description import named
+from forerun.cluster.description import format_ranks
+from forerun.distributed.store import wait_for_key
 from forerun.files.errors import PeerFailure
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.01
 _BEATS_TO_JUDGE = 4
 _SIGNS_OF_THE_NETWORK = ("gloo", "NCCL", "Timed out", "Connection closed", "Connection reset")
 
 
-class StoreLost(PeerFailure):
-    """The store closed during a roll call."""
-
-
-def call_roll(store: dist.Store, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
-    """Wait for every rank, and give a part of the store that no earlier attempt has written to.
-
-    A store may outlive a restart, and restart counts differ between nodes. So each rank greets
-    with a fresh number, and rank 0 answers under that number with the name of the new part.
-    """
-    number, deadline = os.urandom(8).hex(), time.monotonic() + timeout_seconds
-    store.set(f"forerun/greeting/{rank}", number)
-    try:
-        if rank == 0:
-            _welcome(store, number, nranks, deadline)
-        elif not _appears(store, f"forerun/answer/{number}", deadline):
-            raise PeerFailure(f"rank 0 did not arrive within {timeout_seconds:g} s")
-        ours = dist.PrefixStore(store.get(f"forerun/answer/{number}").decode(), store)
-        ours.set(f"arrived/{rank}", "")
-        all_came = _appears(ours, "called", deadline) and ours.get("called") == b"0"
-        absent = [] if all_came else _absent(ours, range(1, nranks))
-    except dist.DistError:
-        raise StoreLost("rank 0 left before all the ranks had arrived") from None
-    if absent:
-        time.sleep(1 if rank == 0 else 0)  # its store tells the others whom they were waiting for
-        raise PeerFailure(f"{named(absent)} did not arrive within {timeout_seconds:g} s")
-    return ours
-
-
-def _welcome(store: dist.Store, name: str, nranks: int, deadline: float) -> None:
-    ours, absent = dist.PrefixStore(name, store), list(range(1, nranks))
-    store.set(f"forerun/answer/{name}", name)
-    while absent and time.monotonic() < deadline:
-        for rank in absent:
-            if store.check([key := f"forerun/greeting/{rank}"]):
-                store.set(f"forerun/answer/{store.get(key).decode()}", name)
-        time.sleep(_POLL_SECONDS)
-        absent = _absent(ours, absent)
-    ours.set("called", str(len(absent)))
-
-
-def _absent(store: dist.Store, ranks: Sequence[int]) -> list[int]:
-    return [rank for rank in ranks if not store.check([f"arrived/{rank}"])]
-
-
-def _appears(store: dist.Store, key: str, deadline: float) -> bool:
-    pause = _POLL_SECONDS / 10
-    while not store.check([key]):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause := min(1.2 * pause, 10 * _POLL_SECONDS))
-    return True
-
-
-class Peers:
+class HeartbeatMonitor:
     def __init__(self, store: dist.Store, rank: int, nranks: int, timeout_seconds: float) -> None:
         self._store, self._rank, self._nranks = store, rank, nranks
         self._timeout_seconds = timeout_seconds
@@ -111,11 +56,11 @@ class Peers:
                 self._store.set(done, "")
             pulses: dict[int, list[int]] = {}
             seconds = 1.0  # mostly it is over before any pulse has to be read
-            while not _appears(self._store, done, time.monotonic() + seconds):
+            while not wait_for_key(self._store, done, time.monotonic() + seconds):
                 seconds = self._timeout_seconds
                 before, pulses = pulses, {rank: self._read(rank) for rank in ranks}
                 if silent := [rank for rank in ranks if before.get(rank) == pulses[rank]]:
-                    raise PeerFailure(f"{named(silent)} died or froze")
+                    raise PeerFailure(f"{format_ranks(silent)} died or froze")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -161,13 +106,13 @@ class Peers:
         time.sleep(_BEATS_TO_JUDGE * self._beat_seconds)
         after = [self._read(rank) for rank in ranks]
         if silent := [rank for rank in ranks if rank != self._rank and before[rank] == after[rank]]:
-            return f"{named(silent)} died or froze"
+            return f"{format_ranks(silent)} died or froze"
         counts = [collectives for _, collectives in after]
         if min(counts) == max(counts):
             return ""
         behind = [rank for rank in ranks if counts[rank] == min(counts)]
         return (
-            f"{named(behind)} kept the others waiting for {self._timeout_seconds:g} s; "
+            f"{format_ranks(behind)} kept the others waiting for {self._timeout_seconds:g} s; "
             "if that is no hang, raise --peer_timeout_seconds"
         )
 

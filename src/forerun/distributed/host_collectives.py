@@ -10,20 +10,22 @@ import torch.distributed as dist
 
 from forerun.distributed import collectives
 from forerun.distributed.collectives import Group
-from forerun.distributed.health import Peers
+from forerun.distributed.health import HeartbeatMonitor
 from forerun.files.errors import PeerFailure, UserError, from_os_error
 
 T = TypeVar("T")
 
 
-class BrokenOff(UserError):
+class TransferAborted(UserError):
     """The sender could not go on."""
 
 
 class HostCommunicator:
     """A gloo group, for one thread. Without one it is a world of one."""
 
-    def __init__(self, group: Group = None, peers: Peers | None = None, name: str = "") -> None:
+    def __init__(
+        self, group: Group = None, peers: HeartbeatMonitor | None = None, name: str = ""
+    ) -> None:
         """Only the main thread's has no name. Its collectives tell how far a rank has come."""
         self._group, self._peers, self._name, self._waits = group, peers, name, 0
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
@@ -84,7 +86,7 @@ class HostCommunicator:
         size = torch.tensor([0])
         dist.recv(size, rank, self._group)
         if size < 0:
-            raise BrokenOff("the files could not be read on the node that has them")
+            raise TransferAborted("the files could not be read on the node that has them")
         data = torch.empty(int(size), dtype=torch.uint8)
         if len(data):
             dist.recv(data, rank, self._group)

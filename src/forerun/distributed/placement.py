@@ -8,10 +8,10 @@ from forerun.console.quantities import format_memory
 from forerun.data.clicks.bags import Shard
 from forerun.files.errors import UserError
 
-MOST_BYTES_TO_COPY = 64_000_000  # for a checkpoint; larger tables would halve what a rank can hold
+MAX_BYTES_TO_COPY = 64_000_000  # for a checkpoint; larger tables would halve what a rank can hold
 
 
-class Table(NamedTuple):
+class TableSpec(NamedTuple):
     name: str
     rows: int
     lookups: float
@@ -20,7 +20,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    tables: Sequence[Table]
+    tables: Sequence[TableSpec]
     row_bytes: int
     """With the optimizer's state."""
     replicated: Sequence[Shard]
@@ -58,7 +58,12 @@ class Placement:
 
 
 def place(
-    tables: Sequence[Table], nranks: int, *, row_bytes: int, rank_bytes: int, replicate_up_to: int
+    tables: Sequence[TableSpec],
+    nranks: int,
+    *,
+    row_bytes: int,
+    rank_bytes: int,
+    replicate_up_to: int,
 ) -> Placement:
     """Tables of up to `replicate_up_to` rows go to every rank, if there is room. The others are
     dealt out, heaviest first, and one that no rank has room for is split by rows. So the tables
@@ -78,7 +83,7 @@ def place(
     return Placement(tables, row_bytes, sorted(replicated), shards)
 
 
-def _deal(tables: dict[int, Table], nranks: int, capacity: int) -> list[list[Shard]]:
+def _deal(tables: dict[int, TableSpec], nranks: int, capacity: int) -> list[list[Shard]]:
     """Rows and look-ups count alike, each as a share of its total. A table goes where it adds
     least to the sum of the squares of the ranks' shares."""
     all_rows = sum(table.rows for table in tables.values())
@@ -118,7 +123,7 @@ def _level(held: Sequence[int], count: int) -> dict[int, int]:
     return {rank: counts[rank] for rank in sorted(counts) if counts[rank]}
 
 
-def _too_large(tables: Sequence[Table], nranks: int, row_bytes: int, rank_bytes: int) -> str:
+def _too_large(tables: Sequence[TableSpec], nranks: int, row_bytes: int, rank_bytes: int) -> str:
     largest = ", ".join(
         f"{table.name} with {table.rows:,} rows ({format_memory(table.rows * row_bytes)})"
         for table in sorted(tables, key=lambda table: -table.rows)[:3]

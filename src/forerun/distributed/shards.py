@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowShard:
     """This rank's part of a taller tensor."""
 
     tensor: Tensor
@@ -20,37 +20,37 @@ class Rows:
         return slice(self.first, self.first + len(self.tensor))
 
 
-def local(tensor: Any) -> Tensor:
+def to_local(tensor: Any) -> Tensor:
     """The rows held here, sharing their memory."""
     result: Tensor = tensor.to_local() if _is_sharded(tensor) else tensor
     return result
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """A collective, if the tensor is sharded."""
     result: Tensor = tensor.full_tensor() if _is_sharded(tensor) else tensor
     return result
 
 
-def summed(partial: Tensor, like: Any) -> Tensor:
+def sum_over_shards(partial: Tensor, like: Any) -> Tensor:
     """Over the ranks that share `like`: a collective, if it is sharded."""
     if _is_sharded(like):
         dist.all_reduce(partial, group=like.device_mesh.get_group())
     return partial
 
 
-def own_rows(full: Tensor, like: Tensor) -> Tensor:
+def local_rows(full: Tensor, like: Tensor) -> Tensor:
     """The part of `full` that matches `local(like)`."""
-    held = as_held(like)
-    return full[held.span] if isinstance(held, Rows) else full
+    held = local_shard(like)
+    return full[held.span] if isinstance(held, RowShard) else full
 
 
-def as_held(tensor: Any) -> Tensor | Rows:
+def local_shard(tensor: Any) -> Tensor | RowShard:
     if not _is_sharded(tensor):
-        return local(tensor)
+        return to_local(tensor)
     mesh, total = tensor.device_mesh, len(tensor)
     first = min(mesh.get_local_rank() * -(-total // mesh.size()), total)  # as torch.chunk cuts
-    return Rows(local(tensor), first, total)
+    return RowShard(to_local(tensor), first, total)
 
 
 def _is_sharded(tensor: Tensor) -> bool:

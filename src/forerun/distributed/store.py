@@ -1,18 +1,20 @@
 """The key-value store at which a job's processes meet."""
 
+import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch.distributed as dist
 
-from forerun.cluster.endpoints import endpoint
+from forerun.cluster.description import format_ranks
+from forerun.cluster.inputs import endpoint
 from forerun.cluster.network import listen
-from forerun.distributed.health import StoreLost, call_roll
 from forerun.distributed.strategy import launcher_hosts_store
 from forerun.files.errors import PeerFailure
 
+_POLL_SECONDS = 0.01
 _SECONDS_BETWEEN_KNOCKS = 0.05
 
 
@@ -22,7 +24,7 @@ def join_at(host: str, port: int, rank: int, nranks: int, timeout_seconds: float
 
     def attempt() -> dist.Store:
         store = open_store(host, port, is_first=rank == 0, timeout_seconds=timeout_seconds)
-        return call_roll(store, rank, nranks, timeout_seconds)
+        return wait_for_ranks(store, rank, nranks, timeout_seconds)
 
     try:
         return attempt()
@@ -66,3 +68,57 @@ def reach_first_rank(
                     f"{endpoint(host, port)} ({getattr(error, 'strerror', None) or error})"
                 ) from None
         time.sleep(_SECONDS_BETWEEN_KNOCKS)
+
+
+class StoreLost(PeerFailure):
+    """The store closed during a roll call."""
+
+
+def wait_for_ranks(store: dist.Store, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
+    """Wait for every rank, and give a part of the store that no earlier attempt has written to.
+
+    A store may outlive a restart, and restart counts differ between nodes. So each rank greets
+    with a fresh number, and rank 0 answers under that number with the name of the new part.
+    """
+    number, deadline = os.urandom(8).hex(), time.monotonic() + timeout_seconds
+    store.set(f"forerun/greeting/{rank}", number)
+    try:
+        if rank == 0:
+            _welcome(store, number, nranks, deadline)
+        elif not wait_for_key(store, f"forerun/answer/{number}", deadline):
+            raise PeerFailure(f"rank 0 did not arrive within {timeout_seconds:g} s")
+        ours = dist.PrefixStore(store.get(f"forerun/answer/{number}").decode(), store)
+        ours.set(f"arrived/{rank}", "")
+        all_came = wait_for_key(ours, "called", deadline) and ours.get("called") == b"0"
+        absent = [] if all_came else _absent(ours, range(1, nranks))
+    except dist.DistError:
+        raise StoreLost("rank 0 left before all the ranks had arrived") from None
+    if absent:
+        time.sleep(1 if rank == 0 else 0)  # its store tells the others whom they were waiting for
+        raise PeerFailure(f"{format_ranks(absent)} did not arrive within {timeout_seconds:g} s")
+    return ours
+
+
+def _welcome(store: dist.Store, name: str, nranks: int, deadline: float) -> None:
+    ours, absent = dist.PrefixStore(name, store), list(range(1, nranks))
+    store.set(f"forerun/answer/{name}", name)
+    while absent and time.monotonic() < deadline:
+        for rank in absent:
+            if store.check([key := f"forerun/greeting/{rank}"]):
+                store.set(f"forerun/answer/{store.get(key).decode()}", name)
+        time.sleep(_POLL_SECONDS)
+        absent = _absent(ours, absent)
+    ours.set("called", str(len(absent)))
+
+
+def _absent(store: dist.Store, ranks: Sequence[int]) -> list[int]:
+    return [rank for rank in ranks if not store.check([f"arrived/{rank}"])]
+
+
+def wait_for_key(store: dist.Store, key: str, deadline: float) -> bool:
+    pause = _POLL_SECONDS / 10
+    while not store.check([key]):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause := min(1.2 * pause, 10 * _POLL_SECONDS))
+    return True

@@ -6,7 +6,7 @@ from typing import Self
 
 from forerun.cluster.description import Cluster, ClusterError
 from forerun.cluster.discovery import discover
-from forerun.cluster.endpoints import endpoint, parse_endpoint
+from forerun.cluster.inputs import endpoint, parse_endpoint
 from forerun.files.errors import UserError
 from forerun.settings.cluster import LOOPBACK, PEER_TIMEOUT_VARIABLE
 

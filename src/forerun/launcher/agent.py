@@ -26,12 +26,12 @@ from torch.distributed.elastic.agent.server import (
 
 from forerun.cluster.description import Cluster
 from forerun.files.errors import from_os_error
-from forerun.launcher.endings import Ending, Status
-from forerun.launcher.messages import Idle, Start, Verdict
+from forerun.launcher.environment import worker_environment
+from forerun.launcher.exits import ExitReason, ExitStatus
+from forerun.launcher.messages import AttemptResult, AttemptStart, WorkersExited
 from forerun.launcher.rendezvous import Rendezvous
-from forerun.launcher.signals import Signals, collected_signals
-from forerun.launcher.variables import worker_environment
-from forerun.launcher.worker import Echo, WorkerProcess
+from forerun.launcher.signals import ReceivedSignals, collected_signals
+from forerun.launcher.worker import OutputStreams, WorkerProcess
 from forerun.settings.cluster import ClusterSettings
 
 logger = logging.getLogger(__name__)
@@ -42,16 +42,16 @@ _SECONDS_TO_DIE = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class LaunchJob:
     command: Sequence[str]
     cluster: Cluster
     settings: ClusterSettings
     log_dir: Path
     devices: Sequence[int]
-    echo: Echo  # where the output of this launcher's first worker goes, besides its log
+    echo: OutputStreams  # where the output of this launcher's first worker goes, besides its log
 
 
-def run_job(job: Job) -> Start:
+def run_job(job: LaunchJob) -> AttemptStart:
     """Run this launcher's workers until the job succeeds on every node, and return the start of
     its last attempt. Raises `WorkerFailure` or `Stopped` otherwise."""
     with ExitStack() as stack:
@@ -69,7 +69,9 @@ def run_job(job: Job) -> Start:
 
 
 class _Agent(SimpleElasticAgent):
-    def __init__(self, job: Job, rendezvous: Rendezvous, signals: Signals, reports: Path) -> None:
+    def __init__(
+        self, job: LaunchJob, rendezvous: Rendezvous, signals: ReceivedSignals, reports: Path
+    ) -> None:
         spec = WorkerSpec(
             role="default",
             local_world_size=job.cluster.processes,
@@ -83,7 +85,7 @@ class _Agent(SimpleElasticAgent):
         self._processes: list[WorkerProcess] = []
         self._kill_at = math.inf
         self._is_idle = False
-        self.cause: Ending | None = None
+        self.cause: ExitReason | None = None
 
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
@@ -100,7 +102,9 @@ class _Agent(SimpleElasticAgent):
             for worker in worker_group.workers:
                 self._processes.append(self._spawn(worker.global_rank))
         except OSError as error:
-            self._meeting.send(Ending("user_error", str(from_os_error(error)), Status.BAD_INPUT))
+            self._meeting.send(
+                ExitReason("user_error", str(from_os_error(error)), ExitStatus.BAD_INPUT)
+            )
         return {index: process.pid for index, process in enumerate(self._processes)}
 
     def _spawn(self, rank: int) -> WorkerProcess:
@@ -114,7 +118,7 @@ class _Agent(SimpleElasticAgent):
             rank=rank,
             log_file=logs / f"workerlog.{placement.local_ranks[rank]}",
             report_file=self._reports / f"{rank}.json",
-            echo=job.echo if rank == placement.first_rank else Echo(),
+            echo=job.echo if rank == placement.first_rank else OutputStreams(),
             on_ending=self._meeting.send,
         )
 
@@ -122,9 +126,9 @@ class _Agent(SimpleElasticAgent):
         for number in self._signals.take():
             self._pass_on(number)
         while message := self._meeting.receive():
-            if isinstance(message, Verdict):
+            if isinstance(message, AttemptResult):
                 return self._accept(message, worker_group)
-            if isinstance(message, Ending):
+            if isinstance(message, ExitReason):
                 self._wind_down(message)
         running = [process for process in self._processes if not process.has_ended]
         for process in running:
@@ -132,7 +136,7 @@ class _Agent(SimpleElasticAgent):
             if time.monotonic() >= self._kill_at:
                 process.kill()
         if not (running or self._is_idle):
-            self._meeting.send(Idle())
+            self._meeting.send(WorkersExited())
             self._is_idle = True
         return RunResult(WorkerState.HEALTHY)
 
@@ -142,7 +146,7 @@ class _Agent(SimpleElasticAgent):
             self._signal_all(number)  # a second Ctrl-C means at once
             self._kill_at = min(self._kill_at, time.monotonic() + _SECONDS_FOR_LAST_WORDS)
 
-    def _wind_down(self, ending: Ending) -> None:
+    def _wind_down(self, ending: ExitReason) -> None:
         """The first news from any node decides how long the workers here have left."""
         if self._kill_at < math.inf:
             return
@@ -157,7 +161,7 @@ class _Agent(SimpleElasticAgent):
         for process in self._processes:
             process.send_signal(number)
 
-    def _accept(self, verdict: Verdict, worker_group: WorkerGroup) -> RunResult:
+    def _accept(self, verdict: AttemptResult, worker_group: WorkerGroup) -> RunResult:
         cause = self.cause = verdict.cause
         if cause is None:
             ranks = (worker.global_rank for worker in worker_group.workers)

@@ -4,13 +4,13 @@ import json
 import typing
 from dataclasses import asdict, dataclass
 
-from forerun.launcher.endings import Ending
+from forerun.launcher.exits import ExitReason
 
 MAX_MESSAGE_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Member:
+class JoinRequest:
     """A launcher asks for a place in the next attempt."""
 
     launcher_rank: int | None  # None in an elastic job
@@ -26,7 +26,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Placement:
+class RankAssignment:
     """Where one launcher's workers stand in the job."""
 
     launcher_rank: int
@@ -47,10 +47,10 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Start:
+class AttemptStart:
     """An attempt begins."""
 
-    placement: Placement
+    placement: RankAssignment
     run_id: str
     store_port: int
     restarts: int
@@ -58,26 +58,26 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Idle:
+class WorkersExited:
     """None of this launcher's workers runs any more."""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class AttemptResult:
     """The attempt is over on every node. It has no cause if it succeeded."""
 
-    cause: Ending | None
+    cause: ExitReason | None
     is_final: bool
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """A sign of life."""
 
 
-Message = Member | Start | Ending | Idle | Verdict | Pulse
+Message = JoinRequest | AttemptStart | ExitReason | WorkersExited | AttemptResult | Heartbeat
 _TYPES = {kind.__name__: kind for kind in typing.get_args(Message)}
-_NESTED = {"placement": Placement, "cause": Ending}
+_NESTED = {"placement": RankAssignment, "cause": ExitReason}
 
 
 def encode(message: Message) -> bytes:

@@ -15,14 +15,14 @@ from torch.distributed.elastic.rendezvous import (
 
 from forerun.cluster import machine, network
 from forerun.cluster.description import Cluster
-from forerun.cluster.endpoints import endpoint
+from forerun.cluster.inputs import endpoint
 from forerun.distributed.store import host_store, reach_first_rank
 from forerun.files.errors import PeerFailure, UserError
 from forerun.launcher.coordinator import Coordinator, tick_seconds
-from forerun.launcher.endings import Ending
-from forerun.launcher.messages import Member, Message, Start, Verdict
-from forerun.launcher.signals import Signals
-from forerun.launcher.wire import Line, Server
+from forerun.launcher.exits import ExitReason
+from forerun.launcher.messages import AttemptResult, AttemptStart, JoinRequest, Message
+from forerun.launcher.signals import ReceivedSignals
+from forerun.launcher.transport import CoordinatorClient, CoordinatorServer
 from forerun.settings.cluster import LOOPBACK, ClusterSettings
 
 _POLL_SECONDS = 0.05
@@ -31,17 +31,21 @@ _POLL_SECONDS = 0.05
 class Rendezvous(RendezvousHandler):
     """The first launcher also runs the coordinator, and hosts each attempt's store."""
 
-    start: Start  # of the current attempt
+    start: AttemptStart  # of the current attempt
 
     def __init__(
-        self, cluster: Cluster, settings: ClusterSettings, devices: Sequence[int], signals: Signals
+        self,
+        cluster: Cluster,
+        settings: ClusterSettings,
+        devices: Sequence[int],
+        signals: ReceivedSignals,
     ) -> None:
         self._cluster, self._settings, self._signals = cluster, settings, signals
         self._devices = list(devices)
         self.host = LOOPBACK if cluster.nnodes == 1 else cluster.master_host
         self._port = cluster.master_port
         self._store: dist.TCPStore | None = None
-        self._line: Line | None = None
+        self._line: CoordinatorClient | None = None
         self._must_regroup = False
         self._server = self._serve()
 
@@ -63,18 +67,18 @@ class Rendezvous(RendezvousHandler):
             message = self._line.receive(seconds)
         except ConnectionError:
             self._hang_up()
-            lost = Ending("lost", f"the launcher of rank 0, on {self.host}, is gone or silent")
-            return Verdict(lost, is_final=self._cluster.is_one_command)
-        if isinstance(message, Verdict) and message.cause:
+            lost = ExitReason("lost", f"the launcher of rank 0, on {self.host}, is gone or silent")
+            return AttemptResult(lost, is_final=self._cluster.is_one_command)
+        if isinstance(message, AttemptResult) and message.cause:
             self._must_regroup = message.cause.kind == "regroup"
         return message
 
-    def announce_stop(self, signal_number: int) -> Ending:
+    def announce_stop(self, signal_number: int) -> ExitReason:
         """An elastic job goes on without this node, unless it meets here."""
-        stop = Ending.by_signal(signal_number)
+        stop = ExitReason.by_signal(signal_number)
         is_needed = self._server or self._cluster.launcher_rank is not None
         self.send(
-            stop if is_needed else Ending("regroup", f"{socket.gethostname()} leaves the job")
+            stop if is_needed else ExitReason("regroup", f"{socket.gethostname()} leaves the job")
         )
         return stop
 
@@ -105,7 +109,7 @@ class Rendezvous(RendezvousHandler):
         self._server = self._store = None
         return True
 
-    def _serve(self) -> Server | None:
+    def _serve(self) -> CoordinatorServer | None:
         cluster = self._cluster
         is_elastic = cluster.launcher_rank is None
         if not (network.is_this_machine(self.host) if is_elastic else cluster.launcher_rank == 0):
@@ -119,25 +123,27 @@ class Rendezvous(RendezvousHandler):
             raise
         self._port = listener.getsockname()[1]
         coordinator = Coordinator(cluster, self._settings, self._open_store, self._job())
-        return Server(coordinator, listener, tick_seconds(self._settings))
+        return CoordinatorServer(coordinator, listener, tick_seconds(self._settings))
 
     def _open_store(self) -> int:
         """A new one each time, so that no worker reads an earlier attempt's addresses."""
         self._store = host_store(self.host, 0)
         return self._store.port
 
-    def _await_start(self) -> Start:
+    def _await_start(self) -> AttemptStart:
         timeout, last_heard = self._settings.peer_timeout_seconds, time.monotonic()
         while True:
             self._heed_signals()
             self._line = line = self._line or self._connect()
             self.send(self._member(self._line.address))
-            while not isinstance(answer := self.receive(_POLL_SECONDS), Start | Verdict):
+            while not isinstance(
+                answer := self.receive(_POLL_SECONDS), AttemptStart | AttemptResult
+            ):
                 self._heed_signals()
-            if isinstance(answer, Start):
+            if isinstance(answer, AttemptStart):
                 return answer
             if answer.is_final:
-                cause = answer.cause or Ending("absent", "the job finished without this node")
+                cause = answer.cause or ExitReason("absent", "the job finished without this node")
                 raise cause.as_exception(is_repeat=cause.kind == "absent" and self.is_spoken_for)
             if line.was_answered:
                 last_heard = time.monotonic()
@@ -147,9 +153,11 @@ class Rendezvous(RendezvousHandler):
             else:
                 time.sleep(_POLL_SECONDS)
 
-    def _connect(self) -> Line:
+    def _connect(self) -> CoordinatorClient:
         timeout = self._settings.peer_timeout_seconds
-        return Line(reach_first_rank(self.host, self._port, timeout, self._heed_signals), timeout)
+        return CoordinatorClient(
+            reach_first_rank(self.host, self._port, timeout, self._heed_signals), timeout
+        )
 
     def _heed_signals(self) -> None:
         if self._signals.received:
@@ -160,8 +168,8 @@ class Rendezvous(RendezvousHandler):
         step = os.environ.get("SLURM_STEP_ID") if self._cluster.source == "slurm" else None
         return f"forerun {version('forerun')}" + (f" in step {step}" if step else "")
 
-    def _member(self, address: str) -> Member:
-        return Member(
+    def _member(self, address: str) -> JoinRequest:
+        return JoinRequest(
             job=self._job(),
             launcher_rank=self._cluster.launcher_rank,
             most_launchers=self._cluster.launchers[-1],

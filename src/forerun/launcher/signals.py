@@ -10,7 +10,7 @@ from forerun.cluster.machine import STOP_SIGNALS
 
 
 @dataclass
-class Signals:
+class ReceivedSignals:
     received: list[int] = field(default_factory=list)
     _taken: int = 0
 
@@ -22,16 +22,16 @@ class Signals:
 
 
 @contextmanager
-def collected_signals() -> Iterator[Signals]:
-    signals = Signals()
+def collected_signals() -> Iterator[ReceivedSignals]:
+    signals = ReceivedSignals()
     with _handled_by(signals.received.append):
         yield signals
 
 
 @contextmanager
-def interrupting_signals() -> Iterator[Signals]:
+def interrupting_signals() -> Iterator[ReceivedSignals]:
     """Each acts as Ctrl-C does, so that helper processes end and staged files are cleared away."""
-    signals = Signals()
+    signals = ReceivedSignals()
 
     def interrupt(number: int) -> None:
         signals.received.append(number)

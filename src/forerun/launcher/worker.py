@@ -15,9 +15,8 @@ from typing import NamedTuple, TextIO
 import psutil
 
 from forerun.cluster.machine import STOP_SIGNALS
-from forerun.launcher.endings import Ending
+from forerun.launcher.exits import ExitReason, read_report, report_variables
 from forerun.launcher.output import Relay
-from forerun.launcher.reports import read_report, report_variables
 
 # Leaves a shell in the worker's process group, which kills the group when its input closes. That
 # happens however the launcher ends, and unlike PR_SET_PDEATHSIG it reaches grandchildren.
@@ -28,7 +27,7 @@ _CANNOT_START = re.compile(r"^(Syntax|Indentation|Tab|Import|ModuleNotFound)Erro
 _UNCAUGHT_USER_ERROR = re.compile(r"forerun\.[\w.]+\.(?:User|Cluster)Error: (.+)\Z")
 
 
-class Echo(NamedTuple):
+class OutputStreams(NamedTuple):
     stdout: TextIO | None = None
     stderr: TextIO | None = None
 
@@ -42,8 +41,8 @@ class WorkerProcess:
         rank: int,
         log_file: Path,
         report_file: Path,
-        echo: Echo,
-        on_ending: Callable[[Ending], None],
+        echo: OutputStreams,
+        on_ending: Callable[[ExitReason], None],
     ) -> None:
         self._rank, self._log_file, self._report_file = rank, log_file, report_file
         self._on_ending = on_ending
@@ -98,7 +97,7 @@ class WorkerProcess:
             return
         self._frozen_checks = self._frozen_checks + 1 if is_frozen else 0
         if self._frozen_checks * seconds_between_checks > limit_seconds and not self._was_killed:
-            self._on_ending(Ending("death", f"rank {self._rank} froze for {limit_seconds:g} s"))
+            self._on_ending(ExitReason("death", f"rank {self._rank} froze for {limit_seconds:g} s"))
             self.kill()
 
     def _watch(self) -> None:
@@ -111,7 +110,7 @@ class WorkerProcess:
                 self._on_ending(ending)
                 self._note(ending.message)
 
-    def _ending(self, status: int, last_words: str) -> Ending | None:
+    def _ending(self, status: int, last_words: str) -> ExitReason | None:
         was_killed = self._was_killed and status == -signal.SIGKILL
         report = read_report(self._report_file)
         if report and (status == report.status or status < 0):
@@ -121,14 +120,14 @@ class WorkerProcess:
         rank, log = f"rank {self._rank}", f"(its log is {self._log_file})"
         if status < 0:
             message = f"{rank} was killed by {_name(-status)} {log}"
-            return Ending("death", message, details=last_words)
+            return ExitReason("death", message, details=last_words)
         if status - 128 in STOP_SIGNALS:
-            return replace(Ending.by_signal(status - 128), kind="stopped")
+            return replace(ExitReason.by_signal(status - 128), kind="stopped")
         if refusal := _UNCAUGHT_USER_ERROR.search(last_words):
-            return Ending("user_error", refusal[1], status)
+            return ExitReason("user_error", refusal[1], status)
         message = f"{rank} exited with status {status} {log}"
         is_wrong = status in _STATUSES_OF_A_WRONG_COMMAND or _CANNOT_START.search(last_words)
-        return Ending("user_error" if is_wrong else "crash", message, status, last_words)
+        return ExitReason("user_error" if is_wrong else "crash", message, status, last_words)
 
     def _note(self, text: str) -> None:
         print(f"[{time.strftime('%F %T')}] {text}", file=self._log, flush=True)

@@ -13,7 +13,7 @@ from forerun.data.batching.sampling import Cursor
 from forerun.data.clicks.bags import Shard, bags_of
 from forerun.data.clicks.batches import RowSet
 from forerun.data.clicks.store import ClickStore
-from forerun.distributed.placement import MOST_BYTES_TO_COPY, Placement
+from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement
 from forerun.models.dlrm import DlrmConfig
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import LinkCosts
@@ -111,7 +111,7 @@ class DlrmJob:
             own.bags + own.distinct
         )
         ids = 32 * _BATCHES_AHEAD * (own.lookups + replicated.lookups)
-        is_copied = self.device == "cpu" and tables <= MOST_BYTES_TO_COPY
+        is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY
         checkpoint = (tables + 8 * config.dense_weights) * is_copied
         return round(tables + 12 * config.dense_weights + checkpoint + _SLACK * (4 * floats + ids))
 

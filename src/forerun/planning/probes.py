@@ -14,7 +14,7 @@ from forerun.data.batching.keys import Purpose, make_key, permute
 from forerun.data.batching.ragged import Ints, offsets_of
 from forerun.data.clicks.bags import Shard, bags_of
 from forerun.data.clicks.rows import ClickRows
-from forerun.distributed.embeddings import Lookup
+from forerun.distributed.embeddings import DeviceBags
 from forerun.models.attention import GroupedLayout, VariableLengthLayout
 from forerun.models.bert import Embeddings, TokenMixer
 from forerun.models.config import BertConfig
@@ -267,7 +267,7 @@ class Probes:
         clicks = self._clicks(bags, 1, per_bag, table_rows)
         members = bags_of(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
         pooling, of_rows = (
-            Lookup.of(each, self._device) for each in (members, members.transposed()[1])
+            DeviceBags.from_bags(each, self._device) for each in (members, members.transposed()[1])
         )
         return KernelCall(partial(pooling.sums, self._rows_of_table(dim, table_rows)), of_rows.sums)
 
@@ -297,7 +297,10 @@ class Probes:
             numbers = permute(permute(np.arange(samples), rows, key), rows, key)
             for own in (shards, []):
                 bags = bags_of(clicks, numbers, own)
-                Lookup.of(bags, self._device), Lookup.of(bags.transposed()[1], self._device)
+                (
+                    DeviceBags.from_bags(bags, self._device),
+                    DeviceBags.from_bags(bags.transposed()[1], self._device),
+                )
             torch.from_numpy(clicks.dense.take(numbers, axis=0)).to(self._device)
 
         return KernelCall(collate)

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from torch import Tensor
 
 from forerun.data.batching.sampling import Cursor
-from forerun.distributed.shards import Rows
+from forerun.distributed.shards import RowShard
 
 MicroBatch = TypeVar("MicroBatch")
 
@@ -41,7 +41,7 @@ class Task(Protocol[MicroBatch]):
     def evaluate(self) -> dict[str, float]:
         """The same on every rank; nothing, if there is nothing to evaluate on."""
 
-    def weights(self) -> Mapping[str, Tensor | Rows]:
+    def weights(self) -> Mapping[str, Tensor | RowShard]:
         """Those that this rank holds. A plain tensor is the same on every rank."""
 
     def describe(self, folder: Path) -> None:

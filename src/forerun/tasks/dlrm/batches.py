@@ -12,15 +12,15 @@ from forerun.data.clicks.bags import Shard, bags_of
 from forerun.data.clicks.batches import shares
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.embeddings import Lookup
+from forerun.distributed.embeddings import DeviceBags
 from forerun.distributed.placement import Placement
 
 
 class TableInputs(NamedTuple):
-    pooling: Lookup
+    pooling: DeviceBags
     rows: Tensor
     """The distinct rows that `pooling` reads."""
-    row_gradients: Lookup
+    row_gradients: DeviceBags
     """For each of them, the bags that hold it."""
 
 
@@ -42,7 +42,9 @@ def collate(
         bags = bags_of(store, samples, shards)
         rows, transposed = bags.transposed()
         on_device = torch.from_numpy(rows).to(device)
-        return TableInputs(Lookup.of(bags, device), on_device, Lookup.of(transposed, device))
+        return TableInputs(
+            DeviceBags.from_bags(bags, device), on_device, DeviceBags.from_bags(transposed, device)
+        )
 
     own = numbers[shares(len(numbers), context.nranks)[context.rank]]
     return ClickBatch(

@@ -11,7 +11,7 @@ from forerun.data.clicks.batches import RowSet, hold_out
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.file_sync import copy_entries
-from forerun.distributed.placement import MOST_BYTES_TO_COPY, Placement, Table, place
+from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement, TableSpec, place
 from forerun.files.errors import UserError
 from forerun.models.dlrm import DlrmConfig
 from forerun.models.tensor_files import StoredTensors
@@ -74,7 +74,7 @@ def assemble(
     return Loop(
         *(task, task.model, schedule, budget, storage, state, settings, context),
         unit="rows",
-        saves_in_background=largest <= MOST_BYTES_TO_COPY,
+        saves_in_background=largest <= MAX_BYTES_TO_COPY,
     )
 
 
@@ -121,7 +121,7 @@ def placement_of(
             "--table_memory_gb is above the %s that a rank seems to have", format_memory(room)
         )
     return place(
-        [Table(*column) for column in columns],
+        [TableSpec(*column) for column in columns],
         nranks,
         row_bytes=row_bytes(settings),
         rank_bytes=int(gigabytes * 1e9) if gigabytes else room,

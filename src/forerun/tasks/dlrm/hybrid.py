@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.embeddings import Stack
+from forerun.distributed.embeddings import FusedTables
 from forerun.distributed.placement import Placement
-from forerun.distributed.shards import Rows
+from forerun.distributed.shards import RowShard
 from forerun.models.dlrm import DenseLayers, DlrmConfig, initialize_rows, table_name
 from forerun.models.tensor_files import StoredTensors
 from forerun.tasks.dlrm.batches import ClickBatch
@@ -23,7 +23,7 @@ from forerun.tasks.dlrm.schedule import EXCHANGE_RING, HybridSchedule
 from forerun.training.optim.sparse import ADAGRAD_EPSILON, RowAdagrad, RowSgd
 from forerun.training.optim.updater import Outcome
 
-Held = dict[str, Tensor | Rows]
+Held = dict[str, Tensor | RowShard]
 
 
 class HybridDlrm:
@@ -108,9 +108,11 @@ class HybridDlrm:
     def load_state(self, state: StoredTensors) -> None:
         _fill(self.state(), state)
 
-    def _by_table(self, stack: Stack, stacked: Tensor) -> Iterator[tuple[str, Tensor | Rows]]:
+    def _by_table(
+        self, stack: FusedTables, stacked: Tensor
+    ) -> Iterator[tuple[str, Tensor | RowShard]]:
         for (table, first, _), rows in stack.by_shard(stacked):
-            part = Rows(rows, first, self.config.table_rows[table])
+            part = RowShard(rows, first, self.config.table_rows[table])
             yield table_name(table), rows if stack is self._tables.replicated else part
 
 
@@ -121,10 +123,10 @@ def _dense_optimizer(name: str, linear: nn.Linear) -> Optimizer:
     return torch.optim.Adagrad(linear.parameters(), eps=ADAGRAD_EPSILON, fused=on_cpu or None)
 
 
-def _fill(held: Mapping[str, Tensor | Rows], stored: StoredTensors) -> None:
+def _fill(held: Mapping[str, Tensor | RowShard], stored: StoredTensors) -> None:
     """A table is read in parts, and only the rows that are held here."""
     for name, each in held.items():
-        if isinstance(each, Rows):
+        if isinstance(each, RowShard):
             for first, part in stored.parts(name, each.first, each.span.stop):
                 each.tensor[first - each.first :][: len(part)] = part
         else:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.embeddings import Exchange, Stack, table_numbers
+from forerun.distributed.embeddings import EmbeddingExchange, FusedTables, table_numbers
 from forerun.distributed.placement import Placement
 from forerun.distributed.rings import Handle
 from forerun.models.dlrm import Interaction
@@ -75,13 +75,13 @@ class EmbeddingLayer:
         context: ParallelContext,
         ring: int,
     ) -> None:
-        self.sharded = Stack(placement.shards[context.rank], dim, context.device)
-        self.replicated = Stack(placement.replicated, dim, context.device)
+        self.sharded = FusedTables(placement.shards[context.rank], dim, context.device)
+        self.replicated = FusedTables(placement.replicated, dim, context.device)
         self.optimizers = {
             stack: make_optimizer(stack.weight) for stack in (self.sharded, self.replicated)
         }
         self.gradient = torch.zeros_like(self.replicated.weight)
-        self._exchange = Exchange(placement, context, ring)
+        self._exchange = EmbeddingExchange(placement, context, ring)
         self._tables = len(placement.tables)
         self._replicated_tables = table_numbers(placement.replicated, context.device)
         self._replicated_rows = torch.arange(len(self.gradient), device=context.device)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from forerun.data.batching.ragged import Ints
 from forerun.data.batching.sampling import Cursor, prefetched
 from forerun.data.clicks.batches import RowSet
-from forerun.distributed.shards import Rows
+from forerun.distributed.shards import RowShard
 from forerun.models.dlrm_files import write_description
 from forerun.tasks.dlrm.batches import ClickBatch, collate
 from forerun.tasks.dlrm.hybrid import HybridDlrm
@@ -53,7 +53,7 @@ class ClickPrediction:
             return {}
         return click_metrics(torch.cat(logits), torch.cat(labels), self.model.context)
 
-    def weights(self) -> Mapping[str, Tensor | Rows]:
+    def weights(self) -> Mapping[str, Tensor | RowShard]:
         return self.model.weights()
 
     def describe(self, folder: Path) -> None:

@@ -29,7 +29,7 @@ from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.data.curriculum.step_plan import StepPlan
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.parallelize import FSDP, DataParallel
-from forerun.distributed.shards import Rows, as_held, whole
+from forerun.distributed.shards import RowShard, full_tensor, local_shard
 from forerun.models.architectures import encoder_class
 from forerun.models.attention import to_device
 from forerun.models.encoder import Encoder
@@ -158,8 +158,8 @@ class MaskedLM:
         model = self.whole_model()
         return evaluate(model, self.evaluation, self.execution, self.token_counts, self.comm)
 
-    def weights(self) -> dict[str, Tensor | Rows]:
-        return {name: as_held(each) for name, each in self.model.state_dict().items()}
+    def weights(self) -> dict[str, Tensor | RowShard]:
+        return {name: local_shard(each) for name, each in self.model.state_dict().items()}
 
     def whole_model(self) -> Encoder:
         """The model or, if it is sharded, a gathered copy. Every rank must ask."""
@@ -168,7 +168,7 @@ class MaskedLM:
             return model
         with torch.device("meta"):
             copy = encoder_class(model.config)(model.config, **model.heads)
-        weights = {name: whole(each) for name, each in model.state_dict().items()}
+        weights = {name: full_tensor(each) for name, each in model.state_dict().items()}
         copy.load_state_dict(weights, assign=True)
         return copy
 

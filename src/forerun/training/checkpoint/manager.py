@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.distributed.shards import Rows
+from forerun.distributed.shards import RowShard
 from forerun.files.checksums import Damaged, verify
 from forerun.files.errors import UserError
 from forerun.files.hub import checkpoint_folders
@@ -61,8 +61,8 @@ def restore_optimizer(checkpoint: Path, updater: Updater) -> None:
     updater.load_state(StoredTensors(checkpoint / OPTIMIZER))
 
 
-def are_sound(weights: Mapping[str, Tensor | Rows]) -> bool:
+def are_sound(weights: Mapping[str, Tensor | RowShard]) -> bool:
     """Weights that have blown up must never push a good checkpoint out. NaN fails this too."""
-    tensors = [each.tensor if isinstance(each, Rows) else each for each in weights.values()]
+    tensors = [each.tensor if isinstance(each, RowShard) else each for each in weights.values()]
     bounds = [bound for each in tensors if each.numel() for bound in each.detach().aminmax()]
     return bool((torch.stack(bounds).abs() < _LARGEST_SOUND_WEIGHT).all())

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from forerun.distributed.file_sync import Disks, copy_entries
+from forerun.distributed.file_sync import FileSystemGroups, copy_entries
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
@@ -43,13 +43,13 @@ class RunStorage:
 @contextmanager
 def open_run_dir(path: Path, comm: HostCommunicator) -> Iterator[RunStorage]:
     """Hold the run's folder on every disk, with the same newest whole checkpoint in each."""
-    disks = Disks.find(comm, path)
+    disks = FileSystemGroups.find(comm, path)
     hosts = comm.gather(socket.gethostname())
     first, *others = disks.groups
     groups = first, *sorted(others, key=lambda group: hosts[group[0]] == hosts[0])[: COPIES - 1]
     run = RunFolder(path, writes=any(comm.rank == group[0] for group in groups))
     with ExitStack() as stack:
-        holds = comm.rank in disks.firsts
+        holds = comm.rank in disks.leaders
         comm.run_and_sync(lambda: stack.enter_context(run.held()), here=holds)
         newest = newest_whole_checkpoint(run, comm, holds=holds)
         if len(disks.groups) > 1:

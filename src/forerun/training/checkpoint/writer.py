@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from forerun.distributed.host_collectives import HostCommunicator
-from forerun.distributed.shards import Rows
+from forerun.distributed.shards import RowShard
 from forerun.files.atomic import atomic_folder, remove_folder, sync
 from forerun.files.checksums import file_digest, write_checksums
 from forerun.files.errors import from_os_error
@@ -29,7 +29,7 @@ from forerun.training.checkpoint.manager import FORMAT_VERSION, OPTIMIZER, STATE
 from forerun.training.checkpoint.replication import RunStorage
 from forerun.training.state import TrainingState
 
-Held = Mapping[str, Tensor | Rows]
+Held = Mapping[str, Tensor | RowShard]
 
 
 class _Share(NamedTuple):
@@ -99,7 +99,7 @@ class CheckpointWriter:
         rows = {
             key_of_rows(name, each.span): each.tensor
             for name, each in held.items()
-            if isinstance(each, Rows) and len(each.tensor)
+            if isinstance(each, RowShard) and len(each.tensor)
         }
         return _Share(
             {name: common[name].detach().to("cpu", copy=self._in_background) for name in dealt},

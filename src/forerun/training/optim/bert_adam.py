@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from forerun.distributed.shards import local, own_rows, summed
+from forerun.distributed.shards import local_rows, sum_over_shards, to_local
 
 
 class BertAdam(torch.optim.Optimizer):
@@ -30,7 +30,7 @@ class BertAdam(torch.optim.Optimizer):
             parameters = [each for each in group["params"] if each.grad is not None]
             if not parameters:
                 continue
-            weights, updates = list(map(local, parameters)), self._directions(parameters)
+            weights, updates = list(map(to_local, parameters)), self._directions(parameters)
             if group["weight_decay"]:
                 torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
             if group["lamb"]:
@@ -43,11 +43,11 @@ class BertAdam(torch.optim.Optimizer):
         for weight, state in zip(weights, states, strict=True):
             if not state:  # under the names of torch's AdamW, so that each can follow the other
                 zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                state.update(zeros, step=local(weight).new_zeros(()))
+                state.update(zeros, step=to_local(weight).new_zeros(()))
         means, squares, steps = (
-            [local(each[key]) for each in states] for key in ("exp_avg", "exp_avg_sq", "step")
+            [to_local(each[key]) for each in states] for key in ("exp_avg", "exp_avg_sq", "step")
         )
-        gradients, (beta1, beta2) = [local(weight.grad) for weight in weights], self._betas
+        gradients, (beta1, beta2) = [to_local(weight.grad) for weight in weights], self._betas
         torch._foreach_add_(steps, 1)
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
@@ -62,12 +62,14 @@ class BertAdam(torch.optim.Optimizer):
 
 def _trusted(parameters: list[Tensor], updates: list[Tensor], parts: int) -> list[Tensor]:
     """A rank may hold only some of a part's rows, so the norms are made from those of the rows."""
-    row_parts = [own_rows(_part_of_rows(each, parts), each) for each in parameters]
+    row_parts = [local_rows(_part_of_rows(each, parts), each) for each in parameters]
     squares = []
     for parameter, update, rows in zip(parameters, updates, row_parts, strict=True):
-        norms = torch.stack([each.flatten(1).norm(dim=1) for each in (local(parameter), update)])
+        norms = torch.stack([each.flatten(1).norm(dim=1) for each in (to_local(parameter), update)])
         squares.append((norms.square().unsqueeze(2) * F.one_hot(rows, parts)).sum(1))
-    weight_norms, update_norms = summed(torch.stack(squares), parameters[0]).sqrt().unbind(1)
+    weight_norms, update_norms = (
+        sum_over_shards(torch.stack(squares), parameters[0]).sqrt().unbind(1)
+    )
     ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
     return [
         update * ratio[rows].view(-1, *[1] * (update.ndim - 1))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.distributed.shards import local, own_rows, whole
+from forerun.distributed.shards import full_tensor, local_rows, to_local
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -40,14 +40,14 @@ class Muon(torch.optim.Optimizer):
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         directions = torch.stack(
-            [whole(self._nesterov(each, group["momentum"])) for each in parameters]
+            [full_tensor(self._nesterov(each, group["momentum"])) for each in parameters]
         )
         matrices = directions.view(len(parameters) * group["parts"], -1, directions.shape[2])
         updates = orthogonalize(matrices, self._dtype).reshape(directions.shape)
         scale = _ADAMW_UPDATE_RMS * max(matrices.shape[1:]) ** 0.5
         for parameter, update in zip(parameters, updates, strict=True):
-            local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
-            local(parameter).add_(own_rows(update, parameter), alpha=-group["lr"] * scale)
+            to_local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+            to_local(parameter).add_(local_rows(update, parameter), alpha=-group["lr"] * scale)
 
     def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
         assert parameter.grad is not None

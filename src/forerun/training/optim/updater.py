@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from forerun.distributed.parallelize import DataParallel, SingleDevice
-from forerun.distributed.shards import Rows, as_held, local, own_rows, whole
+from forerun.distributed.shards import RowShard, full_tensor, local_rows, local_shard, to_local
 from forerun.models.tensor_files import StoredTensors
 
 _LOSS_SCALE, _CALM_STEPS = "loss_scale", "loss_scale_calm_steps"
@@ -39,7 +39,7 @@ class Updater(Protocol):
     def flush(self) -> None:
         """Finish any update that `step` put off. The weights may be read only after this."""
 
-    def state(self) -> Mapping[str, Tensor | Rows]:
+    def state(self) -> Mapping[str, Tensor | RowShard]:
         """Keyed by parameter name."""
 
     def load_state(self, state: StoredTensors) -> None: ...
@@ -75,12 +75,12 @@ class DenseUpdater:
     @torch.no_grad()
     def step(self, learning_rate: float) -> Outcome:
         gradients = self._gradients()
-        norm = whole(nn.utils.get_total_norm(gradients)).item() / self._loss_scale
+        norm = full_tensor(nn.utils.get_total_norm(gradients)).item() / self._loss_scale
         if math.isfinite(norm):
             # One pass both clips and undoes the loss scale, and none is made if neither is needed.
             divisor = max(1.0, norm / self._max_grad_norm) * self._loss_scale
             if divisor != 1:
-                torch._foreach_mul_(list(map(local, gradients)), 1 / divisor)
+                torch._foreach_mul_(list(map(to_local, gradients)), 1 / divisor)
             self._apply(learning_rate)
         self._drop_gradients()
         return self._adjust_loss_scale(math.isfinite(norm))
@@ -110,9 +110,9 @@ class DenseUpdater:
     def flush(self) -> None:
         """`step` puts nothing off."""
 
-    def state(self) -> dict[str, Tensor | Rows]:
+    def state(self) -> dict[str, Tensor | RowShard]:
         state = {
-            f"{self._names[parameter]}/{slot}": as_held(value)
+            f"{self._names[parameter]}/{slot}": local_shard(value)
             for optimizer in self._optimizers
             for parameter, slots in optimizer.state.items()
             for slot, value in slots.items()
@@ -142,5 +142,5 @@ def _slot_for(parameter: Tensor, saved: Tensor) -> Tensor:
     if not saved.ndim:
         return saved.to(parameter.device, copy=True)
     slot = torch.empty_like(parameter)
-    local(slot).copy_(own_rows(saved, parameter))
+    to_local(slot).copy_(local_rows(saved, parameter))
     return slot
