@@ -8,10 +8,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from forerun.commands.chronicle import Chronicle
-from forerun.commands.timing import time_buckets, time_collectives
+from forerun.commands.timing import time_buckets
 from forerun.console.quantities import format_seconds
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.timing import PhaseTimer
 from forerun.files.atomic import write_text
 from forerun.files.errors import PeerFailure, UserError
 from forerun.planning.recording import Pace, Recorder, wrap
@@ -41,8 +40,7 @@ class Watch:
         self._recorder = Recorder(context) if settings.trace else None
         self.findings: dict[str, Any] = {}
         """For the run's summary."""
-        self._timer = PhaseTimer(context.device)
-        time_collectives(context, self._timer)
+        self._timer = context.timer
         self._chronicle: Chronicle | None = None
         self._tracking: Tracking | None = None
         self._ending: Ending | None = None

@@ -21,7 +21,10 @@ from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.rings import CudaRing, Handle, HostRing, LaunchOrder, Ring
 from forerun.distributed.store import join_at, wait_for_ranks
 from forerun.distributed.strategy import ParallelStrategy
+from forerun.distributed.timing import PhaseTimer
 from forerun.files.errors import UserError
+
+Operation = Callable[[Group], Finish]
 
 _SECONDS_TO_NAME_A_RANK = 15  # before NCCL aborts the process
 
@@ -42,6 +45,8 @@ class ParallelContext:
         self.strategy = strategy or ParallelStrategy()
         self.device = torch.device(device)
         self.comm = HostCommunicator()
+        self.timer = PhaseTimer(torch.device("cpu"))
+        """While it runs, it books a step's waits for collectives. `init` moves it to the GPU."""
         self._rings: list[Ring] = []
         self._groups: list[dist.ProcessGroup] = []
         self._peers: HeartbeatMonitor | None = None
@@ -70,6 +75,7 @@ class ParallelContext:
             if self.device.index is None:
                 self.device = torch.device("cuda", torch.cuda.current_device() or _gpu_by_rank())
             torch.cuda.set_device(self.device)
+            self.timer = PhaseTimer(self.device)
         order = LaunchOrder() if on_cuda and self.nranks > 1 else None
         if self.nranks > 1:
             self._meet(on_cuda)
@@ -120,7 +126,7 @@ class ParallelContext:
             kinds = (f"{each.layout} {each.dtype}" for each in (src, dst))
             raise ValueError("src is {}, but dst is {}".format(*kinds))
         operation = collectives.sparse_all_reduce if src.is_sparse else collectives.all_reduce
-        return self._run(partial(operation, src, dst), [src, dst], ring_id, use_calc_stream)
+        return self._run_timed(partial(operation, src, dst), [src, dst], ring_id, use_calc_stream)
 
     def broadcast(
         self, tensor: Tensor, root: int = 0, ring_id: int = 0, use_calc_stream: bool = True
@@ -135,7 +141,7 @@ class ParallelContext:
     ) -> Handle:
         """Every rank's `src`, all of one shape, end to end into `dst`, which is resized."""
         operation = partial(collectives.all_gather, src, dst)
-        return self._run(operation, [src, dst], ring_id, use_calc_stream)
+        return self._run_timed(operation, [src, dst], ring_id, use_calc_stream)
 
     def reduce_scatter(
         self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
@@ -144,7 +150,7 @@ class ParallelContext:
         if len(src) % self.nranks:
             raise ValueError(f"{len(src)} rows cannot be shared evenly among {self.nranks} ranks")
         operation = partial(collectives.reduce_scatter, src, dst)
-        return self._run(operation, [src, dst], ring_id, use_calc_stream)
+        return self._run_timed(operation, [src, dst], ring_id, use_calc_stream)
 
     def all_to_all(
         self,
@@ -159,7 +165,7 @@ class ParallelContext:
         self._exchanges += 1
         tag = self._exchanges % 2**31
         operation = partial(collectives.all_to_all, sources, destinations, tag=tag)
-        return self._run(operation, [*sources, *destinations], ring_id, use_calc_stream)
+        return self._run_timed(operation, [*sources, *destinations], ring_id, use_calc_stream)
 
     def get_device_context(self, ring_id: int = 0) -> Ring:
         """The ring's `device`, `group` and `stream`."""
@@ -199,16 +205,21 @@ class ParallelContext:
     team = property(lambda self: self.comm)
 
     def _run(
-        self,
-        operation: Callable[[Group], Finish],
-        tensors: Sequence[Tensor],
-        ring_id: int,
-        inline: bool,
+        self, operation: Operation, tensors: Sequence[Tensor], ring_id: int, inline: bool
     ) -> Handle:
         ring = self.get_device_context(ring_id)
         self._count()
         with torch.no_grad():
             return ring.run(lambda: operation(ring.group), tensors, inline)
+
+    def _run_timed(
+        self, operation: Operation, tensors: Sequence[Tensor], ring_id: int, inline: bool
+    ) -> Handle:
+        """The start and the wait count as "exchange"; what overlaps with computation does not."""
+        if self.nranks == 1:
+            return self._run(operation, tensors, ring_id, inline)
+        with self.timer.exchange():
+            return _TimedHandle(self._run(operation, tensors, ring_id, inline), self.timer)
 
     def _count(self) -> None:
         if self._peers:
@@ -256,6 +267,15 @@ class ParallelContext:
             end(group)
         self.comm, self._rings, self._groups = HostCommunicator(), [], []
         self._peers, self._owns_the_world = None, False
+
+
+class _TimedHandle:
+    def __init__(self, handle: Handle, timer: PhaseTimer) -> None:
+        self._handle, self._timer = handle, timer
+
+    def wait(self) -> None:
+        with self._timer.exchange():
+            self._handle.wait()
 
 
 def _gpu_by_rank() -> int:

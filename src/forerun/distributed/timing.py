@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, Protocol, Self
 
 import torch
@@ -74,6 +74,11 @@ class PhaseTimer:
         self.enter(phase)
         yield
         self.enter(outer or "other")
+
+    def exchange(self) -> AbstractContextManager[None]:
+        """Book a wait for other ranks as "exchange", if it is part of a training step."""
+        is_in_a_step = self.phase in ("forward", "backward", "update")
+        return self.during("exchange") if is_in_a_step else nullcontext()
 
     def enter(self, phase: Phase) -> None:
         """It lasts until the innermost `during` ends."""
