@@ -100,7 +100,7 @@ class StepSampler:
         schedules = Schedules(
             efficiency, schedule_functions or {}, int(analyzer.lengths.max()), shortest=1
         )
-        self._planner = BatchScheduler(schedules, sampler, 0)
+        self._scheduler = BatchScheduler(schedules, sampler, 0)
         self._cursor, self._rank, self._world_size = Cursor(**state or {}), rank, world_size
         self._micro_batch = micro_batch or size
 
@@ -111,15 +111,15 @@ class StepSampler:
                 each.key for name, each in read.settings.items() if name not in _FOR_THE_SAMPLER
             )
             warn_of_unused([*read.unused, *others])
-            self._planner.announce(self._cursor)
+            self._scheduler.log_summary(self._cursor)
 
     def __iter__(self) -> Iterator[Step]:
         epochs = self._efficiency.data_efficiency.data_sampling.num_epochs
         if self._cursor.epoch >= epochs:
             return
-        for step in self._planner.steps(self._cursor):
+        for step in self._scheduler.steps(self._cursor):
             if self._rank == 0:
-                self._planner.tell_of(step)
+                self._scheduler.log_step(step)
             yield Step(
                 number=step.plan.step,
                 micro_batches=[each.tolist() for each in self._share(step)],

@@ -105,8 +105,8 @@ class DataEfficiency:
             # Records tell their true lengths only when read, which a plain run need not do.
             is_exact = self._data.store or not self._efficiency
             lengths = None if is_exact else self._difficulties.by_length()
-            sampler = FixedSizeSampler(size) if counts_examples else TokenBudgetSampler(tokens)
-            sampler = PlainSampler(self._data.examples, sampler, lengths)
+            batches = FixedSizeSampler(size) if counts_examples else TokenBudgetSampler(tokens)
+            sampler = PlainSampler(self._data.examples, batches, lengths)
         return BatchScheduler(self._schedules, sampler, self._specials)
 
     def warn_of_lengths(self) -> None:
