@@ -22,7 +22,7 @@ from measuring import machine
 
 import forerun
 from forerun.cli.arguments import parse_arguments, pick_variant
-from forerun.cli.plan import VARIANTS
+from forerun.cli.commands import COMMANDS
 from forerun.planning.profile import read_profile
 
 BYTES_PER_SECOND = {"1gbit": 1e9 / 8, "200mbit": 200e6 / 8}
@@ -123,7 +123,8 @@ class Bench:
     def plans(self, flags):
         words = [word.format(**self._paths) for word in flags.split()]
         kind, words = pick_variant(
-            VARIANTS, [*words, f"--profile={self.profile}", "--num_train_steps=100"]
+            COMMANDS["plan"].variants(),
+            [*words, f"--profile={self.profile}", "--num_train_steps=100"],
         )
         return forerun.plan(parse_arguments(kind, words).settings)
 

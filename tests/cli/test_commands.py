@@ -6,7 +6,8 @@ import pytest
 from samples import call, contents, run
 
 import forerun
-from forerun.cli.main import COMMANDS, main
+from forerun.cli.commands import COMMANDS
+from forerun.cli.main import main
 
 
 def test_each_command_prints_one_json_value(job, material, tmp_path, capsys):

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forerun.cli.commands import COMMANDS
 from forerun.cli.completion import complete
-from forerun.cli.main import COMMANDS, main
+from forerun.cli.main import main
 
 
 @pytest.mark.parametrize(
@@ -34,14 +35,14 @@ from forerun.cli.main import COMMANDS, main
     ],
 )
 def test_candidates(line, expected):
-    assert list(complete(line.split(" "))) == expected.split()
+    assert list(complete(line.split(" "), COMMANDS)) == expected.split()
 
 
 @given(
     st.lists(st.sampled_from([*COMMANDS, "=", "--", "--json", "--device"]) | st.text(), max_size=4)
 )
 def test_any_line_gives_candidates_of_one_line_each(words):
-    assert not any("\n" in word + line for word, line in complete(words).items())
+    assert not any("\n" in word + line for word, line in complete(words, COMMANDS).items())
 
 
 ASKING = {

@@ -12,7 +12,6 @@ from processes import is_running, wait_until
 from ranks import outcomes
 
 import forerun
-from forerun.cli import ending, inspect
 from forerun.cli.main import main
 from forerun.distributed.store import host_store
 from forerun.files.errors import PeerFailure
@@ -38,7 +37,7 @@ def test_the_status_tells_the_kind_of_failure(error, status, last_line, monkeypa
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(inspect, "run", fail)
+    monkeypatch.setattr(forerun, "inspect", fail)
     assert main(["inspect", "a"]) == status
     *traceback, last = capsys.readouterr().err.splitlines()
     assert (last, bool(traceback)) == (last_line, status == 70)
@@ -63,7 +62,7 @@ SRUN = (
 @pytest.mark.parametrize("variables", [TORCHRUN, SRUN], ids=["torchrun", "srun"])
 @pytest.mark.parametrize("words", ["trian", "train --bogus", "launch train --bogus"])
 def test_a_wrong_command_line_is_told_by_one_rank(variables, words, monkeypatch, capsys):
-    monkeypatch.setattr(ending, "_SECONDS_FOR_ANOTHER_TO_SPEAK", 0)
+    monkeypatch.setattr("forerun.cli.main._SILENT_RANK_DELAY_SECONDS", 0)
     for rank in (0, 1):
         for assignment in variables.format(rank).split():
             monkeypatch.setenv(*assignment.split("="))

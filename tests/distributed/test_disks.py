@@ -86,7 +86,7 @@ def test_a_failing_disk_ends_the_copy_on_every_rank_at_once(tmp_path, rank, func
         copy_entries(comm, folders[comm.rank], ["one", "two"])
 
     found = with_team(3, copy, outcomes)
-    assert [type(each).__name__ in ("UserError", "BrokenOff") for each in found] == [True] * 3
+    assert [type(each).__name__ in ("UserError", "TransferAborted") for each in found] == [True] * 3
     assert "the disk is full" in str(found[rank])
     assert read(folders[1]) == {}
 

@@ -11,7 +11,6 @@ import samples
 from processes import steps_logged, wait_until
 
 import forerun
-from forerun.cli import launch as launch_command
 from forerun.cli.main import main
 from forerun.commands.launch import run_in_workers
 from forerun.settings.cluster import ClusterSettings
@@ -36,7 +35,7 @@ def test_train_starts_its_workers_and_ctrl_c_saves(job, capsys):
 
 
 def test_launch_and_its_command_share_their_flags(monkeypatch, capsys):
-    monkeypatch.setattr(launch_command, "launch", lambda settings, stdout: settings.given)
+    monkeypatch.setattr(forerun, "launch", lambda settings, stdout: settings.given)
     train = ["train", "--input_files=a", "--output_dir=b", "--device_ids=4,5,6", "--max_restarts=7"]
     assert main(["launch", "--json", "--peer_timeout_seconds=9", *train]) == 0
     assert json.loads(capsys.readouterr().out) == {

@@ -1,1 +1,1 @@
-"""One module per command: parse, call, print."""
+"""The command line: it parses the flags, calls the library and prints the result."""

@@ -1,14 +1,17 @@
-"""From a command line to settings."""
+"""The parser that turns a command line into settings."""
 
 import re
 import typing
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import forerun
 from forerun.files.errors import UserError
+from forerun.launcher.exits import ExitReason, ExitStatus
 from forerun.settings.base import Declaration, Settings, declarations, find_declaration
 from forerun.settings.values import BOOLEAN_WORDS, without_none
 
@@ -20,8 +23,23 @@ GENERAL_FLAGS = (
 )  # fmt: skip
 
 
-class HelpWanted(Exception):
+class HelpRequested(Exception):
     """Only the parser can tell whether a `--help` is meant for a command that is launched."""
+
+
+class Command(NamedTuple):
+    """A function whose docstring is its summary, and whose `settings` annotation has its flags."""
+
+    run: Callable[[Any, bool], None]
+    variants: Callable[[], Mapping[str, type[Settings]]] = dict  # `plan` has several sets of flags.
+
+    @property
+    def summary(self) -> str:
+        return self.run.__doc__ or ""
+
+    def settings(self) -> type[Settings]:
+        """Import the settings class, which a quoted annotation has put off until now."""
+        return typing.cast(type[Settings], typing.get_type_hints(self.run)["settings"])
 
 
 class Invocation(NamedTuple):
@@ -33,13 +51,13 @@ class Invocation(NamedTuple):
 def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invocation:
     """Flags take underscores or dashes; booleans take `--x`, `--x=True`, `--x false`, `--nox`.
     A repeated flag adds to a list, and otherwise replaces the earlier value."""
-    positionals = deque(each for each in declarations(settings).values() if each.positional)
+    positionals = deque(flag for flag in declarations(settings).values() if flag.positional)
     values: dict[str, Any] = {}
     words = deque(arguments)
     while words:
         word = words.popleft()
         if word in ("-h", "--help"):
-            raise HelpWanted
+            raise HelpRequested
         if positionals and positionals[0].verbatim and (word == "--" or not _is_flag(word)):
             values[positionals.popleft().name] = [*words] if word == "--" else [word, *words]
             break
@@ -48,17 +66,14 @@ def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invoc
             declaration, negated = _find_flag(settings, key)
             if negated and equals:
                 raise UserError(f"--{key} takes no value")
-            given = (
-                False if negated else value if equals else _take(declaration, words, positionals)
-            )
+            given: object = False
+            if not negated:
+                given = value if equals else _take_value(declaration, words, positionals)
             if declaration.name == "config" and "config" in values:
                 raise UserError("--config is given twice; put the settings in one file")
             if declaration.name in values and _is_list(declaration):
-                given = [
-                    item
-                    for each in (values[declaration.name], given)
-                    for item in declaration.check(each) or ()
-                ]
+                earlier = declaration.check(values[declaration.name]) or ()
+                given = [*earlier, *(declaration.check(given) or ())]
             values[declaration.name] = given
         elif positionals and _is_list(positionals[0]):
             values.setdefault(positionals[0].name, []).append(word)
@@ -75,7 +90,7 @@ def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invoc
         from forerun.settings.blocks import apply_overrides
         from forerun.settings.config_file import read_config
 
-        flags = {name: declarations(settings)[name].check(each) for name, each in values.items()}
+        flags = {name: declarations(settings)[name].check(raw) for name, raw in values.items()}
         values = apply_overrides(read_config(config, settings), flags)
     return Invocation(settings(**values), as_json, quiet)
 
@@ -83,8 +98,8 @@ def parse_arguments(settings: type[Settings], arguments: Sequence[str]) -> Invoc
 def pick_variant(
     variants: Mapping[str, type[Settings]], arguments: Sequence[str]
 ) -> tuple[type[Settings], list[str]]:
-    """The one that the first word names, and the other words. Unnamed, it is the first of those
-    that know the most of the flags, a config file's included."""
+    """Return the settings class that the first word names, and the remaining words. If none is
+    named, it is the first class that knows the most of the flags, a config file's included."""
     if arguments and arguments[0] in variants:
         return variants[arguments[0]], list(arguments[1:])
     words = [part for word in arguments for part in word.split("=", 1)]
@@ -100,6 +115,16 @@ def pick_variant(
             )
     best = max(variants.values(), key=lambda kind: len(keys & declarations(kind).keys()))
     return best, list(arguments)
+
+
+def usage_error(cause: str | UserError) -> BaseException:
+    """Every rank of a job has the same command line, so only one of them shows this error."""
+    is_repeat = False
+    with suppress(UserError):
+        cluster = forerun.discover()
+        is_repeat = cluster.is_follower or bool(cluster.is_worker and cluster.local_rank)
+    reason = ExitReason("user_error", str(cause), ExitStatus.WRONG_USAGE)
+    return reason.as_exception(is_repeat=is_repeat)
 
 
 def _is_flag(word: str) -> bool:
@@ -119,8 +144,8 @@ def _find_flag(settings: type[Settings], key: str) -> tuple[Declaration, bool]:
     return find_declaration(settings, key, *GENERAL_FLAGS), False
 
 
-def _take(declaration: Declaration, words: deque[str], positionals: deque[Declaration]) -> object:
-    """A flag's value from the words that follow it."""
+def _take_value(declaration: Declaration, words: deque[str], positionals: Sized) -> object:
+    """Take a flag's value from the words that follow it."""
     kind = without_none(declaration.type)
     has_value = bool(words) and not _is_flag(words[0])
     if kind is bool:
@@ -131,7 +156,7 @@ def _take(declaration: Declaration, words: deque[str], positionals: deque[Declar
         raise UserError(f"{declaration.label} needs a value: {declaration.help}")
     if not _is_list(declaration) or positionals:
         return words.popleft()
-    items = []  # as many as the shell made of a glob
+    items = []  # The shell may have expanded a glob into many words.
     while words and not _is_flag(words[0]):
         items.append(words.popleft())
     return items

@@ -1,22 +1,18 @@
-"""Completing a command line in bash, zsh and fish.
+"""Tab completion for bash, zsh and fish.
 
 Each shell's script only calls `forerun --complete WORD…`, so it never goes out of date. Where that
 prints nothing, the shell completes a file's name.
 """
 
-import importlib
 import typing
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from forerun.cli.arguments import GENERAL_FLAGS
-from forerun.cli.main import COMMANDS
-from forerun.cli.output import print_result
-from forerun.settings.base import REQUIRED, Declaration, Settings, declarations, setting
+from forerun.cli.arguments import GENERAL_FLAGS, Command
+from forerun.settings.base import Declaration, declarations
 from forerun.settings.values import without_none
 
-_SCRIPTS = {
+SCRIPTS = {
     "bash": """\
 _forerun() {
     local word
@@ -47,68 +43,53 @@ end
 complete -c forerun -n __forerun_finds -f -a '$__forerun_found'""",
 }
 
-Candidates = dict[str, str]
-"""Words, each with a line on what it means."""
+Candidates = dict[str, str]  # It maps each word to a line on what the word means.
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompletionSettings(Settings):
-    """The shell."""
-
-    shell: Literal["bash", "zsh", "fish"] = setting(REQUIRED, "bash, zsh or fish", positional=True)
-
-
-SETTINGS = CompletionSettings
-
-
-def run(settings: CompletionSettings, as_json: bool) -> None:
-    print_result(script := _SCRIPTS[settings.shell], as_json, script)
-
-
-def complete(words: Sequence[str]) -> Candidates:
-    """What the last of the words after `forerun` may become."""
+def complete(words: Sequence[str], commands: Mapping[str, Command]) -> Candidates:
+    """Return what the last of the words after `forerun` may become."""
     *before, current = words or [""]
     prefix = ""
-    if current == "=":  # bash makes three words of `--flag=value`
+    if current == "=":  # bash makes three words of `--flag=value`.
         current = ""
     elif current.startswith("--") and "=" in current:
         flag, _, current = current.partition("=")
         before, prefix = [*before, flag], f"{flag}="
     if current.startswith("--"):
         current = "--" + current[2:].replace("-", "_")
-    found = _candidates([word for word in before if word != "="], current)
+    found = _candidates([word for word in before if word != "="], current, commands)
     return {prefix + word: line for word, line in found.items() if word.startswith(current)}
 
 
-def _candidates(before: list[str], current: str) -> Candidates:
+def _candidates(before: list[str], current: str, commands: Mapping[str, Command]) -> Candidates:
+    summaries = {name: command.summary for name, command in commands.items()}
     if not before:
-        return {"--help": "", "--version": ""} if current.startswith("-") else COMMANDS
+        return {"--help": "", "--version": ""} if current.startswith("-") else summaries
     name, *rest = before
-    if name not in COMMANDS:
-        return COMMANDS if before == ["help"] else {}
-    command = importlib.import_module(f"forerun.cli.{name}")
-    variants = getattr(command, "VARIANTS", {})
-    kind = variants.get(rest[0] if rest else None, command.SETTINGS)
-    declared = [*declarations(kind).values(), *GENERAL_FLAGS]
+    if name not in commands:
+        return summaries if before == ["help"] else {}
+    variants = commands[name].variants()
+    settings = variants.get(rest[0] if rest else "") or commands[name].settings()
+    declared = [*declarations(settings).values(), *GENERAL_FLAGS]
     flags = {
-        f"--{spelling}": each
-        for each in declared
-        if not each.positional
-        for spelling in (each.name, *each.aliases)
+        f"--{spelling}": flag
+        for flag in declared
+        if not flag.positional
+        for spelling in (flag.name, *flag.aliases)
     }
     awaiting = None
     for index, word in enumerate(rest):
         if name == "launch" and not (awaiting or word.startswith("-")):
-            return _candidates(rest[index + (word == "forerun") :], current)
+            return _candidates(rest[index + 1 if word == "forerun" else index :], current, commands)
         awaiting = flags.get("--" + word[2:].replace("-", "_")) if word.startswith("--") else None
         if awaiting and without_none(awaiting.type) is bool:
             awaiting = None
     if awaiting:
         return _choices(awaiting)
     if current.startswith("-"):
-        return {"--help": "", **{flag: each.help for flag, each in flags.items()}}
+        return {"--help": "", **{word: flag.help for word, flag in flags.items()}}
     if name == "launch":
-        return COMMANDS
+        return summaries
     if rest:
         return {}
     return _choices(declared[0]) if declared[0].positional else dict.fromkeys(variants, "")

@@ -16,7 +16,7 @@ _NAMES_OF_PATHS = "_file", "_files", "checkpoint", "profile", "_config"
 
 
 def command_help(command: str, summary: str, settings: type[Settings]) -> str:
-    positionals = [each.label for each in declarations(settings).values() if each.positional]
+    positionals = [flag.label for flag in declarations(settings).values() if flag.positional]
     lines = [" ".join(["usage: forerun", command, *positionals, "[flags]"]), "", summary]
     width = max(60, min(shutil.get_terminal_size().columns, 110)) - _HELP_COLUMN
     for title, members in {**groups(settings), "General": list(GENERAL_FLAGS)}.items():

@@ -1,11 +1,10 @@
 """The flag reference in Markdown: `python -m forerun.cli.reference`."""
 
-import importlib
 from collections.abc import Iterable, Iterator
 
 from forerun.cli.arguments import GENERAL_FLAGS
+from forerun.cli.commands import COMMANDS
 from forerun.cli.help import IGNORED, default_of, groups, usage_of
-from forerun.cli.main import COMMANDS
 from forerun.settings.base import Declaration, Settings
 
 _INTRODUCTION = """\
@@ -35,9 +34,8 @@ def reference() -> str:
         for title, members in groups(settings).items():
             owners = {first_listed.setdefault(member, name) for member in members}
             if len(owners) == 1 and name not in owners and title != "Start here":
-                parts.append(
-                    f"**{title}:** as for [{(owner := owners.pop())}](#{owner.replace(' ', '-')})."
-                )
+                owner = owners.pop()
+                parts.append(f"**{title}:** as for [{owner}](#{owner.replace(' ', '-')}).")
             else:
                 parts += [f"**{title}**", _table(members)]
         parts += [IGNORED] if settings.ignored() else []
@@ -45,15 +43,14 @@ def reference() -> str:
 
 
 def commands() -> Iterator[tuple[str, str, type[Settings]]]:
-    for name, summary in COMMANDS.items():
-        command = importlib.import_module(f"forerun.cli.{name}")
-        for variant, settings in getattr(command, "VARIANTS", {"": command.SETTINGS}).items():
-            yield f"{name} {variant}".rstrip(), summary, settings
+    for name, command in COMMANDS.items():
+        for variant, settings in (command.variants() or {"": command.settings()}).items():
+            yield f"{name} {variant}".rstrip(), command.summary, settings
 
 
 def _table(members: Iterable[Declaration]) -> str:
     rows = [("flag", "default", "meaning"), ("---",) * 3]
-    rows += [(f"`{usage_of(each)}`", default_of(each), each.help) for each in members]
+    rows += [(f"`{usage_of(flag)}`", default_of(flag), flag.help) for flag in members]
     return "\n".join("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in rows)
 
 
