@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.planning.gpt.job import Gpt, Layout
+from forerun.planning.gpt.job import Gpt, GptLayout
 from forerun.planning.gpt.pipeline import Pipeline
 from forerun.planning.hardware import FITTED, Constants, described
 from forerun.planning.link_costs import LinkCosts
@@ -33,7 +33,7 @@ _MOST_SHARE = 0.9  # of a peak rate: no real kernel does better for long
 
 class Row(NamedTuple):
     model: Gpt
-    layout: Layout
+    layout: GptLayout
     gpu: str
     network: str
     seconds: float
@@ -56,7 +56,7 @@ def vtrain_rows(path: Path, gpu: str) -> Iterator[Row]:
                 global_batch_size=int(row["global batch"]),
             )
             degrees = (int(row[f"{kind} parallelism"]) for kind in ("data", "tensor", "pipeline"))
-            layout = Layout(*degrees, int(row["micro batch"]))
+            layout = GptLayout(*degrees, int(row["micro batch"]))
             yield Row(model, layout, gpu, "800Gbit/s", float(row["iteration time (ms)"]) / 1000)
 
 
@@ -72,7 +72,7 @@ def calculon_rows(folder: Path) -> Iterator[Row]:
                 length=shape["seq_size"],
                 global_batch_size=how["batch_size"],
             )
-            layout = Layout(
+            layout = GptLayout(
                 *(how[key] for key in ("data_par", "tensor_par", "pipeline_par")),
                 micro_batch_size=how["microbatch_size"],
                 virtual_stages=how["pipeline_interleaving"],

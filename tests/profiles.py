@@ -4,13 +4,13 @@ import numpy as np
 
 from forerun.planning.kernels import KERNELS
 from forerun.planning.link_costs import wire_bytes
-from forerun.planning.profile import Device, Links, Point, Profile, Sample, Timings
+from forerun.planning.profile import Device, KernelSample, Links, Point, Profile, Timings
 
 PRICES = np.array([5e-6, 1 / 50e9, 1 / 10e9, 1 / 5e9])  # of a call, a flop and two kinds of byte
 
 
 def true_seconds(name, shape):
-    return float(PRICES @ KERNELS[name].effort(*shape))
+    return float(PRICES @ KERNELS[name].work(*shape))
 
 
 def timings(threads=1):
@@ -19,8 +19,8 @@ def timings(threads=1):
         shapes = (2 ** random.integers(1, 12, (12, kernel.dimensions))).tolist()
         seconds = [true_seconds(name, shape) / threads for shape in shapes]
         kernels[name] = [
-            Sample(tuple(shape), each / 4, 3 * each / 4) if kernel.backward_share
-            else Sample(tuple(shape), each, 0.0)
+            KernelSample(tuple(shape), each / 4, 3 * each / 4) if kernel.backward_share
+            else KernelSample(tuple(shape), each, 0.0)
             for shape, each in zip(shapes, seconds, strict=True)
         ]  # fmt: skip
     return Timings(threads, kernels)

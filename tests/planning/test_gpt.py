@@ -10,7 +10,7 @@ import forerun
 from forerun import GptPlanSettings, UserError
 from forerun.cli.main import main
 from forerun.planning import hardware
-from forerun.planning.gpt.job import Gpt, Layout, layouts, memory_bytes
+from forerun.planning.gpt.job import Gpt, GptLayout, layouts, memory_bytes
 from forerun.planning.gpt.pipeline import Pipeline
 from forerun.planning.link_costs import LinkCosts
 from forerun.simulator import Compute, run
@@ -48,7 +48,7 @@ def test_the_critical_path_is_the_length_of_the_simulated_schedule(layout):
 def test_the_bubble_is_that_of_the_papers_formula():
     model = Gpt(layers=96, hidden_size=12288, heads=96, length=2048, global_batch_size=32)
     for chunks in (1, 3):
-        layout = Layout(1, 8, 8, 1, chunks)
+        layout = GptLayout(1, 8, 8, 1, chunks)
         path = Pipeline(model, layout, A100.device.rates, LinkCosts(A100, 8)).critical_path()
         assert path.bubble / (path.seconds - path.bubble) == pytest.approx(
             7 / 32 / chunks, rel=0.06
@@ -58,7 +58,7 @@ def test_the_bubble_is_that_of_the_papers_formula():
 def test_activations_are_those_of_the_papers_table():
     """GPT-3's first stage holds all 96 layers' worth: sbh(10 + 24/t + 5as/ht) each, or 34sbh/t."""
     model = Gpt(layers=96, hidden_size=12288, heads=96, length=2048, global_batch_size=64)
-    plain = Layout(1, 8, 8, 1, recompute="none")
+    plain = GptLayout(1, 8, 8, 1, recompute="none")
     lean = plain._replace(recompute="selective", sequence_parallel=True)
     saved = 96 * 2048 * 12288 * (10 + 24 / 8 + 80 / 8 - 34 / 8)
     assert memory_bytes(model, plain) - memory_bytes(model, lean) == pytest.approx(saved, rel=0.01)

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.reporting.pages.render import Scale, short
+from forerun.reporting.pages.render import AxisScale, short
 from forerun.training.logs import GrowingLog, last_step, parse_line, sample_log
 
 
@@ -48,7 +48,7 @@ def test_a_growing_log_gives_each_line_once_it_is_whole(tmp_path):
 
 @given(st.lists(st.floats(-1e100, 1e100), max_size=4), st.booleans())
 def test_a_scale_holds_its_values_and_has_a_few_distinct_ticks(values, padded):
-    scale = Scale.spanning(values, padded=padded)
+    scale = AxisScale.spanning(values, padded=padded)
     assert all(0 <= scale.percent(value) <= 100 for value in values)
     places, labels = zip(*scale.ticks, strict=True)
     assert 2 <= len(set(labels)) == len(labels) <= 7 and 0 <= min(places) < max(places) <= 100

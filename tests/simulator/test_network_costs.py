@@ -8,7 +8,7 @@ from forerun.files.errors import UserError
 from forerun.simulator import Algorithm, Collective, Dimension, Group, Network, NetworkCosts, System
 from forerun.simulator.algorithms import DirectExchange, phase_ns
 from forerun.simulator.costs import split
-from forerun.simulator.network import Axis, Peers
+from forerun.simulator.network import Axis, PhaseRanks
 
 TOPOLOGIES = st.sampled_from(["Ring", "FullyConnected", "Switch"])
 
@@ -136,10 +136,10 @@ def peers(draw):
     if draw(st.booleans()):
         inner, units, outer = (draw(st.integers(least, 5)) for least in (1, 2, 1))
         whole = dimension(draw(TOPOLOGIES), inner * units * outer, draw(st.integers(0, 50)))
-        return Peers([Axis(0, whole, units, inner)], draw(st.integers(1, 60)))
+        return PhaseRanks([Axis(0, whole, units, inner)], draw(st.integers(1, 60)))
     shapes = st.builds(dimension, TOPOLOGIES, st.integers(2, 4), st.integers(0, 500))
     dimensions = draw(st.lists(shapes, min_size=1, max_size=3))
-    return Peers([Axis(i, each, each.units) for i, each in enumerate(dimensions)], 10)
+    return PhaseRanks([Axis(i, each, each.units) for i, each in enumerate(dimensions)], 10)
 
 
 @given(peers(), st.sampled_from(["all_gather", "all_reduce", "all_to_all"]))
@@ -159,7 +159,7 @@ def test_the_ring_formula_equals_a_replay_of_every_rank(peers, kind):
 
 @given(TOPOLOGIES, st.integers(2, 24), st.integers(0, 40), st.integers(1, 60), st.data())
 def test_the_direct_formulas_equal_a_replay(topology, units, latency_ns, endpoint_ns, data):
-    peers = Peers([Axis(0, dimension(topology, units, latency_ns), units)], endpoint_ns)
+    peers = PhaseRanks([Axis(0, dimension(topology, units, latency_ns), units)], endpoint_ns)
     for window in (data.draw(st.integers(1, units - 1)), units - 1):
         for rounds in (1, 2):
             exchange = DirectExchange(peers, 200, 3, window, rounds)

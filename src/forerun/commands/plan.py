@@ -1,17 +1,15 @@
-"""`forerun plan`. It reads the job's data, and runs nothing of the job."""
+"""`forerun plan` reads a job's data and ranks its configurations, without running the job."""
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 from forerun.console.messages import show_messages
 from forerun.files.outputs import check_outputs
 from forerun.planning.gpt.search import gpt_candidates, gpu_counts
-from forerun.planning.plans import Candidate, Limits, Plan, ranked
+from forerun.planning.plans import Candidate, Plan, ranked
 from forerun.planning.target import Target
 from forerun.reporting.trace import write_trace
 from forerun.settings.planning import (
@@ -27,18 +25,18 @@ Candidates = Callable[[int], Iterable[Candidate]]
 
 
 def plan(settings: PlanSettings) -> list[Plan]:
-    """Every configuration that fits in memory and within the limits, best first."""
+    """Return every configuration that fits in memory and within the limits, best first."""
     show_messages()
     outputs, inputs = [settings.timeline, settings.report], [Path(settings.profile)]
     check_outputs(outputs, overwrite=settings.overwrite, inputs=inputs)
     target = Target.of(settings)
-    limits = Limits(settings.deadline, settings.budget)
     if isinstance(settings, GptPlanSettings):
-        candidates = _priced(partial(gpt_candidates, settings, target), settings)
-        plans = ranked(gpu_counts(settings, target), candidates, limits, "--gpus")
+        candidates = partial(gpt_candidates, settings, target)
+        plans = ranked(gpu_counts(settings, target), candidates, settings)
     else:
-        with _own_job(settings, target) as candidates:
-            plans = ranked(target.nodes, _priced(candidates, settings), limits)
+        # What a run would keep in its folder goes to a temporary one.
+        with tempfile.TemporaryDirectory(prefix="forerun-") as scratch:
+            plans = ranked(target.nodes, _candidates(settings, target, Path(scratch)), settings)
     if settings.timeline:
         write_trace(settings.timeline, plans[0].timeline())
     if settings.report:
@@ -50,23 +48,13 @@ def plan(settings: PlanSettings) -> list[Plan]:
     return plans
 
 
-@contextmanager
-def _own_job(settings: PlanSettings, target: Target) -> Iterator[Candidates]:
-    """What a run would keep in its folder goes to a temporary one."""
-    with tempfile.TemporaryDirectory(prefix="forerun-") as folder:
-        if isinstance(settings, DlrmPlanSettings):
-            from forerun.planning.dlrm import DlrmCandidates
+def _candidates(settings: PlanSettings, target: Target, scratch: Path) -> Candidates:
+    """These planners import torch, which `plan gpt` starts without."""
+    if isinstance(settings, DlrmPlanSettings):
+        from forerun.planning.dlrm import DlrmCandidates
 
-            yield DlrmCandidates(settings, target, Path(folder))
-        else:
-            from forerun.planning.bert.candidates import TrainCandidates
+        return DlrmCandidates(settings, target, scratch)
+    from forerun.planning.bert.candidates import TrainCandidates
 
-            assert isinstance(settings, TrainPlanSettings)
-            yield TrainCandidates(settings, target, Path(folder))
-
-
-def _priced(candidates: Candidates, settings: PlanSettings) -> Candidates:
-    def priced(candidate: Candidate) -> Plan:
-        return replace(candidate.predict(), price=settings.price)
-
-    return lambda size: (each._replace(predict=partial(priced, each)) for each in candidates(size))
+    assert isinstance(settings, TrainPlanSettings)
+    return TrainCandidates(settings, target, scratch)

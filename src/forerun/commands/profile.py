@@ -45,11 +45,11 @@ def _check_output(settings: ProfileSettings) -> None:
     check_outputs([settings.output], overwrite=settings.overwrite, inputs=settings.nccl_tests)
 
 
-def _write(found: Profile, settings: ProfileSettings) -> dict[str, Any]:
+def _write(content: Profile, settings: ProfileSettings) -> dict[str, Any]:
     if settings.network:
-        found = replace(found, between=hardware.network_links(settings.network))
-    write_profile(settings.output, found)
-    return to_json(found)
+        content = replace(content, between=hardware.network_links(settings.network))
+    write_profile(settings.output, content)
+    return to_json(content)
 
 
 def _from_data_sheet(settings: ProfileSettings) -> Profile:

@@ -22,8 +22,8 @@ def report(settings: ReportSettings) -> dict[str, Any]:
         path = (
             settings.output or RunFolder(runs[0].folder if len(runs) == 1 else Path()).report_file
         )
-        is_own = path.is_file() and is_own_page(path)
-        check_outputs([path], overwrite=settings.overwrite or is_own)
+        is_forerun_page = path.is_file() and is_own_page(path)
+        check_outputs([path], overwrite=settings.overwrite or is_forerun_page)
     except OSError as error:
         raise from_os_error(error) from error
     write_page(path, runs_page(runs))

@@ -13,9 +13,9 @@ from forerun.planning.profile import Profile, Rates, Sample
 
 Floats = NDArray[np.float64]
 
-_REACH = 1.0  # of a sample's correction, in the logarithms of the efforts
-_DOUBT = 0.5  # a correction counts in full only where more samples than this agree
-_STILL_MEASURED = 2.0  # times the longest sample
+_CORRECTION_RADIUS = 1.0  # A sample corrects the shapes this close to it, in log space.
+_PRIOR_SAMPLES = 0.5  # A correction counts in full only where more samples than this agree.
+_MAX_EXTRAPOLATION = 2.0  # A time this many times the longest sample's counts as extrapolated.
 
 
 class Seconds(NamedTuple):
@@ -32,47 +32,47 @@ class Seconds(NamedTuple):
 
 
 class _Fit:
-    """A price for each kind of effort. Caches bend those lines, so the samples near a shape then
-    correct its time by as much as the prices miss theirs."""
+    """A linear fit of a kernel's time to its `Work`. Caches bend those lines, so the samples
+    near a shape then correct its time by as much as the fit misses theirs."""
 
     def __init__(self, kernel: Kernel, samples: Sequence[Sample]) -> None:
-        efforts = np.array([kernel.effort(*each.shape) for each in samples], np.float64)
+        work = np.array([kernel.work(*sample.shape) for sample in samples], np.float64)
         seconds = np.array([each.forward_seconds + each.backward_seconds for each in samples])
         self.longest = float(seconds.max())
-        self._prices = _non_negative_fit(efforts / seconds[:, None])
-        self._places = np.log1p(efforts)
-        self._misses = np.log(seconds / (efforts @ self._prices))
-        self._shares = np.array([each.backward_seconds for each in samples]) / seconds
+        self._unit_costs = _non_negative_fit(work / seconds[:, None])
+        self._log_work = np.log1p(work)
+        self._log_errors = np.log(seconds / (work @ self._unit_costs))
+        self._backward_shares = np.array([each.backward_seconds for each in samples]) / seconds
 
-    def __call__(self, effort: Sequence[float]) -> Seconds:
-        squares = np.square(self._places - np.log1p(effort)).mean(axis=1)
-        # Far from every sample, the nearest still say more than the prices alone.
-        nearness = np.exp((squares.min() - squares) / _REACH**2)
-        correction = np.exp(nearness @ self._misses / (nearness.sum() + _DOUBT))
-        seconds = float(self._prices @ effort * correction)
-        share = float(nearness @ self._shares / nearness.sum())
+    def __call__(self, work: Sequence[float]) -> Seconds:
+        squares = np.square(self._log_work - np.log1p(work)).mean(axis=1)
+        # Far from every sample, the nearest still say more than the linear fit alone.
+        closeness = np.exp((squares.min() - squares) / _CORRECTION_RADIUS**2)
+        correction = np.exp(closeness @ self._log_errors / (closeness.sum() + _PRIOR_SAMPLES))
+        seconds = float(self._unit_costs @ work * correction)
+        share = float(closeness @ self._backward_shares / closeness.sum())
         return Seconds(seconds * (1 - share), seconds * share)
 
 
 def _non_negative_fit(rows: Floats) -> Floats:
-    """The prices, none below 0, that bring every row's total nearest to 1. There are so few that
-    each subset can be tried."""
+    """Find the unit costs, none below 0, that bring every row of `[samples, kinds of work]`
+    nearest to a total of 1. There are so few kinds that each subset can be tried."""
     scales = rows.max(axis=0)
     used = np.flatnonzero(scales).tolist()
     best, least = np.zeros(rows.shape[1]), np.inf
     for count in range(1, len(used) + 1):
         for subset in map(list, combinations(used, count)):
-            prices = np.zeros(rows.shape[1])
+            unit_costs = np.zeros(rows.shape[1])
             solution = np.linalg.lstsq(rows[:, subset] / scales[subset], np.ones(len(rows)))[0]
-            prices[subset] = solution / scales[subset]
-            if solution.min() > 0 and (error := np.square(rows @ prices - 1).sum()) < least:
-                best, least = prices, error
+            unit_costs[subset] = solution / scales[subset]
+            if solution.min() > 0 and (error := np.square(rows @ unit_costs - 1).sum()) < least:
+                best, least = unit_costs, error
     return best
 
 
 def from_rates(kernel: Kernel, shape: Sequence[float], rates: Rates, *, fp32: bool) -> Seconds:
-    """The device works while the host starts the next call."""
-    calls, flops, activation_bytes, weight_bytes = kernel.effort(*shape)
+    """Time a kernel from a data sheet. The device works while the host starts the next call."""
+    calls, flops, activation_bytes, weight_bytes = kernel.work(*shape)
     fp32 = fp32 or kernel.is_fp32
     arithmetic = flops / (rates.fp32_flops_per_second if fp32 else rates.flops_per_second)
     traffic = (activation_bytes / (1 if fp32 else 2) + weight_bytes) / rates.bytes_per_second
@@ -81,17 +81,18 @@ def from_rates(kernel: Kernel, shape: Sequence[float], rates: Rates, *, fp32: bo
 
 
 class DeviceCosts:
-    """For one of `ranks_per_node` ranks on each of `nodes` nodes."""
+    """Kernel times on one rank of a job with `ranks_per_node` ranks on each of `nodes` nodes."""
 
     def __init__(self, profile: Profile, nodes: int, ranks_per_node: int, precision: str) -> None:
+        self.profile, self.nodes, self.ranks_per_node = profile, nodes, ranks_per_node
         self._device, self._fp32 = profile.device, precision == "fp32"
         self._fits: dict[str, _Fit] = {}
-        self._known: dict[tuple[str, tuple[float, ...]], Seconds] = {}
+        self._cache: dict[tuple[str, tuple[float, ...]], Seconds] = {}
         self._scale = 1.0
         self.beyond: set[str] = set()
         """The kernels that were asked about at shapes far larger than any that was timed."""
         self.other_threads: tuple[int, int] | None = None
-        """Those that a rank will have and those that were timed, if they differ."""
+        """The threads that a rank will have and the threads that were timed, if they differ."""
         if not (timings := profile.device.timings):
             return
         self._timings = timings[0]
@@ -106,9 +107,9 @@ class DeviceCosts:
             self._scale *= 1 + timings[0].lag * math.log(nodes * ranks_per_node, timed) ** 0.5
 
     def __call__(self, name: str, *shape: float) -> Seconds:
-        if (name, shape) not in self._known:
-            self._known[name, shape] = self._work_out(name, shape)
-        return self._known[name, shape]
+        if (name, shape) not in self._cache:
+            self._cache[name, shape] = self._estimate(name, shape)
+        return self._cache[name, shape]
 
     def stream(self, size_bytes: float) -> float:
         """The time to read and write so many bytes in one operation."""
@@ -116,24 +117,24 @@ class DeviceCosts:
 
     def calls(self, count: float) -> float:
         """The host's time for so many operations on next to nothing."""
-        return count * self("dense_update", 1).forward / KERNELS["dense_update"].effort(1).calls
+        return count * self("dense_update", 1).forward / KERNELS["dense_update"].work(1).calls
 
     def rates(self) -> Rates:
-        """As a data sheet would give them, for models whose kernels are not forerun's."""
+        """Summarize the device as a data sheet would, for models with kernels of their own."""
         if self._device.rates:
             return self._device.rates
         size, large = 4096, 1 << 30
         flops = [6 * size**3 / self(name, size, size, size).both for name in ("linear", "dense")]
         return Rates(flops[0], flops[1], large / self.stream(large), self.calls(1))
 
-    def _work_out(self, name: str, shape: tuple[float, ...]) -> Seconds:
+    def _estimate(self, name: str, shape: tuple[float, ...]) -> Seconds:
         kernel = KERNELS[name]
         if not self._device.timings:
             assert self._device.rates
             return from_rates(kernel, shape, self._device.rates, fp32=self._fp32)
         if name not in self._fits:
             self._fits[name] = _Fit(kernel, self._timings.kernels[name])
-        seconds = self._fits[name](kernel.effort(*shape))
-        if seconds.both > _STILL_MEASURED * self._fits[name].longest:
+        seconds = self._fits[name](kernel.work(*shape))
+        if seconds.both > _MAX_EXTRAPOLATION * self._fits[name].longest:
             self.beyond.add(name)
         return Seconds(seconds.forward * self._scale, seconds.backward * self._scale)

@@ -1,4 +1,4 @@
-"""The step of `forerun dlrm` as a workload, and its memory. The order is `HybridSchedule`'s."""
+"""Plans for `forerun dlrm`: its memory, and its step in the order of `HybridSchedule`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,16 +20,12 @@ from forerun.planning.link_costs import LinkCosts
 from forerun.planning.plans import (
     Candidate,
     Plan,
-    accuracy_on,
-    evidence,
     with_command,
     within_time_limit,
 )
-from forerun.planning.profile import Profile
-from forerun.planning.program import Program, simulate_step
+from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.planning.target import Target
 from forerun.settings.planning import DlrmPlanSettings
-from forerun.simulator.results import Span
 from forerun.simulator.workload import Kind, Priority, Stage
 from forerun.tasks.dlrm.build import config_of, placement_of
 from forerun.tasks.dlrm.choices import choose
@@ -37,9 +33,9 @@ from forerun.tasks.dlrm.job import Request
 from forerun.tasks.dlrm.memory import row_bytes
 from forerun.training.state import TrainingState
 
-_STEP_CALLS, _CALLS_PER_RANK = 60, 6  # the host's work that is in no kernel
+_STEP_CALLS, _CALLS_PER_RANK = 60, 6  # These count the host's work outside any kernel.
 _COUNTS_BYTES = 64
-_SLACK = 1.3  # an allocator's, on what a step makes and drops
+_ALLOCATOR_SLACK = 1.3  # The allocator wastes this much on a step's temporary tensors.
 _BATCHES_AHEAD = 3
 _RINGS = 4, 1, 2
 
@@ -51,7 +47,7 @@ class DlrmFlags(NamedTuple):
     overlap: bool
 
 
-class _Stack(NamedTuple):
+class _TableGroup(NamedTuple):
     """The tables that one look-up serves."""
 
     bags: float
@@ -66,7 +62,7 @@ class DlrmJob:
     placement: Placement
     batch_size: int
     distinct: Sequence[float]
-    """For each table, the rows that a batch reads."""
+    """The number of distinct rows that a batch reads from each table."""
     device: str
 
     @property
@@ -74,7 +70,7 @@ class DlrmJob:
         return len(self.placement.shards)
 
     @property
-    def own_samples(self) -> int:
+    def local_batch_size(self) -> int:
         return -(-self.batch_size // self.ranks)
 
     def linears(self) -> list[tuple[int, int]]:
@@ -84,131 +80,110 @@ class DlrmJob:
         counts = {"bottom": len(self.config.bottom_mlp), "top": len(self.config.top_mlp)}
         return ["tables", *(f"{mlp}_{n}" for mlp, last in counts.items() for n in range(last + 1))]
 
-    def stacks(self) -> tuple[_Stack, _Stack]:
-        """The busiest rank's own tables, and those that every rank has."""
+    def table_groups(self) -> tuple[_TableGroup, _TableGroup]:
+        """Return the busiest rank's sharded tables, and the tables that every rank replicates."""
         placement = self.placement
-        own = placement.shards[max(range(self.ranks), key=placement.lookups_on)]
-        replicated = self._stack(placement.replicated, self.own_samples)
-        return self._stack(own, self.batch_size), replicated._replace(distinct=replicated.rows)
+        sharded = placement.shards[max(range(self.ranks), key=placement.lookups_on)]
+        replicated = self._table_group(placement.replicated, self.local_batch_size)
+        return self._table_group(sharded, self.batch_size), replicated._replace(
+            distinct=replicated.rows
+        )
 
-    def _stack(self, shards: Sequence[Shard], samples: int) -> _Stack:
+    def _table_group(self, shards: Sequence[Shard], samples: int) -> _TableGroup:
         tables = self.placement.tables
-        shares = [(each.table, each.rows / tables[each.table].rows) for each in shards]
-        return _Stack(
+        shares = [(shard.table, shard.rows / tables[shard.table].rows) for shard in shards]
+        return _TableGroup(
             samples * len(shards),
             samples * sum(tables[table].lookups * share for table, share in shares),
             sum(self.distinct[table] * share for table, share in shares),
-            sum(each.rows for each in shards),
+            sum(shard.rows for shard in shards),
         )
 
     def tensor_bytes(self) -> int:
         config, placement = self.config, self.placement
         tables = max(map(placement.bytes_on, range(self.ranks)))
-        own, replicated = self.stacks()
+        sharded, replicated = self.table_groups()
         widths = sum(config.bottom_widths) + sum(config.top_widths)
         per_sample = 2 * widths + config.vectors * (2 * config.vectors + 4 * config.embedding_dim)
-        floats = self.own_samples * per_sample + 3 * config.embedding_dim * (
-            own.bags + own.distinct
-        )
-        ids = 32 * _BATCHES_AHEAD * (own.lookups + replicated.lookups)
+        floats = self.local_batch_size * per_sample
+        floats += 3 * config.embedding_dim * (sharded.bags + sharded.distinct)
+        ids = 32 * _BATCHES_AHEAD * (sharded.lookups + replicated.lookups)
         is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY
-        checkpoint = (tables + 8 * config.dense_weights) * is_copied
-        return round(tables + 12 * config.dense_weights + checkpoint + _SLACK * (4 * floats + ids))
+        checkpoint = tables + 8 * config.dense_weights if is_copied else 0
+        return round(
+            tables + 12 * config.dense_weights + checkpoint + _ALLOCATOR_SLACK * (4 * floats + ids)
+        )
 
 
 class DlrmStep:
-    def __init__(self, job: DlrmJob, way: DlrmFlags, costs: DeviceCosts) -> None:
-        self._job, self._way, self._costs = job, way, costs
+    def __init__(self, job: DlrmJob, flags: DlrmFlags, costs: DeviceCosts) -> None:
+        self._job, self._flags, self._costs = job, flags, costs
 
-    def write(self, do: Program) -> None:
+    def write(self, program: Program) -> None:
         job, costs, config = self._job, self._costs, self._job.config
-        dim, rows, first_top = config.embedding_dim, job.own_samples, len(config.bottom_widths)
-        stacks = [_Stack._make(max(1, each) for each in stack) for stack in job.stacks()]
-        pooling = [costs("pooling", each.bags, each.lookups, dim, each.rows) for each in stacks]
-        updates = [costs("row_update", each.distinct, dim, each.rows).forward for each in stacks]
-        routing = costs("routing", rows, config.vectors - 1, dim)
-        interaction = costs("interaction", rows, config.vectors, dim)
+        dim, samples, first_top = (
+            config.embedding_dim,
+            job.local_batch_size,
+            len(config.bottom_widths),
+        )
+        table_groups = [
+            _TableGroup._make(max(1, each) for each in group) for group in job.table_groups()
+        ]
+        pooling = [
+            costs("pooling", each.bags, each.lookups, dim, each.rows) for each in table_groups
+        ]
+        updates = [
+            costs("row_update", each.distinct, dim, each.rows).forward for each in table_groups
+        ]
+        routing = costs("routing", samples, config.vectors - 1, dim)
+        interaction = costs("interaction", samples, config.vectors, dim)
         linears = dict(enumerate(job.linears(), 1))
-        dense = {layer: costs("dense", rows, max(1, a), b) for layer, (a, b) in linears.items()}
-        weights = {layer: (a + 1) * b for layer, (a, b) in linears.items()}
+        dense = {layer: costs("dense", samples, max(1, a), b) for layer, (a, b) in linears.items()}
+        parameters = {layer: (a + 1) * b for layer, (a, b) in linears.items()}
         exchanged = 4 * dim * job.batch_size * max(map(len, job.placement.shards))
-        replicated = 4 * dim * job.stacks()[1].rows
+        replicated = 4 * dim * job.table_groups()[1].rows
 
         def issue(layer: int, stage: Stage, kind: Kind, size_bytes: int) -> None:
-            has_own_ring = kind == "all_to_all" and self._way.nrings > 1
-            priority: Priority = "highest" if has_own_ring else "FIFO"
-            do.issue(layer, stage, kind, size_bytes, priority)
-            if not self._way.overlap:
-                do.wait(layer, stage)
+            has_separate_ring = kind == "all_to_all" and self._flags.nrings > 1
+            priority: Priority = "highest" if has_separate_ring else "FIFO"
+            program.issue(layer, stage, kind, size_bytes, priority)
+            if not self._flags.overlap:
+                program.wait(layer, stage)
 
         if replicated:
-            do.wait(0, "wg")
-        do.run(0, "wg", pooling[0].backward + sum(updates))
-        do.run(0, "fwd", sum(each.forward for each in pooling) + self._overhead())
+            program.wait(0, "wg")
+        program.run(0, "wg", pooling[0].backward + sum(updates))
+        program.run(0, "fwd", sum(each.forward for each in pooling) + self._overhead())
         issue(0, "fwd", "all_to_all", exchanged)
         for layer in linears:
             if layer == first_top:
-                do.wait(0, "fwd")
-                do.run(layer, "fwd", routing.forward + interaction.forward)
-            do.wait(layer, "wg")
-            do.run(layer, "wg", costs("dense_update", weights[layer]).forward)
-            do.run(layer, "fwd", dense[layer].forward)
+                program.wait(0, "fwd")
+                program.run(layer, "fwd", routing.forward + interaction.forward)
+            program.wait(layer, "wg")
+            program.run(layer, "wg", costs("dense_update", parameters[layer]).forward)
+            program.run(layer, "fwd", dense[layer].forward)
         for layer in reversed(linears):
-            do.run(layer, "wg", dense[layer].backward / 2)
-            issue(layer, "wg", "all_reduce", 4 * weights[layer])
-            do.run(layer, "ig", dense[layer].backward / 2 * (layer > 1))
+            program.run(layer, "wg", dense[layer].backward / 2)
+            issue(layer, "wg", "all_reduce", 4 * parameters[layer])
+            program.run(layer, "ig", dense[layer].backward / 2 if layer > 1 else 0)
             if layer == first_top:
-                do.run(layer, "ig", interaction.backward + routing.backward)
+                program.run(layer, "ig", interaction.backward + routing.backward)
                 issue(0, "ig", "all_to_all", exchanged)
-        do.run(0, "wg", pooling[1].backward + costs.stream(3 * replicated + 1))
+        program.run(0, "wg", pooling[1].backward + costs.stream(3 * replicated + 1))
         if replicated:
             issue(0, "wg", "all_reduce", replicated)
-        do.wait(0, "ig")
-        do.beside(_COUNTS_BYTES)
+        program.wait(0, "ig")
+        program.background_sum(_COUNTS_BYTES)
 
     def _overhead(self) -> float:
         """On a CPU, the thread that makes batches takes its time from the step."""
         job, costs = self._job, self._costs
         seconds = costs.calls(_STEP_CALLS + _CALLS_PER_RANK * job.ranks)
-        return seconds + self.batch_seconds() * (job.device == "cpu")
+        return seconds + self.batch_seconds() if job.device == "cpu" else seconds
 
     def batch_seconds(self) -> float:
-        job, lookups = self._job, sum(each.lookups for each in self._job.stacks())
+        job, lookups = self._job, sum(each.lookups for each in self._job.table_groups())
         return self._costs("click_batch", job.batch_size, job.config.vectors - 1, lookups).forward
-
-
-def predict(job: DlrmJob, way: DlrmFlags, profile: Profile, nodes: int, steps: int) -> Plan:
-    per_node = job.ranks // nodes
-    costs, links = (
-        DeviceCosts(profile, nodes, per_node, "fp32"),
-        LinkCosts(profile, per_node, rings=way.nrings),
-    )
-    step = DlrmStep(job, way, costs)
-    simulate = partial(
-        simulate_step, job.layer_names(), step.write, job.ranks, links, carries_over=True
-    )
-    seconds, compute, sent = simulate()
-    measured, extrapolated = evidence(profile, costs, nodes, per_node)
-
-    def timeline() -> list[Span]:
-        simulate(timeline=(spans := list[Span]()))
-        return spans
-
-    return Plan(
-        nodes=nodes,
-        ranks=job.ranks,
-        flags=way._asdict() if job.ranks > 1 else {},
-        steps=steps,
-        step_seconds=max(seconds, step.batch_seconds()),
-        compute_seconds=compute,
-        exposed_comm_seconds=max(0.0, seconds - compute),
-        sent_bytes=sent,
-        memory_bytes=profile.device.resident_bytes + job.tensor_bytes(),
-        accuracy=accuracy_on(profile),
-        measured=measured,
-        extrapolated=extrapolated,
-        timeline=timeline,
-    )
 
 
 class DlrmCandidates:
@@ -223,13 +198,13 @@ class DlrmCandidates:
         settings, target, config = self._settings, self._target, self._config
         ranks, size = nodes * target.ranks_per_node, self._choices.global_batch_size
         # Tables that do not fit are placed all the same, to tell how much they would need.
-        least = row_bytes(settings) * (sum(config.table_rows) // ranks + 1)
+        min_table_bytes = row_bytes(settings) * (sum(config.table_rows) // ranks + 1)
         allowed = int(1e9 * (settings.table_memory_gb or 0))
-        room = max(allowed or target.room_bytes * 3 // 4, least)
-        roomy = settings.replace(table_memory_gb=None)
+        room = max(allowed or target.room_bytes * 3 // 4, min_table_bytes)
+        unlimited = settings.replace(table_memory_gb=None)
         job = DlrmJob(
             config=config,
-            placement=placement_of(roomy, self._store, config, size, ranks, room),
+            placement=placement_of(unlimited, self._store, config, size, ranks, room),
             batch_size=size,
             distinct=self._distinct,
             device=target.profile.device.kind,
@@ -240,14 +215,29 @@ class DlrmCandidates:
             [getattr(settings, name)] if name in settings.given or ranks == 1 else values
             for name, values in searched.items()
         ]
-        sizes = (least, allowed) if 0 < allowed < least else (memory, target.room_bytes)
-        for way in map(DlrmFlags._make, product(*options)):
-            yield Candidate(*sizes, partial(self._plan, job, way, nodes, room))
+        sizes = (
+            (min_table_bytes, allowed)
+            if 0 < allowed < min_table_bytes
+            else (memory, target.room_bytes)
+        )
+        for flags in map(DlrmFlags._make, product(*options)):
+            yield Candidate(*sizes, partial(self._plan, job, flags, nodes, room))
 
-    def _plan(self, job: DlrmJob, way: DlrmFlags, nodes: int, room: int) -> Plan:
+    def _plan(self, job: DlrmJob, flags: DlrmFlags, nodes: int, room: int) -> Plan:
         limits = self._choices.max_steps, self._settings.stop_after_step
         steps = min(filter(None, limits), default=None)
-        plan = predict(job, way, self._target.profile, nodes, steps or 1)
+        profile, per_node = self._target.profile, job.ranks // nodes
+        costs = DeviceCosts(profile, nodes, per_node, "fp32")
+        links = LinkCosts(profile, per_node, rings=flags.nrings)
+        step = DlrmStep(job, flags, costs)
+        simulate = partial(
+            simulate_step, job.layer_names(), step.write, job.ranks, links, carries_over=True
+        )
+        chosen = flags._asdict() if job.ranks > 1 else {}
+        memory = profile.device.resident_bytes + job.tensor_bytes()
+        plan = simulated_plan([simulate], costs, chosen, steps or 1, memory)
+        # Batches are made in parallel with the step, so the slower of the two sets the pace.
+        plan = replace(plan, step_seconds=max(plan.step_seconds, step.batch_seconds()))
         plan = within_time_limit(plan, self._settings.max_minutes, steps)
         if self._settings.optimizer == "sgd":
             plan = replace(plan, extrapolated=[*plan.extrapolated, "SGD, from Adagrad's timings"])
@@ -256,7 +246,7 @@ class DlrmCandidates:
 
 
 def _distinct_rows(store: ClickStore, batch_size: int, seed: int) -> list[int]:
-    """For each table, in one batch."""
+    """Count the distinct rows that one batch reads from each table."""
     numbers, _ = next(RowSet(store, 0, len(store)).shuffled(batch_size, seed, Cursor()))
     return [
         len(np.unique(bags_of(store, numbers, [Shard(table, 0, rows)]).members))

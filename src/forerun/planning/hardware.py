@@ -16,7 +16,7 @@ from forerun.planning.profile import Device, Links, Point, Profile, Rates
 from forerun.simulator.units import parse_bandwidth
 
 
-class Sheet(NamedTuple):
+class DataSheet(NamedTuple):
     name: str
     precision: Literal["bf16", "fp16"]
     teraflops: float
@@ -28,10 +28,10 @@ class Sheet(NamedTuple):
 
 
 GPUS = {
-    "v100": Sheet("V100 16 GB", "fp16", 125, 15.7, 16, 900, 150, "infiniband-edr"),
-    "a100-40gb": Sheet("A100 40 GB", "bf16", 312, 19.5, 40, 1555, 300, "infiniband-hdr"),
-    "a100": Sheet("A100 80 GB", "bf16", 312, 19.5, 80, 2039, 300, "infiniband-hdr"),
-    "h100": Sheet("H100 80 GB", "bf16", 989.4, 66.9, 80, 3350, 450, "infiniband-ndr"),
+    "v100": DataSheet("V100 16 GB", "fp16", 125, 15.7, 16, 900, 150, "infiniband-edr"),
+    "a100-40gb": DataSheet("A100 40 GB", "bf16", 312, 19.5, 40, 1555, 300, "infiniband-hdr"),
+    "a100": DataSheet("A100 80 GB", "bf16", 312, 19.5, 80, 2039, 300, "infiniband-hdr"),
+    "h100": DataSheet("H100 80 GB", "bf16", 989.4, 66.9, 80, 3350, 450, "infiniband-ndr"),
 }
 NETWORKS = {  # Gbit/s, of all a node's cards together
     "infiniband-edr": 4 * 100,
@@ -46,18 +46,18 @@ _CUDA_CONTEXT_BYTES = 1 << 30
 # NVLink's rate that large ones reach.
 _LATENCY_SECONDS, _NVLINK_SHARE = 35e-6, 0.72
 
-_SLOW_NETWORK_BYTES_PER_SECOND, _TCP_SHARE = 25e9 / 8, 0.94  # what is left after the headers
+_SLOW_NETWORK_BYTES_PER_SECOND, _TCP_SHARE = 25e9 / 8, 0.94  # Headers take the rest.
 
 
 class Constants(NamedTuple):
-    """All that is fitted to published times. `benchmarks/gpu_times.py --fit` finds them."""
+    """The constants that `benchmarks/gpu_times.py --fit` fits to published step times."""
 
     matmul_share: float = 0.9
-    """Of the peak rate, in large matrix multiplies."""
+    """The share of the peak FLOP/s that large matrix multiplies reach."""
     memory_share: float = 0.772
-    """Of the peak bandwidth."""
+    """The share of the peak memory bandwidth that kernels reach."""
     network_share: float = 0.384
-    """Of a node's line rate, in the midst of training."""
+    """The share of a node's line rate that collectives reach during training."""
     call_seconds: float = 26.2e-6
     """The host's time to start a kernel, through PyTorch."""
     calls_per_peer: float = 0.827
@@ -70,7 +70,7 @@ FITTED = Constants()
 
 
 def described(gpu: str, constants: Constants = FITTED, network: str | None = None) -> Profile:
-    """A node of eight of these GPUs, with its usual network or another."""
+    """Describe a node of eight of these GPUs, with its usual network or another."""
     sheet = GPUS[gpu]
     rates = Rates(
         constants.matmul_share * sheet.teraflops * 1e12,
@@ -95,20 +95,13 @@ def described(gpu: str, constants: Constants = FITTED, network: str | None = Non
     )
 
 
-def _bytes_per_second(text: str) -> float | None:
-    with suppress(UserError):
-        amount = parse_bandwidth(text)
-        return None if amount.relative else amount.value * 1e9
-    return None
-
-
 def network_links(name: str, constants: Constants = FITTED) -> Links:
     """`name` is one of `NETWORKS`, or a node's bandwidth with its unit."""
-    if name.lower() in NETWORKS:
-        bytes_per_second = NETWORKS[name.lower()] * 1e9 / 8
-    elif rate := _bytes_per_second(name):
-        bytes_per_second = rate
-    else:
+    bytes_per_second = NETWORKS.get(name.lower(), 0) * 1e9 / 8
+    with suppress(UserError):
+        if not (amount := parse_bandwidth(name)).relative:
+            bytes_per_second = amount.value * 1e9
+    if not bytes_per_second:
         raise UserError(
             f"--network: expected a bandwidth, such as 100Gbit/s, or one of {', '.join(NETWORKS)}; "
             f"got {name!r}{suggestion(name, NETWORKS)}"
@@ -118,17 +111,17 @@ def network_links(name: str, constants: Constants = FITTED) -> Links:
     return _links(name, max(lone, constants.network_share * bytes_per_second))
 
 
-def completed(profile: Profile) -> Profile:
-    """With a guess for the links that it lacks."""
+def with_assumed_links(profile: Profile) -> Profile:
+    """Fill in the links that the profile lacks with `ASSUMED_NETWORK`."""
     guess = replace(network_links(ASSUMED_NETWORK), source=f"an assumed {ASSUMED_NETWORK}")
     return replace(profile, within=profile.within or guess, between=profile.between or guess)
 
 
 def gpu_named(name: str) -> str | None:
-    """The description that fits a name such as `NVIDIA A100-SXM4-40GB`."""
+    """Find the key of `GPUS` that fits a name such as `NVIDIA A100-SXM4-40GB`."""
     words = set(re.split(r"[\W_]+", name.lower()))
     if words & {"pcie", "nvl"} or words >= {"v100", "32gb"}:
-        return None  # other figures than the sheet's
+        return None  # These variants have other figures than the data sheet's.
     return "a100-40gb" if words >= {"a100", "40gb"} else next(iter(words & GPUS.keys()), None)
 
 

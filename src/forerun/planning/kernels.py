@@ -1,15 +1,15 @@
-"""The pieces of work that steps are made of, and the effort that each takes at any shape.
+"""The kernels that steps are made of, and the work that each does at any shape.
 
 A profile times each at a few shapes. The counts need only be in proportion for that; they are
-taken at their word only for a device that is known from its data sheet alone.
+taken literally only for a device that is known from its data sheet alone.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Effort(NamedTuple):
-    """Of the forward and backward pass together."""
+class Work(NamedTuple):
+    """What a kernel does in its forward and backward pass together."""
 
     calls: float
     flops: float = 0.0
@@ -18,95 +18,98 @@ class Effort(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    effort: Callable[..., Effort]
+    work: Callable[..., Work]
     backward_share: float
-    is_fp32: bool = False
-    """Whatever the run's precision."""
+    is_fp32: bool = False  # The kernel runs in fp32 whatever the run's precision.
 
     @property
     def dimensions(self) -> int:
-        return self.effort.__code__.co_argcount
+        return self.work.__code__.co_argcount
 
 
 _CACHE_BYTES = 32 << 20
 
 
-def _linear(rows: float, inputs: float, outputs: float) -> Effort:
-    weights = inputs * outputs
-    return Effort(6, 6 * rows * weights, 12 * rows * (inputs + outputs), 12 * weights)
+def _linear(rows: float, inputs: float, outputs: float) -> Work:
+    parameters = inputs * outputs
+    return Work(6, 6 * rows * parameters, 12 * rows * (inputs + outputs), 12 * parameters)
 
 
-def _mixer(tokens: float, width: float, inner: float) -> Effort:
-    weights = width * (width + 2 * inner)
-    return Effort(30, 6 * tokens * weights, 4 * tokens * (30 * width + 11 * inner), 12 * weights)
+def _mixer(tokens: float, width: float, inner: float) -> Work:
+    parameters = width * (width + 2 * inner)
+    return Work(
+        30, 6 * tokens * parameters, 4 * tokens * (30 * width + 11 * inner), 12 * parameters
+    )
 
 
-def _attention(groups: float, queries: float, keys: float, scores: float, width: float) -> Effort:
-    return Effort(12 + 12 * groups, 14 * scores * width, 4 * width * (18 * queries + 22 * keys))
+def _attention(groups: float, queries: float, keys: float, scores: float, width: float) -> Work:
+    return Work(12 + 12 * groups, 14 * scores * width, 4 * width * (18 * queries + 22 * keys))
 
 
 def _attention_with_dropout(
     groups: float, queries: float, keys: float, scores: float, width: float
-) -> Effort:
-    return Effort(12 + 36 * groups, 14 * scores * width, 4 * width * (22 * queries + 30 * keys))
+) -> Work:
+    return Work(12 + 36 * groups, 14 * scores * width, 4 * width * (22 * queries + 30 * keys))
 
 
-def _embeddings(tokens: float, width: float, words: float) -> Effort:
-    return Effort(20, 0, 100 * tokens * width, 4 * words * width)
+def _embeddings(tokens: float, width: float, vocab_size: float) -> Work:
+    return Work(20, 0, 100 * tokens * width, 4 * vocab_size * width)
 
 
-def _vocabulary(rows: float, width: float, words: float) -> Effort:
-    return Effort(40, 6 * rows * width * words, 48 * rows * words, 20 * width * words)
+def _vocabulary(rows: float, width: float, vocab_size: float) -> Work:
+    return Work(40, 6 * rows * width * vocab_size, 48 * rows * vocab_size, 20 * width * vocab_size)
 
 
-def _optimizer(calls_per_tensor: int, bytes_per_weight: int) -> Kernel:
-    def effort(tensors: float, weights: float) -> Effort:
-        return Effort(20 + calls_per_tensor * tensors, weight_bytes=bytes_per_weight * weights)
+def _optimizer(calls_per_tensor: int, bytes_per_parameter: int) -> Kernel:
+    def work(tensors: float, parameters: float) -> Work:
+        return Work(20 + calls_per_tensor * tensors, weight_bytes=bytes_per_parameter * parameters)
 
-    return Kernel(effort, 0, is_fp32=True)
+    return Kernel(work, 0, is_fp32=True)
 
 
-def _muon(matrices: float, rows: float, columns: float) -> Effort:
-    short, weights = min(rows, columns), matrices * rows * columns
-    return Effort(
-        40 + 5 * matrices, 10 * short * (2 * weights + matrices * short**2), 160 * weights
+def _muon(matrices: float, rows: float, columns: float) -> Work:
+    short, parameters = min(rows, columns), matrices * rows * columns
+    return Work(
+        40 + 5 * matrices, 10 * short * (2 * parameters + matrices * short**2), 160 * parameters
     )
 
 
-def _interaction(rows: float, vectors: float, dim: float) -> Effort:
+def _interaction(rows: float, vectors: float, dim: float) -> Work:
     """Each row is a product of its own, which costs about as much to start as 150 pairs."""
     pairs = rows * vectors**2
-    return Effort(12, 4 * pairs * dim, 16 * rows * vectors * dim, 24 * (pairs + 150 * rows))
+    return Work(12, 4 * pairs * dim, 16 * rows * vectors * dim, 24 * (pairs + 150 * rows))
 
 
-def _pooling(bags: float, lookups: float, dim: float, table_rows: float) -> Effort:
-    """Additions stand for all that is done once for each id."""
-    return Effort(4, bags + lookups, 8 * dim * (bags + lookups), _missed(lookups, dim, table_rows))
+def _pooling(bags: float, lookups: float, dim: float, table_rows: float) -> Work:
+    """The FLOPs stand for all the work that is done once for each id."""
+    return Work(
+        4, bags + lookups, 8 * dim * (bags + lookups), _cache_miss_bytes(lookups, dim, table_rows)
+    )
 
 
-def _row_update(rows: float, dim: float, table_rows: float) -> Effort:
-    return Effort(12, 8 * rows, 44 * rows * dim, _missed(rows, dim, table_rows))
+def _row_update(rows: float, dim: float, table_rows: float) -> Work:
+    return Work(12, 8 * rows, 44 * rows * dim, _cache_miss_bytes(rows, dim, table_rows))
 
 
-def _missed(rows: float, dim: float, table_rows: float) -> float:
-    """The bytes of those rows that are in no cache."""
+def _cache_miss_bytes(rows: float, dim: float, table_rows: float) -> float:
+    """Estimate the bytes that reading `rows` rows of a table fetches from outside the cache."""
     size = 4 * dim * table_rows
     return rows * (64 + 4 * dim) * size / (size + _CACHE_BYTES)
 
 
-def _routing(samples: float, tables: float, dim: float) -> Effort:
-    return Effort(20, 4 * samples * tables, 48 * samples * tables * dim)
+def _routing(samples: float, tables: float, dim: float) -> Work:
+    return Work(20, 4 * samples * tables, 48 * samples * tables * dim)
 
 
-def _click_batch(samples: float, columns: float, lookups: float) -> Effort:
-    return Effort(60, 100 * samples, 200 * lookups, 8 * samples * columns)
+def _click_batch(samples: float, columns: float, lookups: float) -> Work:
+    return Work(60, 100 * samples, 200 * lookups, 8 * samples * columns)
 
 
 KERNELS = {
-    "stream": Kernel(lambda size_bytes: Effort(1, 0, size_bytes), 0, is_fp32=True),
+    "stream": Kernel(lambda size_bytes: Work(1, 0, size_bytes), 0, is_fp32=True),
     "linear": Kernel(_linear, 2 / 3),
     "mixer": Kernel(_mixer, 2 / 3),
-    "dropout": Kernel(lambda values: Effort(4, 0, 24 * values), 1 / 3),
+    "dropout": Kernel(lambda values: Work(4, 0, 24 * values), 1 / 3),
     "attention": Kernel(_attention, 0.7),
     "attention_with_dropout": Kernel(_attention_with_dropout, 0.6),
     "embeddings": Kernel(_embeddings, 0.6),
@@ -116,7 +119,7 @@ KERNELS = {
     "lamb": _optimizer(30, 140),
     "muon": Kernel(_muon, 0),
     "dense": Kernel(_linear, 2 / 3, is_fp32=True),
-    "dense_update": Kernel(lambda weights: Effort(8, 0, 20 * weights), 0, is_fp32=True),
+    "dense_update": Kernel(lambda parameters: Work(8, 0, 20 * parameters), 0, is_fp32=True),
     "interaction": Kernel(_interaction, 0.5, is_fp32=True),
     "pooling": Kernel(_pooling, 0.5, is_fp32=True),
     "row_update": Kernel(_row_update, 0, is_fp32=True),

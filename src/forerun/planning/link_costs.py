@@ -14,8 +14,8 @@ from forerun.planning.profile import COMPRESSED, CURVES, Links, Point, Profile
 from forerun.simulator.costs import Chunks, Link, Phase
 from forerun.simulator.workload import Collective
 
-_COLLECTIVES_AT_ONCE = {"cpu": 2}  # in one gloo group; one otherwise
-_SLICES = 4  # at whose ends another ring's collective may come in between
+_COLLECTIVES_AT_ONCE = {"cpu": 2}  # A gloo group runs two at once, and NCCL one.
+_SLICES = 4  # Another ring's collective may take the wire between two slices.
 
 
 class Cost(NamedTuple):
@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 
 
 def wire_bytes(kind: str, size_bytes: float, ranks: int) -> float:
-    """What each rank sends."""
+    """Count the bytes that each rank sends in a collective."""
     if kind == "send":
         return size_bytes
     if kind == "all_gather":
@@ -49,10 +49,10 @@ class LinkCosts:
     ) -> None:
         self._profile, self.ranks_per_node = profile, ranks_per_node
         self._rings, self._compressed, self._hidden_share = rings, compressed, 0.0
-        self._known: dict[Collective, Cost] = {}
+        self._cache: dict[Collective, Cost] = {}
 
     def beside_compute(self, share: float) -> Self:
-        """The costs if compute runs during this share of the communication, and slows it."""
+        """Return the costs for when compute runs during, and slows, this share of the traffic."""
         slowed = copy(self)
         slowed._hidden_share = share
         return slowed
@@ -73,23 +73,23 @@ class LinkCosts:
         return [Chunks(slices, [start, Phase(link, wire // slices)])]
 
     def cost(self, collective: Collective) -> Cost:
-        if collective not in self._known:
-            self._known[collective] = self._work_out(collective)
-        return self._known[collective]
+        if collective not in self._cache:
+            self._cache[collective] = self._estimate(collective)
+        return self._cache[collective]
 
-    def _work_out(self, collective: Collective) -> Cost:
+    def _estimate(self, collective: Collective) -> Cost:
         kind, size_bytes, (_, ranks, stride) = collective
         curve = COMPRESSED if kind == "all_reduce" and self._compressed else kind
         on_node = min(ranks, max(1, self.ranks_per_node // stride))
         sent = wire_bytes(kind, size_bytes, ranks)
         within = between = Cost()
         if on_node > 1:
-            within = self._on(self._profile.within, curve, sent, on_node)
+            within = self._cost_on(self._profile.within, curve, sent, on_node)
         if on_node < ranks:
             # A ring leaves a node once, and the node's groups share its network. In an
             # all-to-all, every rank on the node sends to the others by itself.
             crossing = sent * self.ranks_per_node / on_node
-            between = self._on(self._profile.between, curve, crossing, ranks)
+            between = self._cost_on(self._profile.between, curve, crossing, ranks)
             if kind == "all_to_all":
                 factor = self._crowding(ranks, on_node) / self._measured_crowding()
                 between = between._replace(wire_seconds=between.wire_seconds * factor)
@@ -105,23 +105,23 @@ class LinkCosts:
             return self._crowding(links.ranks, on_node)
         return 1.0
 
-    def _on(self, links: Links | None, kind: str, sent: float, ranks: int) -> Cost:
-        assert links, "hardware.completed fills in the links that a layout needs"
+    def _cost_on(self, links: Links | None, kind: str, sent: float, ranks: int) -> Cost:
+        assert links, "hardware.with_assumed_links fills in the links that a layout needs"
         # A kind that was not timed takes what another takes to send as much.
-        name = next(each for each in (kind, *CURVES) if each in links.curves)
+        name = next(curve for curve in (kind, *CURVES) if curve in links.curves)
         points = links.curves[name]
-        floor = _floor(points)
+        latency = _latency_floor(points)
         size = sent / wire_bytes(name, 1, links.ranks)
-        seconds, stolen = _interpolate(points, size, floor)
+        seconds, stolen = _interpolate(points, size, latency)
         steps = self._steps(ranks) / self._steps(links.ranks)
-        return Cost(floor * steps, max(0.0, seconds - floor), stolen, links.slowdown)
+        return Cost(latency * steps, max(0.0, seconds - latency), stolen, links.slowdown)
 
     def _steps(self, ranks: int) -> float:
         """gloo goes round a ring, where NCCL takes a tree when latency matters."""
         return ranks - 1 if self._profile.device.kind == "cpu" else math.log2(ranks)
 
 
-def _floor(points: Sequence[Point]) -> float:
+def _latency_floor(points: Sequence[Point]) -> float:
     """The time of a collective of no size, however large the smallest one that was timed."""
     first, last = points[0], points[-1]
     if first is last:
@@ -131,15 +131,15 @@ def _floor(points: Sequence[Point]) -> float:
     return max(0.0, min(least, first.seconds - slope * first.size_bytes))
 
 
-def _interpolate(points: Sequence[Point], size: float, floor: float) -> tuple[float, float]:
-    """Past the last point, the bandwidth stays what it is there."""
+def _interpolate(points: Sequence[Point], size: float, latency: float) -> tuple[float, float]:
+    """Return the seconds and stolen seconds at `size`. Past the last point, bandwidth is flat."""
     after = bisect_left(points, size, key=lambda point: point.size_bytes)
     if after == len(points):
         last = points[-1]
         times = size / last.size_bytes
-        return floor + (last.seconds - floor) * times, last.stolen_seconds * times
+        return latency + (last.seconds - latency) * times, last.stolen_seconds * times
     high = points[after]
-    low = points[after - 1] if after else Point(0, floor, high.stolen_seconds)
+    low = points[after - 1] if after else Point(0, latency, high.stolen_seconds)
     share = (size - low.size_bytes) / (high.size_bytes - low.size_bytes)
     return (
         low.seconds + share * (high.seconds - low.seconds),

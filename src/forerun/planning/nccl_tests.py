@@ -31,8 +31,8 @@ _SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3}
 
 
 @dataclass
-class Test:
-    """One program's table."""
+class NcclTable:
+    """The table that one program of nccl-tests printed."""
 
     path: Path
     program: str = ""
@@ -42,9 +42,9 @@ class Test:
     separator: str = ""
     reduces: bool = False
     seconds: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """By the size of the largest buffer."""
+    """The times that were printed for each size of the largest buffer."""
     bus_factor: float | None = None
-    """Bus bandwidth over size by time, in the last row."""
+    """The ratio of the bus bandwidth to size over time, in the last row."""
 
     @property
     def nodes(self) -> int:
@@ -61,15 +61,15 @@ class Test:
         name = re.sub("[^a-z]", "", self.path.name.lower())
         if named := [kind for word, kind in _KINDS.items() if word in name]:
             return named[0]
-        once_round = 1 - 1 / max(len(self.hosts), 2)  # an all-reduce goes round twice
-        if self.bus_factor and self.bus_factor > (1.5 * once_round if self.hosts else 0.99):
+        ring_share = 1 - 1 / max(len(self.hosts), 2)  # an all-reduce goes round twice
+        if self.bus_factor and self.bus_factor > (1.5 * ring_share if self.hosts else 0.99):
             return "all_reduce"
         return "reduce_scatter" if self.reduces else "all_gather"
 
     @property
     def ranks(self) -> int:
-        """With no list of devices, from the bus bandwidth: it is (n - 1) / n of size by time, or
-        twice that for an all-reduce."""
+        """Without a list of devices, the count follows from the bus bandwidth, which is
+        (n - 1) / n of size over time, or twice that for an all-reduce."""
         ranks = len(self.hosts)
         if not ranks and self.bus_factor:
             share = self.bus_factor / (2 if self.kind == "all_reduce" else 1)
@@ -81,15 +81,15 @@ class Test:
 
     def points(self) -> list[Point]:
         parts = self.ranks if self.kind == "all_gather" else 1
-        by_size = {size // parts: each for size, each in sorted(self.seconds.items())}
-        return [Point(size, statistics.median(each)) for size, each in by_size.items() if size]
+        by_size = {size // parts: times for size, times in sorted(self.seconds.items())}
+        return [Point(size, statistics.median(times)) for size, times in by_size.items() if size]
 
 
-def read_tests(path: Path) -> list[Test]:
+def read_tests(path: Path) -> list[NcclTable]:
     return parse_tests(read_text(path, limit=LIMIT_CHARACTERS), path)
 
 
-def parse_tests(text: str, path: Path) -> list[Test]:
+def parse_tests(text: str, path: Path) -> list[NcclTable]:
     tests = [test for test in _tests(text, path) if test.seconds]
     usable = [test for test in tests if test.program.replace("_", "") in ("", *_KINDS)]
     tests = [test for test in usable or tests if test.points()]  # a whole suite has others too
@@ -99,8 +99,8 @@ def parse_tests(text: str, path: Path) -> list[Test]:
     return tests
 
 
-def _tests(text: str, path: Path) -> Iterator[Test]:
-    test = Test(path)
+def _tests(text: str, path: Path) -> Iterator[NcclTable]:
+    test = NcclTable(path)
     for number, line in enumerate(text.split("\n"), 1):
         line = _LAUNCHERS_PREFIX.sub("", _COLOUR.sub("", line[:1000]))
         separator = test.separator or next((mark for mark in ";\t" if mark in line), ",")
@@ -109,7 +109,7 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
         is_header = len(words) > 3 and {"size", "count"} <= set(map(_name, words))
         if test.seconds and (program or rank or is_header):
             yield test
-            test = Test(path)
+            test = NcclTable(path)
         if program:
             test.program = program[1]
         elif rank and int(rank[2] or 0) == 0:
@@ -122,10 +122,8 @@ def _tests(text: str, path: Path) -> Iterator[Test]:
             try:
                 _add_row(test, words)
             except (ValueError, IndexError, StopIteration, OverflowError):
-                cause = (
-                    "this row is cut short, or its cells are not the plain numbers of its header"
-                )
-                raise UserError(cause, path, number) from None
+                cause = "is cut short, or its cells are not the plain numbers of its header"
+                raise UserError(f"this row {cause}", path, number) from None
     yield test
 
 
@@ -146,8 +144,8 @@ def _is_row(words: Sequence[str], columns: Sequence[str]) -> bool:
     return {"size", "count"} <= numbers
 
 
-def _add_row(test: Test, words: list[str]) -> None:
-    """The first time is taken, which is the one out of place."""
+def _add_row(test: NcclTable, words: list[str]) -> None:
+    """Record a row's first time, which is that of the out-of-place collective."""
     columns = [each for each in test.columns if each != "redop"]
     if "redop" in test.columns and words[at := test.columns.index("redop")].isalpha():
         test.reduces = words.pop(at) != "none"  # the column may be blank
@@ -167,14 +165,14 @@ def _add_row(test: Test, words: list[str]) -> None:
         test.bus_factor = bus * 1e9 * seconds / size if math.isfinite(bus) else None
 
 
-def with_tests(profile: Profile, tests: Sequence[Test]) -> Profile:
-    """Tests on one node give the links within it, and the others those between nodes. Of each,
-    the ones on the most ranks count."""
+def with_tests(profile: Profile, tests: Sequence[NcclTable]) -> Profile:
+    """Replace the profile's links: tests on one node give those within it, and the others
+    those between nodes. In each set, only the tests on the most ranks count."""
     for place, spans_nodes in (("within", False), ("between", True)):
-        if not (own := [test for test in tests if (test.nodes > 1) == spans_nodes]):
+        if not (matching := [test for test in tests if (test.nodes > 1) == spans_nodes]):
             continue
-        largest = max(own, key=lambda test: test.ranks)
-        curves = {test.kind: test.points() for test in own if test.ranks == largest.ranks}
+        largest = max(matching, key=lambda test: test.ranks)
+        curves = {test.kind: test.points() for test in matching if test.ranks == largest.ranks}
         links = Links(source="nccl-tests", measured=True, ranks=largest.ranks, curves=curves)
         profile = replace(
             profile,

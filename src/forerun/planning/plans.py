@@ -1,53 +1,53 @@
-"""What is predicted of one way to run a job, and choosing among many."""
+"""A plan, which predicts one configuration of a job; its evidence, ranking and command line."""
 
 import json
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from forerun.console.quantities import duration, format_memory
 from forerun.files.errors import UserError
 from forerun.planning.device_costs import DeviceCosts
-from forerun.planning.profile import Links, Profile
+from forerun.planning.profile import Links
 from forerun.settings.base import declarations
 from forerun.settings.functions import Functions
-from forerun.settings.planning import DlrmPlanSettings, PlanSettings, TrainPlanSettings
-from forerun.simulator.results import Span
-
-_KEYS = (
-    *("step_seconds", "total_seconds", "memory_bytes", "command", "nodes", "ranks", "flags"),
-    *("steps", "cost", "compute_seconds", "exposed_comm_seconds", "bubble_seconds", "sent_bytes"),
-    *("measured", "extrapolated", "step_seconds_range"),
+from forerun.settings.planning import (
+    DlrmPlanSettings,
+    GptPlanSettings,
+    PlanSettings,
+    TrainPlanSettings,
 )
+from forerun.simulator.results import Span
 
 
 class Accuracy(NamedTuple):
+    """The relative error of such predictions, and the runs on which it was measured."""
+
     share: float
     source: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A step's figures are means over the run."""
+    """The predicted time and memory of one configuration. Step figures are means over the run."""
 
     nodes: int
     ranks: int
     flags: Mapping[str, Any]
-    """Those that the plan chose."""
+    """The flags that the plan chose."""
     steps: int
     is_timed: bool = False
-    """Whether it is the time limit that ends the run."""
+    """Whether the time limit is what ends the run."""
     step_seconds: float
     compute_seconds: float
     exposed_comm_seconds: float
     bubble_seconds: float = 0.0
     sent_bytes: float | None = None
-    """By each rank, in a step."""
+    """The bytes that each rank sends in a step."""
     memory_bytes: int
-    """The peak of the fullest rank."""
+    """The peak memory of the fullest rank."""
     accuracy: Accuracy
     measured: Sequence[str]
     extrapolated: Sequence[str]
@@ -73,11 +73,17 @@ class Plan:
         return self.step_seconds / (1 + share), self.step_seconds / (1 - share)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _KEYS} | {"range_source": self.accuracy.source}
+        keys = (
+            "step_seconds total_seconds memory_bytes command nodes ranks flags steps cost "
+            "compute_seconds exposed_comm_seconds bubble_seconds sent_bytes measured extrapolated "
+            "step_seconds_range"
+        )
+        content = {key: getattr(self, key) for key in keys.split()}
+        return content | {"range_source": self.accuracy.source}
 
 
 class Candidate(NamedTuple):
-    """Its time is worked out only if it fits."""
+    """A configuration with its memory. The costlier `predict` is called only if it fits."""
 
     memory_bytes: int
     room_bytes: int
@@ -88,83 +94,73 @@ class Candidate(NamedTuple):
         return self.memory_bytes <= self.room_bytes
 
 
-class Limits(NamedTuple):
-    deadline_seconds: float | None = None
-    budget: float | None = None
-
-    def allow(self, plan: Plan) -> bool:
-        is_late = self.deadline_seconds and plan.total_seconds > self.deadline_seconds
-        return not (is_late or (self.budget and (plan.cost or 0) > self.budget))
-
-
 def ranked(
-    sizes: Sequence[int],
-    candidates: Callable[[int], Iterable[Candidate]],
-    limits: Limits,
-    flag: str = "--nodes",
+    sizes: Sequence[int], candidates: Callable[[int], Iterable[Candidate]], settings: PlanSettings
 ) -> list[Plan]:
-    """Fastest first; under a deadline, cheapest first. Equals keep the order that they came in."""
-    offered = [each for size in sizes for each in candidates(size)]
-    plans = _fitting(offered)
-    if allowed := list(filter(limits.allow, plans)):
-        return sorted(allowed, key=partial(_effort, by_node=bool(limits.deadline_seconds)))
+    """Rank the plans for clusters of these sizes: fastest first, or cheapest under a deadline.
+
+    Ties keep their order. If no plan is allowed, the error names a size that would do.
+    """
+
+    def predict(offered: Iterable[Candidate]) -> list[Plan]:
+        return [replace(each.predict(), price=settings.price) for each in offered if each.fits]
+
+    def is_allowed(plan: Plan) -> bool:
+        is_late = settings.deadline and plan.total_seconds > settings.deadline
+        return not (is_late or (settings.budget and (plan.cost or 0) > settings.budget))
+
+    def sort_key(plan: Plan) -> tuple[bool, float]:
+        # Timed runs all take as long, so among them the shortest step gets furthest.
+        seconds = plan.step_seconds if plan.is_timed else plan.total_seconds
+        return plan.is_timed, seconds * (plan.nodes if settings.deadline else 1)
+
+    offered = [candidate for size in sizes for candidate in candidates(size)]
+    plans = predict(offered)
+    if allowed := list(filter(is_allowed, plans)):
+        return sorted(allowed, key=sort_key)
 
     others = [max(sizes) << power for power in range(1, 7)]
-    if limits.budget:
+    if settings.budget:
         others = [min(sizes) >> power for power in range(1, min(sizes).bit_length())] + others
+    flag = "--gpus" if isinstance(settings, GptPlanSettings) else "--nodes"
     remedy = None
-    with suppress(UserError):  # the job's own flags may rule other sizes out
-        working = (size for size in others if any(map(limits.allow, _fitting(candidates(size)))))
+    with suppress(UserError):  # The job's own flags may rule other sizes out.
+        working = (size for size in others if any(map(is_allowed, predict(candidates(size)))))
         remedy = next((f"{flag} {size} would do" for size in working), None)
-    raise UserError(_why_none(offered, plans, limits, remedy))
-
-
-def _effort(plan: Plan, *, by_node: bool) -> tuple[bool, float]:
-    """Timed runs all take as long, so among them the shortest step gets furthest."""
-    seconds = plan.step_seconds if plan.is_timed else plan.total_seconds
-    return plan.is_timed, seconds * (plan.nodes if by_node else 1)
-
-
-def _fitting(candidates: Iterable[Candidate]) -> list[Plan]:
-    return [each.predict() for each in candidates if each.fits]
+    raise UserError(_why_none(offered, plans, settings.deadline, remedy))
 
 
 def _why_none(
-    offered: Sequence[Candidate], plans: Sequence[Plan], limits: Limits, remedy: str | None
+    offered: Sequence[Candidate], plans: Sequence[Plan], deadline: float | None, remedy: str | None
 ) -> str:
     if not plans:
         needed, room, _ = min(offered, key=lambda each: each.memory_bytes - each.room_bytes)
-        remedy = remedy or "more nodes do not help; take a smaller model, rows or micro-batch"
+        remedy = remedy or "more nodes do not help; take a smaller model, sequence or micro-batch"
         return (
             f"nothing fits in memory: the least that a rank needs is {format_memory(needed)}, and "
             f"it has room for {format_memory(room)}; {remedy}"
         )
     fastest = min(plans, key=lambda plan: plan.total_seconds)
-    in_time = list(filter(Limits(limits.deadline_seconds).allow, plans))
+    in_time = [plan for plan in plans if not deadline or plan.total_seconds <= deadline]
     also = f", or {remedy}" if remedy else ""
     if not in_time:
         needed_time = duration(fastest.total_seconds + 0.5)
         return f"no plan meets --deadline: the fastest takes {needed_time}; allow that long{also}"
     cheapest = min(plan.cost or 0 for plan in in_time)
-    which = "cheapest that meets --deadline" if limits.deadline_seconds else "cheapest"
+    which = "cheapest that meets --deadline" if deadline else "cheapest"
     return f"no plan is within --budget: the {which} costs {cheapest:.4g}; allow that much{also}"
 
 
-# From docs/planning-results.md, where nine in ten predictions were this close.
+# Nine in ten predictions were this close; docs/planning-results.md has the runs.
 ON_MEASURED_CPUS = Accuracy(0.17, "nine in ten runs on two virtual cores of unsteady speed")
 GPT_ON_ONE_NODE = Accuracy(0.16, "nine in ten published GPT runs on one node of A100s")
 GPT_ON_MANY_NODES = Accuracy(0.25, "nine in ten published GPT runs on 64 to 512 A100s")
 UNCHECKED = Accuracy(0.25, "published GPT runs; forerun's own were never timed on such a device")
 
 
-def accuracy_on(profile: Profile) -> Accuracy:
-    return ON_MEASURED_CPUS if profile.device.kind == "cpu" else UNCHECKED
-
-
-def evidence(
-    profile: Profile, costs: DeviceCosts, nodes: int, ranks_per_node: int
-) -> tuple[list[str], list[str]]:
-    """What was measured, and what is extrapolated."""
+def evidence(costs: DeviceCosts) -> tuple[list[str], list[str]]:
+    """List what a prediction has measurements for, and what it extrapolates."""
+    profile, nodes, ranks_per_node = costs.profile, costs.nodes, costs.ranks_per_node
     device, measured, extrapolated = profile.device, [], []
     if device.timings:
         measured.append(f"kernels on {device.name}")
@@ -175,8 +171,10 @@ def evidence(
     if costs.other_threads:
         extrapolated.append("{} threads a rank, from timings with {}".format(*costs.other_threads))
     used: list[tuple[str, Links | None, int]] = []
-    used += [("within a node", profile.within, ranks_per_node)] * (ranks_per_node > 1)
-    used += [("between nodes", profile.between, nodes * ranks_per_node)] * (nodes > 1)
+    if ranks_per_node > 1:
+        used.append(("within a node", profile.within, ranks_per_node))
+    if nodes > 1:
+        used.append(("between nodes", profile.between, nodes * ranks_per_node))
     for place, links, ranks in used:
         assert links
         if not links.measured:
@@ -191,9 +189,9 @@ def evidence(
 def with_command(
     plan: Plan, name: str, settings: TrainPlanSettings | DlrmPlanSettings, **assumed: Any
 ) -> Plan:
-    """Every node runs it. Nodes that `--ips` does not name are left to Slurm to find."""
-    own = declarations(PlanSettings)
-    flags = {key: value for key, value in settings.given.items() if key not in own}
+    """Add the command that every node runs. Slurm finds the nodes unless `--ips` names them."""
+    planning_flags = declarations(PlanSettings)
+    flags = {key: value for key, value in settings.given.items() if key not in planning_flags}
     ips = flags.pop("ips", ())[: plan.nodes]
     has_nodes = len(ips) == plan.nodes > 1
     flags |= {
@@ -207,11 +205,15 @@ def with_command(
     }
     accumulates = getattr(settings, "gradient_accumulation_steps", None)
     if accumulates and "micro_batch_size" not in settings.given:
-        flags.pop("micro_batch_size", None)  # it follows from that, perhaps rounded up
-    words = ["forerun", name, *(word for item in flags.items() for word in _words(*item))]
+        flags.pop("micro_batch_size", None)  # The accumulation steps imply it, perhaps rounded up.
+    arguments = [
+        "forerun",
+        name,
+        *(argument for item in flags.items() for argument in _arguments(*item)),
+    ]
     if plan.nodes > 1 and not has_nodes:
-        words = ["srun", f"--nodes={plan.nodes}", "--ntasks-per-node=1", *words]
-    return replace(plan, command=shlex.join(words))
+        arguments = ["srun", f"--nodes={plan.nodes}", "--ntasks-per-node=1", *arguments]
+    return replace(plan, command=shlex.join(arguments))
 
 
 def within_time_limit(plan: Plan, minutes: float | None, steps: int | None) -> Plan:
@@ -224,24 +226,24 @@ def within_time_limit(plan: Plan, minutes: float | None, steps: int | None) -> P
     return replace(plan, steps=fitting, is_timed=True)
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _arguments(name: str, value: Any) -> list[str]:
     """A list is joined by commas, unless an item has one, as a file's name may."""
     items = value if isinstance(value, tuple) else (value,)
     texts = [_text(name, item) for item in items]
     if not any("," in text for text in texts):
         texts = [",".join(texts)]
     return [
-        word
+        argument
         for text in texts
-        for word in ([f"--{name}={text}"] if text[:1] in ("-", "") else [f"--{name}", text])
+        for argument in ([f"--{name}={text}"] if text[:1] in ("-", "") else [f"--{name}", text])
     ]
 
 
 def _text(name: str, value: Any) -> str:
     if isinstance(value, Functions):
-        if not all(isinstance(each, str) for each in value.values()):
+        if not all(isinstance(function, str) for function in value.values()):
             raise UserError(f"--{name}: a command can name a function only as FILE.py:FUNCTION")
-        return ",".join(f"{key}={each}" for key, each in value.items())
+        return ",".join(f"{key}={function}" for key, function in value.items())
     if isinstance(value, Mapping):
         return json.dumps(value)
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -30,7 +30,7 @@ from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.sparse import RowAdagrad
 from forerun.training.optim.updater import DenseUpdater
 
-_HEAD_SIZE, _DROPOUT_RATE, _RATE = 64, 0.1, 1e-6
+_HEAD_SIZE, _DROPOUT_RATE, _LEARNING_RATE = 64, 0.1, 1e-6
 _MOST_TABLE_VALUES = 1 << 24
 
 Shape = tuple[float, ...]
@@ -39,7 +39,7 @@ Shape = tuple[float, ...]
 class KernelCall(NamedTuple):
     forward: Callable[[], Any]
     backward: Callable[[Any], object] | None = None
-    """Takes what `forward` gave."""
+    """The backward pass takes what `forward` returned."""
 
 
 class Probe(NamedTuple):
@@ -54,7 +54,7 @@ def _powers(first: int, last: int, step: int = 1) -> list[int]:
 # Real counts are seldom powers of two, at which caches and tiles behave unusually.
 _ROWS = [each * 15 // 16 for each in _powers(6, 17)]
 _WIDTHS = 128, 192, 256, 384, 512, 768, 1024, 2048
-_WORDS = 4000, 8000, 16000, 32000
+_VOCAB_SIZES = 4000, 8000, 16000, 32000
 _DIMS = 8, 16, 32, 64, 128
 _TABLE_ROWS = 1 << 12, 1 << 16, 1 << 20
 
@@ -90,8 +90,8 @@ class Probes:
             "dropout": grid(self._dropout, _powers(12, 26)),
             "attention": self._attentions(0.0),
             "attention_with_dropout": self._attentions(_DROPOUT_RATE),
-            "embeddings": grid(self._embeddings, _ROWS, _WIDTHS[:4], _WORDS),
-            "vocabulary": grid(self._vocabulary, _ROWS[:8], _WIDTHS[:6], (1000, *_WORDS)),
+            "embeddings": grid(self._embeddings, _ROWS, _WIDTHS[:4], _VOCAB_SIZES),
+            "vocabulary": grid(self._vocabulary, _ROWS[:8], _WIDTHS[:6], (1000, *_VOCAB_SIZES)),
             **{
                 name: grid(partial(self._adam, name, flags), (8, 24, 64), _powers(14, 26))
                 for name, flags in optimizers.items()
@@ -111,9 +111,11 @@ class Probes:
             ],
             "routing": grid(self._routing, _powers(6, 15), (5, 13, 26), _DIMS),
             "click_batch": [
-                Probe((rows, columns, rows * own), partial(self._click_batch, rows, columns, own))
+                Probe(
+                    (rows, columns, rows * local), partial(self._click_batch, rows, columns, local)
+                )
                 for rows, columns in product(_powers(6, 15), (8, 26))
-                for own in (columns // 3, columns)
+                for local in (columns // 3, columns)
             ],
         }
 
@@ -121,11 +123,11 @@ class Probes:
         return torch.rand(*shape, device=self._device, dtype=dtype).sub_(0.5)
 
     def _ids(self, count: int, below: int) -> Ints:
-        """Few are common and most are rare, as with words and clicks."""
+        """Draw `[count]` ids of which few are common and most are rare, like tokens and clicks."""
         ranks = (below ** self._random.random(count)).astype(np.int64) - 1
         return ranks * 2654435761 % below
 
-    def _differentiated(self, function: Callable[..., Tensor], *inputs: Tensor) -> KernelCall:
+    def _with_backward(self, function: Callable[..., Tensor], *inputs: Tensor) -> KernelCall:
         parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
         leaves = [each.requires_grad_() for each in inputs if each.is_floating_point()]
         gradients: list[Tensor] = []
@@ -147,48 +149,52 @@ class Probes:
 
     def _linear(self, rows: int, inputs: int, outputs: int) -> KernelCall:
         layer = nn.Linear(inputs, outputs, device=self._device)
-        return self._differentiated(layer, self._values(rows, inputs))
+        return self._with_backward(layer, self._values(rows, inputs))
 
     def _mixer(self, tokens: int, width: int, inner: int) -> KernelCall:
         config = BertConfig(vocab_size=1, hidden_size=width, intermediate_size=inner)
         mixer = TokenMixer(config.with_dropout(0)).to(self._device)
-        return self._differentiated(mixer, *(self._values(tokens, width) for _ in range(2)))
+        return self._with_backward(mixer, *(self._values(tokens, width) for _ in range(2)))
 
     def _dropout(self, values: int) -> KernelCall:
-        return self._differentiated(partial(dropout, rate=_DROPOUT_RATE), self._values(values))
+        return self._with_backward(partial(dropout, rate=_DROPOUT_RATE), self._values(values))
 
-    def _attentions(self, rate: float) -> list[Probe]:
+    def _attentions(self, dropout_rate: float) -> list[Probe]:
         dtype = hardware.DTYPES[self._precision]
-        packed = VariableLengthLayout.works(self._device, dtype, _HEAD_SIZE, rate)
+        packed = VariableLengthLayout.works(self._device, dtype, _HEAD_SIZE, dropout_rate)
         probes = []
         for tokens, length, shortest in product(_ROWS[2:], (32, 64, 128, 256, 512), (0.3, 0.8)):
             count = max(1, tokens // length)
             keys = (length * self._random.uniform(shortest, 1, count) ** 0.5).astype(np.int64)
             for width, queries in product(_WIDTHS[:6:2], (keys, keys, keys // 4 + 1)):
                 shape = (*attention_shape(queries, keys, padded=not packed), width)
-                make = partial(self._attention, queries, keys, width, rate, packed)
+                make = partial(self._attention, queries, keys, width, dropout_rate, packed)
                 probes.append(Probe(shape, make))
         return probes
 
     def _attention(
-        self, queries: Ints, keys: Ints, width: int, rate: float, packed: bool
+        self, queries: Ints, keys: Ints, width: int, dropout_rate: float, packed: bool
     ) -> KernelCall:
         kind = VariableLengthLayout if packed else GroupedLayout
         layout = kind(offsets_of(queries), offsets_of(keys), int(queries.sum()), self._device)
         heads, dtype = (width // _HEAD_SIZE, _HEAD_SIZE), hardware.DTYPES[self._precision]
-        return self._differentiated(
-            partial(layout.attend, dropout_rate=rate),
+        return self._with_backward(
+            partial(layout.attend, dropout_rate=dropout_rate),
             self._values(int(queries.sum()), *heads, dtype=dtype),
             self._values(int(keys.sum()), 2, *heads, dtype=dtype),
         )
 
-    def _embeddings(self, tokens: int, width: int, words: int) -> KernelCall:
+    def _embeddings(self, tokens: int, width: int, vocab_size: int) -> KernelCall:
         with torch.device("meta"):
-            module = Embeddings(BertConfig(vocab_size=words, hidden_size=width).with_dropout(0))
+            module = Embeddings(
+                BertConfig(vocab_size=vocab_size, hidden_size=width).with_dropout(0)
+            )
         module.to_empty(device=self._device)
         for parameter in module.parameters():
             parameter.detach().fill_(0.1)
-        ids = [torch.from_numpy(self._ids(tokens, n)).to(self._device) for n in (words, 512, 2)]
+        ids = [
+            torch.from_numpy(self._ids(tokens, n)).to(self._device) for n in (vocab_size, 512, 2)
+        ]
         unused: Any = None
         inputs = EncoderInputs(ids[0], ids[1], ids[2], unused, unused, unused, unused)
         parameters, gradient = list(module.parameters()), self._values(tokens, width)
@@ -197,15 +203,17 @@ class Probes:
             lambda result: torch.autograd.grad(result, parameters, gradient),
         )
 
-    def _vocabulary(self, rows: int, width: int, words: int) -> KernelCall:
-        labels = torch.from_numpy(self._ids(rows, words)).to(self._device)
-        states, matrix = self._values(rows, width), self._values(words, width).mul_(0.1)
-        return self._differentiated(vocabulary_loss, states, matrix, self._values(words), labels)
+    def _vocabulary(self, rows: int, width: int, vocab_size: int) -> KernelCall:
+        labels = torch.from_numpy(self._ids(rows, vocab_size)).to(self._device)
+        states, matrix = self._values(rows, width), self._values(vocab_size, width).mul_(0.1)
+        return self._with_backward(
+            vocabulary_loss, states, matrix, self._values(vocab_size), labels
+        )
 
-    def _adam(self, name: str, flags: dict[str, Any], tensors: int, weights: int) -> KernelCall:
+    def _adam(self, name: str, flags: dict[str, Any], tensors: int, parameters: int) -> KernelCall:
         settings = OptimizerSettings(optimizer="lamb" if name == "lamb" else "adamw", **flags)
         matrices = tensors // 4  # the others are biases and norms
-        shapes = [(weights // matrices // 64, 64)] * matrices + [(64,)] * (tensors - matrices)
+        shapes = [(parameters // matrices // 64, 64)] * matrices + [(64,)] * (tensors - matrices)
         return self._update(shapes, ParameterRole(), settings)
 
     def _muon(self, matrices: int, rows: int, columns: int) -> KernelCall:
@@ -225,7 +233,7 @@ class Probes:
         def step() -> None:
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
-            updater.step(_RATE)
+            updater.step(_LEARNING_RATE)
 
         return KernelCall(step)
 
@@ -243,10 +251,10 @@ class Probes:
 
         return KernelCall(partial(layer.forward, self._values(rows, inputs)), backward)
 
-    def _dense_update(self, weights: int) -> KernelCall:
-        layer = self._dense_layer(weights // 16, 16)
+    def _dense_update(self, parameters: int) -> KernelCall:
+        layer = self._dense_layer(parameters // 16, 16)
         layer.gradient.fill_(0.1)
-        return KernelCall(partial(layer.update, _RATE))
+        return KernelCall(partial(layer.update, _LEARNING_RATE))
 
     def _interaction(self, rows: int, vectors: int, dim: int) -> KernelCall:
         module, inputs = Interaction(vectors).to(self._device), self._values(rows, vectors, dim)
@@ -266,19 +274,21 @@ class Probes:
     def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> KernelCall:
         clicks = self._clicks(bags, 1, per_bag, table_rows)
         members = bags_of(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
-        pooling, of_rows = (
+        pooling, scatter = (
             DeviceBags.from_bags(each, self._device) for each in (members, members.transposed()[1])
         )
-        return KernelCall(partial(pooling.sums, self._rows_of_table(dim, table_rows)), of_rows.sums)
+        return KernelCall(partial(pooling.sums, self._rows_of_table(dim, table_rows)), scatter.sums)
 
     def _row_update(self, rows: int, dim: int, table_rows: int) -> KernelCall:
         numbers = np.sort(self._random.choice(table_rows, rows, replace=False))
         optimizer = RowAdagrad(self._rows_of_table(dim, table_rows))
         on_device = torch.from_numpy(numbers).to(self._device)
-        return KernelCall(partial(optimizer.step, on_device, self._values(rows, dim), _RATE))
+        return KernelCall(
+            partial(optimizer.step, on_device, self._values(rows, dim), _LEARNING_RATE)
+        )
 
     def _routing(self, samples: int, tables: int, dim: int) -> KernelCall:
-        """Pooled vectors to their places before the interaction, and their gradients back."""
+        """Move pooled `[samples, tables, dim]` vectors into place, and their gradients back."""
         pooled, places = self._values(samples, tables, dim), torch.arange(tables).to(self._device)
 
         def forward() -> Tensor:
@@ -287,16 +297,16 @@ class Probes:
 
         return KernelCall(forward, lambda vectors: vectors.index_select(1, places).clone())
 
-    def _click_batch(self, samples: int, columns: int, own_tables: int) -> KernelCall:
+    def _click_batch(self, samples: int, columns: int, local_tables: int) -> KernelCall:
         rows, table_rows, key = 4 * samples, 1 << 16, make_key(0, Purpose.ORDER)
         made = self._clicks(rows, columns, 1, table_rows)
         clicks: Any = SimpleNamespace(**vars(made), starts=made.starts)  # as a store has them
-        shards = [Shard(table, 0, table_rows) for table in range(own_tables)]
+        shards = [Shard(table, 0, table_rows) for table in range(local_tables)]
 
         def collate() -> None:
             numbers = permute(permute(np.arange(samples), rows, key), rows, key)
-            for own in (shards, []):
-                bags = bags_of(clicks, numbers, own)
+            for subset in (shards, []):
+                bags = bags_of(clicks, numbers, subset)
                 (
                     DeviceBags.from_bags(bags, self._device),
                     DeviceBags.from_bags(bags.transposed()[1], self._device),

@@ -1,4 +1,4 @@
-"""What is known of a cluster: its devices, and the links within and between its nodes."""
+"""A profile: what is known of a cluster's devices and links. docs/formats.md has its JSON."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ CURVES = ("all_reduce", COMPRESSED, "all_gather", "reduce_scatter", "all_to_all"
 FORMAT_VERSION = 1
 LIMIT_CHARACTERS = 4 << 20
 _LARGEST = 1e18
-_AGAIN = "`forerun profile` makes one"
+_REMEDY = "`forerun profile` makes one"
 
 
 class Rates(NamedTuple):
@@ -32,8 +32,8 @@ class Rates(NamedTuple):
     """The host's time to start one operation."""
 
 
-class Sample(NamedTuple):
-    """One kernel at one shape. A kernel with no backward pass has all its time in the first."""
+class KernelSample(NamedTuple):
+    """One kernel's time at one shape. Without a backward pass, all of it counts as forward."""
 
     shape: tuple[float, ...]
     forward_seconds: float
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 @dataclass(frozen=True)
 class Timings:
     threads: int
-    kernels: Mapping[str, Sequence[Sample]]
+    kernels: Mapping[str, Sequence[KernelSample]]
     lag: float = 0.0
     """The share by which the slowest rank trailed the mean."""
 
@@ -54,21 +54,21 @@ class Device:
     name: str
     precision: Literal["fp32", "bf16", "fp16"]
     memory_bytes: int
-    """Of a GPU; or of a node, whose ranks share it."""
+    """The memory of a GPU, or of a CPU node, whose ranks share it."""
     resident_bytes: int
     """What a process holds before it has a model."""
     timings: Sequence[Timings] = ()
-    """With all the ranks at work; then, on a CPU, with one that has the machine to itself."""
+    """The first has all ranks at work. On a CPU, a second has one rank alone on the machine."""
     rates: Rates | None = None
-    """From a data sheet, where nothing was timed."""
+    """The data sheet's figures stand in where nothing was timed."""
 
 
 class Point(NamedTuple):
     size_bytes: int
-    """What one rank holds beforehand."""
+    """The size is that of one rank's input."""
     seconds: float
     stolen_seconds: float = 0.0
-    """What compute loses if it runs meanwhile."""
+    """The time that compute loses if it runs during the collective."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,17 +111,17 @@ def from_json(content: Mapping[str, Any], path: Path | None = None) -> Profile:
     if has_version := isinstance(content.get("format_version"), int):
         check_version(content, FORMAT_VERSION, path)
     if not has_version or "device" not in content:
-        raise UserError(f"is not a profile; {_AGAIN}", path)
+        raise UserError(f"is not a profile; {_REMEDY}", path)
     try:
         profile: Profile = _load(Profile, content, "")
         _check(profile)
     except ValueError as error:
-        raise UserError(f"is damaged: {error}; {_AGAIN}", path) from None
+        raise UserError(f"is damaged: {error}; {_REMEDY}", path) from None
     return profile
 
 
 def _load(kind: Any, value: object, place: str) -> Any:
-    """`value` as the type that the profile's classes declare."""
+    """Convert JSON to the type that the profile's classes declare. `place` is for messages."""
     if value is None and without_none(kind) is not kind:
         return None
     kind = without_none(kind)
@@ -135,10 +135,10 @@ def _load(kind: Any, value: object, place: str) -> Any:
         return typing.cast(Any, kind)(**members)
     if origin is Mapping:
         items = _expect(dict, value, place).items()
-        return {name: _load(arguments[1], each, f"{place}.{name}") for name, each in items}
+        return {name: _load(arguments[1], item, f"{place}.{name}") for name, item in items}
     if origin in (Sequence, tuple):
         items = enumerate(_expect(list, value, place))
-        return tuple(_load(arguments[0], each, f"{place}[{index}]") for index, each in items)
+        return tuple(_load(arguments[0], item, f"{place}[{index}]") for index, item in items)
     if hasattr(kind, "_fields"):
         items, types = _expect(list, value, place), typing.get_type_hints(kind)
         if len(items) != len(types):

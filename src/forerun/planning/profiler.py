@@ -1,4 +1,4 @@
-"""What each rank does to measure a profile."""
+"""Measures a profile: every kernel at a spread of shapes, and every collective across sizes."""
 
 import logging
 import statistics
@@ -29,11 +29,11 @@ from forerun.planning.profile import (
     COMPRESSED,
     CURVES,
     Device,
+    KernelSample,
     Links,
     Point,
     Profile,
     Rates,
-    Sample,
     Timings,
 )
 from forerun.settings.planning import ProfileSettings
@@ -43,14 +43,18 @@ from forerun.training.hardware import DTYPES
 
 logger = logging.getLogger(__name__)
 
-_LINKS_SHARE = 0.3  # of the time
+_LINKS_SHARE = 0.3  # The links get this share of the time.
 _SHAPES, _FEWEST_SHAPES = 12, 3
-_SPAN = 100  # from a kernel's shortest sample to its longest
+_SPAN = 100  # A kernel's longest sample takes this many times as long as its shortest.
 # A kernel's longest sample, as a share of the budget. A step is mostly the first few.
-_LONGEST = {"mixer": 1 / 120, "vocabulary": 1 / 120, "linear": 1 / 500, "muon": 1 / 400}
-_LONGEST |= {"attention": 1 / 800, "attention_with_dropout": 1 / 1000, "click_batch": 1 / 8000}
-_LONGEST_OTHERWISE = 1 / 2000
-_STRETCH_SECONDS = 0.2
+_BUDGET_SHARES = {"mixer": 1 / 120, "vocabulary": 1 / 120, "linear": 1 / 500, "muon": 1 / 400}
+_BUDGET_SHARES |= {
+    "attention": 1 / 800,
+    "attention_with_dropout": 1 / 1000,
+    "click_batch": 1 / 8000,
+}
+_DEFAULT_BUDGET_SHARE = 1 / 2000
+_WINDOW_SECONDS = 0.2
 Round = list[tuple[float, float]]
 _SMALLEST_BYTES, _GROWTH = 1 << 10, 4
 _LARGEST_BYTES = {"cpu": 1 << 26, "cuda": 1 << 28}
@@ -70,15 +74,15 @@ def measure_profile(settings: ProfileSettings, context: ParallelContext) -> Prof
         raise UserError(f"the nodes run {min(sizes)} to {max(sizes)} ranks; give each as many")
     hardware.tune_process(device)
     precision: Any = hardware.choose_precision(settings.precision, device)
-    for_links = _LINKS_SHARE * settings.seconds * (comm.size > 1)
-    kernels = _Kernels(context, precision, settings.seconds - for_links)
+    link_seconds = _LINKS_SHARE * settings.seconds if comm.size > 1 else 0
+    kernels = _KernelRounds(context, precision, settings.seconds - link_seconds)
     # A machine's speed drifts, so the kernels are timed at both ends.
-    kernels.take_half("first")
-    within, between = _links(context, nodes, for_links)
-    kernels.take_half("second")
+    kernels.run_half("first")
+    within, between = _time_links(context, nodes, link_seconds)
+    kernels.run_half("second")
     timings = kernels.timings()
     del kernels
-    release_free_memory(device)  # which leaves the code, and the libraries' own buffers
+    release_free_memory(device)  # What stays resident is code and the libraries' buffers.
     kind: Any = device.type
     described = Device(
         kind=kind,
@@ -97,20 +101,20 @@ def measure_profile(settings: ProfileSettings, context: ParallelContext) -> Prof
     )
 
 
-class _Kernels:
+class _KernelRounds:
     """All ranks take each round at once, as they do a step. A CPU's rank has more threads when it
     has the machine to itself, so rank 0 then takes the round again, alone."""
 
     def __init__(self, context: ParallelContext, precision: str, seconds: float) -> None:
         self._comm, self._seconds = context.comm, seconds
         self._has_solo = context.device.type == "cpu" and context.nranks > 1
-        each = seconds / (1 + self._has_solo)
-        self._timer = KernelTimer(context.device, precision, context.comm, each)
+        budget = seconds / 2 if self._has_solo else seconds
+        self._timer = KernelTimer(context.device, precision, context.comm, budget)
         self._threads = torch.get_num_threads(), machine.usable_cores()
         self._together: list[Round] = []
         self._alone: list[Round] = []
 
-    def take_half(self, which: str) -> None:
+    def run_half(self, which: str) -> None:
         started, done = time.monotonic(), 0.0
         with _progress(f"Kernels, {which} half") as show:
             while done < 1:
@@ -120,8 +124,8 @@ class _Kernels:
                     torch.set_num_threads(self._threads[1])
                     self._alone.append(self._timer.round())
                     torch.set_num_threads(self._threads[0])
-                own = (time.monotonic() - started) / (self._seconds / 2)
-                (done,) = self._comm.sum([own * (self._comm.rank == 0)])
+                elapsed = (time.monotonic() - started) / (self._seconds / 2)
+                (done,) = self._comm.sum([elapsed if self._comm.rank == 0 else 0])
                 show(min(done, 1))
 
     def timings(self) -> list[Timings]:
@@ -130,17 +134,16 @@ class _Kernels:
         return [together, *alone]
 
 
-def _links(
+def _time_links(
     context: ParallelContext, nodes: list[int], seconds: float
 ) -> tuple[Links | None, Links | None]:
-    """Those within each node, and those of all the ranks if they are on several."""
+    """Time the links within each node, and those of all ranks if they span several nodes."""
     members = [[rank for rank, at in enumerate(nodes) if at == node] for node in sorted({*nodes})]
     world, spans_nodes = context.get_device_context().group, len(members) > 1
     groups = {"within a node": None, "between nodes": world if spans_nodes else None}
     if len(members[0]) > 1:
-        groups["within a node"] = (
-            dist.new_subgroups_by_enumeration(members)[0] if spans_nodes else world
-        )
+        local = dist.new_subgroups_by_enumeration(members)[0] if spans_nodes else world
+        groups["within a node"] = local
     seconds /= max(1, sum(group is not None for group in groups.values()))
     found: list[Links | None] = []
     for place, group in groups.items():
@@ -171,45 +174,45 @@ class KernelTimer:
         self._chosen = [
             (name, probe)
             for name, offered in Probes(device, precision).offered().items()
-            for probe in _spread(name, offered, rates, precision, seconds)
+            for probe in _choose_shapes(name, offered, rates, precision, seconds)
         ]
         self._runs = [probe.make() for _, probe in self._chosen]
-        for run in self._runs:  # to pay for what is done only once
+        for run in self._runs:  # A warm-up pays for what is done only once.
             _time(run, device)
 
     def round(self) -> Round:
         return [_time(run, self._device) for run in self._runs]
 
     def timings(self, threads: int, rounds_by_rank: Sequence[Sequence[Round]]) -> Timings:
-        seconds = np.array(rounds_by_rank)  # [rank, round, probe, pass]
-        kernels: dict[str, list[Sample]] = {name: [] for name in KERNELS}
+        seconds = np.array(rounds_by_rank)  # [ranks, rounds, probes, forward or backward]
+        kernels: dict[str, list[KernelSample]] = {name: [] for name in KERNELS}
         for index, (name, probe) in enumerate(self._chosen):
             passes = seconds[:, :, index].reshape(-1, 2).T.tolist()
-            kernels[name].append(Sample(probe.shape, *map(typical, passes)))
+            kernels[name].append(KernelSample(probe.shape, *map(trimmed_mean, passes)))
         return Timings(threads, kernels, _lag(seconds.sum(axis=3)))
 
 
 def _lag(seconds: NDArray[np.float64]) -> float:
-    """By how much the slowest rank trails the mean, over stretches about as long as a step."""
+    """Find how far the slowest rank trails the mean, over windows about as long as a step."""
     ends = seconds.mean(axis=(0, 1)).cumsum()
-    firsts = np.flatnonzero(np.diff(ends // _STRETCH_SECONDS, prepend=-1))
-    stretches = np.add.reduceat(seconds, firsts, axis=2)
-    return max(0.0, float(stretches.max(axis=0).sum() / stretches.mean(axis=0).sum() - 1))
+    firsts = np.flatnonzero(np.diff(ends // _WINDOW_SECONDS, prepend=-1))
+    windows = np.add.reduceat(seconds, firsts, axis=2)
+    return max(0.0, float(windows.max(axis=0).sum() / windows.mean(axis=0).sum() - 1))
 
 
-def typical(values: Sequence[float]) -> float:
+def trimmed_mean(values: Sequence[float]) -> float:
     """The mean without the extremes. Delays that are common belong to the machine."""
     cut = (len(values) + 3) // 8
     return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
-def _spread(
+def _choose_shapes(
     name: str, offered: Sequence[Probe], rates: Rates, precision: str, budget: float
 ) -> list[Probe]:
-    """Shapes whose times should lie evenly on a logarithmic scale, and which differ otherwise."""
+    """Pick varied shapes whose estimated times lie evenly on a logarithmic scale."""
     kernel, fp32 = KERNELS[name], precision == "fp32"
     guesses = np.log([from_rates(kernel, each.shape, rates, fp32=fp32).both for each in offered])
-    longest = np.log(budget * _LONGEST.get(name, _LONGEST_OTHERWISE))
+    longest = np.log(budget * _BUDGET_SHARES.get(name, _DEFAULT_BUDGET_SHARE))
     fitting = max(_FEWEST_SHAPES, int((guesses <= longest).sum()))
     left = np.argsort(guesses, kind="stable")[:fitting].tolist()
     last, random, chosen = guesses[left[-1]], np.random.default_rng(0), []
@@ -245,7 +248,7 @@ def _time(run: KernelCall, device: torch.device) -> tuple[float, float]:
 
 
 class LinkTimer:
-    """Every rank of `team` times its own `group`, all at once, and they decide alike."""
+    """All ranks time their own `group` at once, and agree on every decision through `comm`."""
 
     def __init__(
         self, group: dist.ProcessGroup, comm: HostCommunicator, device: torch.device
@@ -275,23 +278,27 @@ class LinkTimer:
         size = _SMALLEST_BYTES * self._group.size()
         while size <= _LARGEST_BYTES[self._device.type] or not points:
             start = self._collective(kind, size)
-            first = self._agreed(min(self._alone(start) for _ in range(2)))
+            first = self._mean_over_ranks(min(self._alone(start) for _ in range(2)))
             window = max(1.5 * first, _SHORTEST_WINDOW_SECONDS)
             repeats = min(max(int(allowed / (first + window)), _FEWEST_REPEATS), _MOST_REPEATS)
-            seconds = self._agreed(typical([self._alone(start) for _ in range(repeats)]))
-            stolen = typical([self._beside_compute(start, window)[0] for _ in range(repeats)])
+            seconds = self._mean_over_ranks(
+                trimmed_mean([self._alone(start) for _ in range(repeats)])
+            )
+            stolen = trimmed_mean([self._beside_compute(start, window)[0] for _ in range(repeats)])
             held = size // self._group.size() if kind == "all_gather" else size
-            points.append(Point(held, seconds, max(0.0, self._agreed(stolen))))
+            points.append(Point(held, seconds, max(0.0, self._mean_over_ranks(stolen))))
             if 4 * _GROWTH * seconds > allowed and len(points) > 1:
                 break
             size *= _GROWTH
         sizes, *times = zip(*points, strict=True)
-        return list(map(Point, sizes, *map(_rising, times)))
+        return list(map(Point, sizes, *map(_isotonic, times)))
 
     def _slowdown(self, point: Point) -> float:
-        """From how much of a large all-reduce is left, after compute has run for half its time."""
+        """Infer the slowdown from what is left of an all-reduce after computing for half of it."""
         start, window = self._collective("all_reduce", point.size_bytes), point.seconds / 2
-        left = self._agreed(typical([self._beside_compute(start, window)[1] for _ in range(5)]))
+        left = self._mean_over_ranks(
+            trimmed_mean([self._beside_compute(start, window)[1] for _ in range(5)])
+        )
         progress = (point.seconds - left) / window
         return 1 / min(1.0, max(progress, 1 / _MOST_SLOWDOWN))
 
@@ -301,7 +308,7 @@ class LinkTimer:
         return now(self._device) - started
 
     def _beside_compute(self, start: Start, window: float) -> tuple[float, float]:
-        """The time that was lost to compute, and the part of it spent waiting at the end.
+        """Return the time that compute lost, and the part of it spent waiting at the end.
 
         The compute is many short ticks. Most go undisturbed, which tells what all would take.
         """
@@ -312,13 +319,13 @@ class LinkTimer:
         last = now(self._device)
         while not ticks or last < started + window:
             torch.mm(self._square, self._square)
-            ticks.append((at := now(self._device)) - last)
-            last = at
+            previous, last = last, now(self._device)
+            ticks.append(last - previous)
         finish()
         ended = now(self._device)
         return ended - started - len(ticks) * statistics.median(ticks), ended - last
 
-    def _agreed(self, value: float) -> float:
+    def _mean_over_ranks(self, value: float) -> float:
         return self._comm.sum([value])[0] / self._comm.size
 
     def _collective(self, kind: str, size_bytes: int) -> Start:
@@ -337,8 +344,8 @@ class LinkTimer:
         return lambda: collectives.all_reduce(whole, whole, group)
 
 
-def _rising(values: Sequence[float]) -> list[float]:
-    """More bytes never take less time, so a stretch that falls is noise, and is levelled."""
+def _isotonic(values: Sequence[float]) -> list[float]:
+    """More bytes never take less time, so a run of values that falls is noise, and is levelled."""
     pools: list[list[float]] = []
     for value in values:
         pools.append([value])

@@ -1,31 +1,22 @@
-"""Writing a data-parallel step as a workload, and running that in the simulator."""
+"""Builds a data-parallel step as a workload, simulates it, and turns the result into a plan."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
+from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import LinkCosts, wire_bytes
+from forerun.planning.plans import ON_MEASURED_CPUS, UNCHECKED, Plan, evidence
+from forerun.simulator import Collective, Compute, Group, Idle, Issue, RankClass, Wait, Workload
 from forerun.simulator.engine import run
 from forerun.simulator.results import Span
-from forerun.simulator.workload import (
-    Collective,
-    Compute,
-    Group,
-    Idle,
-    Issue,
-    Kind,
-    Operation,
-    Priority,
-    RankClass,
-    Stage,
-    Wait,
-    Workload,
-)
+from forerun.simulator.workload import Kind, Operation, Priority, Stage
 
-_STEPS_TO_SETTLE = 3
+_STEPS_TO_STEADY_STATE = 3
 
 
 class Program:
-    """All ranks do the same. In a world of one, nothing is sent."""
+    """The operations of one step, which all ranks run alike. A world of one sends nothing."""
 
     def __init__(self, ranks: int, links: LinkCosts) -> None:
         self.ranks, self._links = ranks, links
@@ -38,7 +29,7 @@ class Program:
     def issue(
         self, layer: int, stage: Stage, kind: Kind, size_bytes: int, priority: Priority = "FIFO"
     ) -> None:
-        """What the collective takes from compute is paid at once, while it is under way."""
+        """Start a collective. The time that it steals from compute is charged at once."""
         if self.ranks > 1:
             collective = Collective(kind, size_bytes, Group("dp", self.ranks))
             self.operations += Issue(layer, stage, collective, priority), self._stolen(collective)
@@ -48,12 +39,12 @@ class Program:
         if self.ranks > 1:
             self.operations.append(Wait(layer, stage))
 
-    def exchange(self, layer: int, stage: Stage, kind: Kind, size_bytes: int) -> None:
+    def issue_and_wait(self, layer: int, stage: Stage, kind: Kind, size_bytes: int) -> None:
         self.issue(layer, stage, kind, size_bytes)
         self.wait(layer, stage)
 
-    def beside(self, size_bytes: int) -> None:
-        """A sum on the host that nothing waits for."""
+    def background_sum(self, size_bytes: int) -> None:
+        """Charge for a sum on the host that nothing waits for."""
         if self.ranks > 1:
             collective = Collective("all_reduce", size_bytes, Group("dp", self.ranks))
             self.operations.append(self._stolen(collective))
@@ -66,6 +57,7 @@ class StepTime(NamedTuple):
     seconds: float
     compute_seconds: float
     sent_bytes: float
+    timeline: Sequence[Span]
 
 
 def simulate_step(
@@ -75,21 +67,50 @@ def simulate_step(
     links: LinkCosts,
     *,
     carries_over: bool = False,
-    timeline: list[Span] | None = None,
+    timeline: bool = False,
 ) -> StepTime:
-    """With `carries_over`, a step awaits what the one before it issued, so several are run.
+    """Simulate the step that `write` adds to a program.
 
     Compute slows only the communication that runs beside it, and a first run finds that share.
+    With `carries_over`, a step awaits what the one before it issued, so several are run.
     """
-    write(program := Program(ranks, links))
-    passes = _STEPS_TO_SETTLE if carries_over and ranks > 1 else 1
+    program = Program(ranks, links)
+    write(program)
+    passes = _STEPS_TO_STEADY_STATE if carries_over and ranks > 1 else 1
     workload = Workload(layers, [RankClass("every rank", ranks, program.operations)], passes)
-    result = run(workload, links, timeline=timeline is not None)
+    result = run(workload, links, timeline=timeline)
     if busy := max(result.slowest.link_busy_ns.values(), default=0):
         hidden = max(0.0, 1 - result.exposed_comm_ns / busy)
-        result = run(workload, links.beside_compute(hidden), timeline=timeline is not None)
-    if timeline is not None:
-        timeline += result.timeline
+        result = run(workload, links.beside_compute(hidden), timeline=timeline)
     *_, before, end = 0, *result.slowest.pass_end_ns
     ns = end - before if passes > 1 else result.total_ns
-    return StepTime(ns / 1e9, result.compute_ns / passes / 1e9, program.sent_bytes)
+    return StepTime(ns / 1e9, result.compute_ns / passes / 1e9, program.sent_bytes, result.timeline)
+
+
+def simulated_plan(
+    simulations: Sequence[Callable[..., StepTime]],
+    costs: DeviceCosts,
+    flags: Mapping[str, Any],
+    steps: int,
+    memory_bytes: int,
+) -> Plan:
+    """Average the simulations, which are partials of `simulate_step`. The last one is drawn."""
+    times = [simulate() for simulate in simulations]
+    seconds = fmean(time.seconds for time in times)
+    compute_seconds = fmean(time.compute_seconds for time in times)
+    measured, extrapolated = evidence(costs)
+    return Plan(
+        nodes=costs.nodes,
+        ranks=costs.nodes * costs.ranks_per_node,
+        flags=flags,
+        steps=steps,
+        step_seconds=seconds,
+        compute_seconds=compute_seconds,
+        exposed_comm_seconds=max(0.0, seconds - compute_seconds),
+        sent_bytes=fmean(time.sent_bytes for time in times),
+        memory_bytes=memory_bytes,
+        accuracy=ON_MEASURED_CPUS if costs.profile.device.kind == "cpu" else UNCHECKED,
+        measured=measured,
+        extrapolated=extrapolated,
+        timeline=lambda: simulations[-1](timeline=True).timeline,
+    )

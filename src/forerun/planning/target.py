@@ -13,11 +13,13 @@ from forerun.settings.training import DeviceSettings
 
 logger = logging.getLogger(__name__)
 
-_USABLE_SHARE = 0.95  # of the memory
+_USABLE_MEMORY_SHARE = 0.95
 
 
 @dataclass(frozen=True)
 class Target:
+    """The profile, the numbers of nodes to try, and the memory that each rank may use."""
+
     profile: Profile
     nodes: list[int]
     ranks_per_node: int
@@ -25,7 +27,7 @@ class Target:
 
     @classmethod
     def of(cls, settings: PlanSettings) -> Self:
-        profile, given = _find(settings.profile), settings.given
+        profile, given = _find_profile(settings.profile), settings.given
         if settings.network:
             profile = replace(profile, between=hardware.network_links(settings.network))
         nodes = sorted(set(settings.nodes)) or [len(given.get("ips", ())) or profile.nodes]
@@ -33,19 +35,21 @@ class Target:
         per_node = per_node or profile.ranks_per_node
         if isinstance(settings, DeviceSettings):
             _check_device(settings, profile, settings.profile)
-        is_sheet = not profile.device.timings
-        if per_node > profile.ranks_per_node and (is_sheet or profile.device.kind == "mps"):
+        is_data_sheet = not profile.device.timings
+        if per_node > profile.ranks_per_node and (is_data_sheet or profile.device.kind == "mps"):
             cause = f"has {profile.ranks_per_node} devices in a node, too few for {per_node} ranks"
             raise UserError(f"{cause}; use --nodes", settings.profile)
         if per_node > 1 and not profile.within:
             _warn_of_guess("within a node", f"--nproc_per_node {per_node}")
         if (max(nodes) > 1 or max(given.get("gpus") or [0]) > per_node) and not profile.between:
             _warn_of_guess("between nodes", "on two or more nodes, or give --network")
-        room = (settings.memory_gb or 0) * 1e9 or _USABLE_SHARE * profile.memory_per_rank(per_node)
-        return cls(hardware.completed(profile), nodes, per_node, int(room))
+        room = (settings.memory_gb or 0) * 1e9 or _USABLE_MEMORY_SHARE * profile.memory_per_rank(
+            per_node
+        )
+        return cls(hardware.with_assumed_links(profile), nodes, per_node, int(room))
 
 
-def _find(name: str) -> Profile:
+def _find_profile(name: str) -> Profile:
     path = Path(name).expanduser()
     if name.lower() in hardware.GPUS and not path.is_file():
         return hardware.described(name.lower())
@@ -76,12 +80,12 @@ def _check_device(settings: DeviceSettings, profile: Profile, source: str) -> No
         logger.warning(
             "%s was measured on %s, and this machine has %s. The plan holds only there; "
             "`forerun profile` measures this one",
-            *(source, device.name, here),
+            source,
+            device.name,
+            here,
         )
 
 
 def _warn_of_guess(place: str, remedy: str) -> None:
-    logger.warning(
-        "the profile has no links %s, so %s is assumed; run `forerun profile` %s",
-        *(place, hardware.ASSUMED_NETWORK, remedy),
-    )
+    message = "the profile has no links %s, so %s is assumed; run `forerun profile` %s"
+    logger.warning(message, place, hardware.ASSUMED_NETWORK, remedy)

@@ -18,17 +18,14 @@ def plan_page(plans: Sequence[Plan]) -> Page:
     header, *rows = ranking(plans, places)
     spread = " to ".join(map(format_seconds, best.step_seconds_range))
     figures = [
-        Figure(
-            "A step",
-            format_seconds(best.step_seconds),
-            spread,
-        ),
+        Figure("A step", format_seconds(best.step_seconds), spread),
         Figure("The run", duration(best.total_seconds), count(best.steps, "step")),
         Figure("Memory", format_memory(best.memory_bytes), "on the fullest rank"),
         Figure("Nodes", f"{best.nodes:,}", count(best.ranks, "rank")),
         *([] if best.cost is None else [Figure("Cost", f"{best.cost:,.2f}")]),
     ]
-    colours = dict([*_COLOURS.items()][: 2 + any(plans[place].bubble_seconds for place in places)])
+    has_bubble = any(plans[place].bubble_seconds for place in places)
+    colours = dict([*_COLOURS.items()][: 3 if has_bubble else 2])
     bars = [_bar(place, plans[place]) for place in places]
     note = "The best few, and the best on each number of nodes."
     try:

@@ -53,13 +53,13 @@ def describe_plans(plans: Sequence[Plan]) -> list[str]:
 
 
 def shown_places(plans: Sequence[Plan], best: int) -> list[int]:
-    """The best few, and the best on each number of nodes."""
+    """Pick the indices of the best few plans, and of the best on each number of nodes."""
     firsts = {plan.ranks: place for place, plan in reversed(list(enumerate(plans)))}
     return sorted({*range(min(best, len(plans))), *firsts.values()})
 
 
 def ranking(plans: Sequence[Plan], places: Sequence[int]) -> list[list[str]]:
-    """A table's header and rows."""
+    """Build the ranking's table, with its header as the first row."""
     rows = [_row(place, plans[place]) for place in places]
     titles = list(dict.fromkeys(title for row in rows for title in row))
     return [titles, *([row.get(title, "") for title in titles] for row in rows)]
@@ -95,10 +95,12 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
     if plan.cost is not None:
         row["cost"] = f"{plan.cost:,.2f}"
     for name, value in plan.flags.items():
-        text = ("no", "yes")[value] if isinstance(value, bool) else str(value).removesuffix(".0")
+        text = str(value).removesuffix(".0")
+        if isinstance(value, bool):
+            text = "yes" if value else "no"
         row[_SHORT_TITLES.get(name, name.removesuffix("_parallel"))] = text
     return row
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

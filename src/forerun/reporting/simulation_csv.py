@@ -7,7 +7,8 @@ from pathlib import Path
 
 from forerun.files.atomic import write_text
 from forerun.simulator.bus_costs import bus_bytes
-from forerun.simulator.results import LayerTimes, Result, StageTimes, Sweep
+from forerun.simulator.results import LayerTimes, Result, StageTimes
+from forerun.simulator.sweep import Sweep
 from forerun.simulator.units import file_bandwidth
 
 _ORDER = ("fwd", "wg", "ig")
@@ -17,7 +18,7 @@ _COMPUTE_AND_EXPOSED = [
 
 
 def write_astra_csv(path: Path, result: Result, run_name: str) -> None:
-    """In microseconds. Of the final drain, upstream counts only layer 0's next weight gradient."""
+    """Write microseconds. Upstream counts only layer 0's next weight gradient as final drain."""
     comm = [f"{stage} total comm" for stage in _ORDER]
     totals = ["workload finished at", "total comp", "total exposed comm"]
     rows = [["", "", *_COMPUTE_AND_EXPOSED, *comm, *totals]]
@@ -36,12 +37,12 @@ def write_astra_csv(path: Path, result: Result, run_name: str) -> None:
             f"{ns / 1000:.6f}" if first else ""
             for ns in (result.compute_ns, result.exposed_comm_ns)
         ]
-        rows.append([_text(layer.name), _text(run_name), *cells])
+        rows.append([_escaped(layer.name), _escaped(run_name), *cells])
     _write(path, rows)
 
 
 def write_simai_csv(path: Path, result: Result, run_name: str, passes: int) -> None:
-    """In whole microseconds, with two lines of totals above the layers."""
+    """Write whole microseconds, with two lines of totals above the layers."""
     exposed = result.slowest.exposed_by_group
     terms = {
         "Expose DP comm": exposed.get("dp", 0) + exposed.get("all", 0),
@@ -58,8 +59,8 @@ def write_simai_csv(path: Path, result: Result, run_name: str, passes: int) -> N
     comm = [title for stage in _ORDER for title in (f"{stage} total comm", "algbw", "busbw")]
     rows = [
         ["File name", *(f" {title}" for title in terms), " Total time"],
-        [_text(run_name), *shares, f" {total_ns / 1000:.0f}"],
-        ["layer_name", _text(run_name), *_COMPUTE_AND_EXPOSED, *comm],
+        [_escaped(run_name), *shares, f" {total_ns / 1000:.0f}"],
+        ["layer_name", _escaped(run_name), *_COMPUTE_AND_EXPOSED, *comm],
     ]
     for layer in result.layers:
         stages = _stages(layer)
@@ -67,13 +68,13 @@ def write_simai_csv(path: Path, result: Result, run_name: str, passes: int) -> N
         cells += [f"{stage.exposed_comm_ns / 1000:.0f}" for stage in stages]
         for stage in stages:
             cells += [f"{stage.comm_ns / 1000:.0f}", *_bandwidths(stage, passes)]
-        rows.append([_text(layer.name), _text(run_name), *cells])
+        rows.append([_escaped(layer.name), _escaped(run_name), *cells])
     _write(path, rows)
 
 
 def write_sweep_csv(path: Path, sweep: Sweep) -> None:
     points = sweep.to_json()
-    _write(path, [list(points[0]), *([_text(str(v)) for v in each.values()] for each in points)])
+    _write(path, [list(points[0]), *([_escaped(str(v)) for v in each.values()] for each in points)])
 
 
 def _stages(layer: LayerTimes) -> tuple[StageTimes, ...]:
@@ -88,8 +89,8 @@ def _bandwidths(stage: StageTimes, passes: int) -> list[str]:
     return [f"{size * per_byte:.2f}" for size in sizes]
 
 
-def _text(cell: str) -> str:
-    """A spreadsheet would take these for formulas."""
+def _escaped(cell: str) -> str:
+    """Quote a cell that a spreadsheet would take for a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 

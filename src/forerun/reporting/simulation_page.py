@@ -12,7 +12,8 @@ from forerun.reporting.simulation_text import (
     share,
     total_rows,
 )
-from forerun.simulator.results import Result, Sweep
+from forerun.simulator.results import Result
+from forerun.simulator.sweep import Sweep
 
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline": 7}
 _MOST_LAYERS = 40
@@ -29,7 +30,7 @@ def simulation_page(result: Result, title: str) -> Page:
 def sweep_page(sweep: Sweep, title: str) -> Page:
     best = min(sweep.points, key=lambda point: point.total_ns)
     names = [name.replace("_", " ") for name in sweep.settings]
-    kinds = [*_COLOURS][: 2 + any(point.pipeline_ns for point in sweep.points)]
+    kinds = [*_COLOURS][: 3 if any(point.pipeline_ns for point in sweep.points) else 2]
     bars, rows = [], []
     for point in sweep.points:
         times = [point.compute_ns, point.exposed_comm_ns, point.pipeline_ns][: len(kinds)]
@@ -38,7 +39,8 @@ def sweep_page(sweep: Sweep, title: str) -> Page:
         exposed = share(point.exposed_comm_ns, point.total_ns)
         rows.append([*point.values, *map(format_time, [point.total_ns, *times]), exposed])
     at = ", ".join(map(" ".join, zip(names, best.values, strict=True)))
-    colours, note = {kind: _COLOURS[kind] for kind in kinds}, SWEEP_NOTE * ("ranks" in names)
+    colours = {kind: _COLOURS[kind] for kind in kinds}
+    note = SWEEP_NOTE if "ranks" in names else ""
     parts: list[Part] = [
         Tiles([Figure("Shortest", format_time(best.total_ns), at)]),
         Bars(f"Total time by {' and '.join(names)}", colours, bars, note),
@@ -54,8 +56,8 @@ def _causes(result: Result) -> Iterator[Part]:
     longest = sorted(range(len(times)), key=lambda index: -sum(times[index][1:]))[:_MOST_LAYERS]
     kinds = [*_COLOURS][:2]
     bars = [
-        Bar(name, dict(zip(kinds, own, strict=True)), format_time(sum(own)))
-        for name, *own in (times[index] for index in sorted(longest))
+        Bar(name, dict(zip(kinds, layer_ns, strict=True)), format_time(sum(layer_ns)))
+        for name, *layer_ns in (times[index] for index in sorted(longest))
     ]
     title = "Layers" if len(bars) == len(times) else f"The longest of {len(times):,} layers"
     yield Bars(title, {kind: _COLOURS[kind] for kind in kinds}, bars)

@@ -5,10 +5,11 @@ from collections import defaultdict
 from forerun.console.messages import printable
 from forerun.console.quantities import format_message_size, format_time
 from forerun.reporting.tables import table
-from forerun.simulator.results import Result, StageTimes, Sweep
+from forerun.simulator.results import Result, StageTimes
+from forerun.simulator.sweep import Sweep
 
 SWEEP_NOTE = "Each rank does the file's work, so more ranks mean a larger global batch."
-_BLAMED = 8
+_MOST_COLLECTIVES = 8
 _BAR_WIDTH = 30
 _NAME_WIDTH = 40
 _GROUP_TITLES = {
@@ -70,14 +71,14 @@ def blame_rows(result: Result) -> list[list[str]]:
         return []
 
     rows = [["layer to blame", "stage", "collective", "size", "exposed", "of total"]]
-    for key in worst[:_BLAMED]:
+    for key in worst[:_MOST_COLLECTIVES]:
         name, *details = key
         name = printable(name[:_NAME_WIDTH]) + (f" ×{len(alike[key])}" if alike[key][1:] else "")
         rows.append(
             [name, *details, format_time(exposed[key]), share(exposed[key], result.total_ns)]
         )
-    if rest := sum(exposed[key] for key in worst[_BLAMED:]):
-        others = f"{len(worst) - _BLAMED:,} more"
+    if rest := sum(exposed[key] for key in worst[_MOST_COLLECTIVES:]):
+        others = f"{len(worst) - _MOST_COLLECTIVES:,} more"
         rows.append([others, "", "", "", format_time(rest), share(rest, result.total_ns)])
     return rows
 
@@ -95,7 +96,8 @@ def _sweep(sweep: Sweep) -> list[str]:
             mark * round(_BAR_WIDTH * ns / longest) for mark, ns in zip(marks, times, strict=False)
         )
         rows.append([*point.values, *map(format_time, [point.total_ns, *times]), bar])
-    return [table(rows, ">" * (len(rows[0]) - 1) + "<"), SWEEP_NOTE * ("ranks" in sweep.settings)]
+    note = SWEEP_NOTE if "ranks" in sweep.settings else ""
+    return [table(rows, ">" * (len(rows[0]) - 1) + "<"), note]
 
 
 def share(ns: int, total_ns: int) -> str:

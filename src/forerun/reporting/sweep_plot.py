@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from forerun.console.messages import printable
 from forerun.files.atomic import atomic_file
-from forerun.simulator.results import Sweep
+from forerun.simulator.sweep import Sweep
 
 _MAX_LABELS = 16
 _UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (0, "ns"))

@@ -12,7 +12,7 @@ from forerun.simulator.results import Span
 
 
 def write_trace(path: Path, spans: Iterable[Span]) -> None:
-    """A process for each class of rank: its compute and waits, its collectives, then its links."""
+    """Write a process for each class of rank, with threads for compute, collectives and links."""
     with atomic_file(path) as file:
         file.write(b'{"displayTimeUnit": "ns", "traceEvents": [')
         for index, event in enumerate(_events(spans)):
@@ -43,7 +43,7 @@ def _events(spans: Iterable[Span]) -> Iterator[dict[str, Any]]:
 
 
 def tracks_by_class(spans: Iterable[Span]) -> Mapping[str, Mapping[tuple[int, str], list[Span]]]:
-    """Those that take time. A track's key is its place in the order, and its name."""
+    """Group the spans that take time. A track's key is its place in the order, and its name."""
     classes: defaultdict[str, defaultdict[tuple[int, str], list[Span]]]
     classes = defaultdict(lambda: defaultdict(list))
     for span in spans:

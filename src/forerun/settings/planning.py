@@ -19,7 +19,7 @@ _NETWORK = "the links between nodes: a name such as infiniband-hdr, or a node's 
 
 
 class Duration(float):
-    """Seconds. As text also `90m`, `1.5h`, `2d` or `1:30:00`."""
+    """A time in seconds, which text may also give as `90m`, `1.5h`, `2d` or `1:30:00`."""
 
     @classmethod
     def from_value(cls, value: object) -> Self:
@@ -81,7 +81,7 @@ class PlanSettings(Settings):
         above=0,
         at_most=1e9,
     )
-    price: float | None = setting(None, "of one node for an hour", above=0, at_most=1e12)
+    price: float | None = setting(None, "what one node costs for an hour", above=0, at_most=1e12)
     deadline: Duration | None = setting(
         None, "take the fewest node-hours that finish within this: 90m, 8h, 2d, or seconds", above=0
     )
@@ -132,12 +132,12 @@ class GptShapeSettings(Settings):
     """A GPT-style model."""
 
     layers: int = setting(REQUIRED, "transformer layers", at_least=1, at_most=4096)
-    hidden_size: int = setting(REQUIRED, "their width", **_COUNT)
-    attention_heads: int = setting(REQUIRED, "their heads", at_least=1, at_most=4096)
+    hidden_size: int = setting(REQUIRED, "the layers' width", **_COUNT)
+    attention_heads: int = setting(REQUIRED, "attention heads in a layer", at_least=1, at_most=4096)
     feedforward_size: int | None = setting(None, "by default four times the width", **_COUNT)
     vocab_size: int = setting(50_257, "the vocabulary's size", **_COUNT)
-    max_seq_length: int = setting(2048, "the tokens in a row", **_COUNT)
-    global_batch_size: int = setting(REQUIRED, "the rows in a step", **_COUNT)
+    max_seq_length: int = setting(2048, "the tokens in a sequence", **_COUNT)
+    global_batch_size: int = setting(REQUIRED, "the sequences in a step", **_COUNT)
     num_train_steps: int = setting(1, "the run's length", at_least=1, at_most=10**12)
     flash_attention: bool = setting(False, "attention keeps no scores in memory")
 
@@ -152,16 +152,18 @@ class GptLayoutSettings(Settings):
     """Its layout: what is not given is searched."""
 
     gpus: tuple[int, ...] = setting((), "the numbers of GPUs to try, in place of --nodes", **_COUNT)
-    data_parallel: int | None = setting(None, "copies of the model", **_COUNT)
+    data_parallel: int | None = setting(None, "data-parallel replicas of the model", **_COUNT)
     tensor_parallel: int | None = setting(None, "GPUs that share each layer", **_COUNT)
     pipeline_parallel: int | None = setting(None, "stages that share the layers", **_COUNT)
-    virtual_stages: int | None = setting(None, "runs of layers on each stage", **_COUNT)
-    micro_batch_size: int | None = setting(None, "rows in one forward pass", **_COUNT)
+    virtual_stages: int | None = setting(
+        None, "interleaved chunks of layers on each stage", **_COUNT
+    )
+    micro_batch_size: int | None = setting(None, "sequences in a micro-batch", **_COUNT)
     recompute: Literal["none", "selective", "full"] | None = setting(
         None, "what the backward pass computes again: nothing, attention or the whole layer"
     )
-    sequence_parallel: bool | None = setting(None, "split norms and dropout along the rows")
-    shard_optimizer: bool | None = setting(None, "split Adam's state among the copies")
+    sequence_parallel: bool | None = setting(None, "split norms and dropout along the sequence")
+    shard_optimizer: bool | None = setting(None, "split Adam's state among the replicas")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,11 +29,11 @@ class SimulateSettings(Settings):
     )
     bandwidth: tuple[str, ...] = setting(
         (),
-        "of a link, for all dimensions or for each: 25GB/s, 200Gbit/s, or 2x the file's",
+        "a link's bandwidth, for all dimensions or for each: 25GB/s, 200Gbit/s, or 2x the file's",
         common=True,
     )
     latency: tuple[str, ...] = setting(
-        (), "of a hop, likewise: 500ns, 2us, 2x; 1us where no file describes the links", common=True
+        (), "a hop's latency, likewise: 500ns, 2us, 2x; 1us without a file's", common=True
     )
     num_passes: int = setting(1, "training iterations", common=True, at_least=1, at_most=10**9)
 

@@ -11,12 +11,12 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from forerun.files.errors import UserError
-from forerun.simulator.network import Peers
+from forerun.simulator.network import PhaseRanks
 from forerun.simulator.workload import Kind
 
 AlgorithmName = Literal["ring", "direct", "halvingDoubling", "doubleBinaryTree"]
-_MAX_REPLAYED_MESSAGES = 1 << 16  # a round; enough for 8 × 8 × 16 ranks
-_MAX_RING_UNITS = 1 << 17  # where each peer is at its own distance, and is looked at
+_MAX_REPLAYED_MESSAGES = 1 << 16  # A round of this many is enough for 8 × 8 × 16 ranks.
+_MAX_RING_UNITS = 1 << 17  # On a ring, each peer has its own distance and must be visited.
 _ARRIVED, _HANDLED = 0, 1
 _Runs = list[tuple[float, int]]  # (ns, how many in a row)
 
@@ -27,7 +27,7 @@ class Algorithm(NamedTuple):
     flat: bool = False  # over all ranks at once, as `oneRing`, and not dimension by dimension
 
 
-def phase_ns(algorithm: Algorithm, kind: Kind, size_bytes: int, peers: Peers) -> int:
+def phase_ns(algorithm: Algorithm, kind: Kind, size_bytes: int, peers: PhaseRanks) -> int:
     steps_ns = _ALGORITHMS[algorithm.name](kind, size_bytes, peers, algorithm)
     return peers.endpoint_ns + round(steps_ns)
 
@@ -39,11 +39,11 @@ def size_after(algorithm: Algorithm, kind: Kind, size_bytes: int, ranks: int) ->
 
 
 def _reduce_ns(size_bytes: int) -> int:
-    """Two reads and a write, at upstream's fixed 500,000 bytes a nanosecond."""
+    """A reduction is two reads and a write, at upstream's fixed 500,000 bytes a nanosecond."""
     return 3 * (size_bytes // 500_000)
 
 
-def _ring(kind: Kind, size_bytes: int, peers: Peers, _: Algorithm) -> float:
+def _ring(kind: Kind, size_bytes: int, peers: PhaseRanks, _: Algorithm) -> float:
     n = peers.count
     message = size_bytes if kind == "all_gather" else size_bytes // n
     steps = {"all_reduce": 2 * (n - 1), "all_to_all": n * (n - 1) // 2}.get(kind, n - 1)
@@ -51,7 +51,7 @@ def _ring(kind: Kind, size_bytes: int, peers: Peers, _: Algorithm) -> float:
     return _slowest_walk_ns(peers, message, steps) + reductions * _reduce_ns(message)
 
 
-def _slowest_walk_ns(peers: Peers, size_bytes: int, steps: int) -> float:
+def _slowest_walk_ns(peers: PhaseRanks, size_bytes: int, steps: int) -> float:
     """The longest that `steps` hops round the ring can take, wherever they start.
 
     The hop into rank r depends on the largest period that divides r: it may leave an axis, or
@@ -72,17 +72,16 @@ def _slowest_walk_ns(peers: Peers, size_bytes: int, steps: int) -> float:
     )
 
 
-def _direct(kind: Kind, size_bytes: int, peers: Peers, algorithm: Algorithm) -> float:
+def _direct(kind: Kind, size_bytes: int, peers: PhaseRanks, algorithm: Algorithm) -> float:
     n = peers.count
     message = size_bytes if kind == "all_gather" else size_bytes // n
     reduce_ns = _reduce_ns(message) if kind in ("all_reduce", "reduce_scatter") else 0
     window = min(algorithm.window or n, n - 1)
-    return DirectExchange(
-        peers, message, reduce_ns, window, 2 if kind == "all_reduce" else 1
-    ).time_ns()
+    rounds = 2 if kind == "all_reduce" else 1
+    return DirectExchange(peers, message, reduce_ns, window, rounds).time_ns()
 
 
-def _halving_doubling(kind: Kind, size_bytes: int, peers: Peers, _: Algorithm) -> float:
+def _halving_doubling(kind: Kind, size_bytes: int, peers: PhaseRanks, _: Algorithm) -> float:
     distances = _powers_of_two_below(peers.count)
     total: float = 0
     if kind != "all_gather":
@@ -98,8 +97,8 @@ def _halving_doubling(kind: Kind, size_bytes: int, peers: Peers, _: Algorithm) -
     return total
 
 
-def _tree(kind: Kind, size_bytes: int, peers: Peers, _: Algorithm) -> float:
-    """Up and down again with the whole chunk, whatever the kind."""
+def _tree(kind: Kind, size_bytes: int, peers: PhaseRanks, _: Algorithm) -> float:
+    """The whole chunk goes up the tree and down again, whatever the collective."""
     distances = _powers_of_two_below(peers.count)
     up_ns = sum(peers.step_ns(size_bytes, 0, distance) for distance in distances)
     return 2 * up_ns + (2 * len(distances) - 1) * _reduce_ns(size_bytes)
@@ -109,7 +108,7 @@ def _powers_of_two_below(n: int) -> list[int]:
     return [1 << level for level in range((n - 1).bit_length())]
 
 
-_ALGORITHMS: dict[AlgorithmName, Callable[[Kind, int, Peers, Algorithm], float]] = {
+_ALGORITHMS: dict[AlgorithmName, Callable[[Kind, int, PhaseRanks, Algorithm], float]] = {
     "ring": _ring,
     "direct": _direct,
     "halvingDoubling": _halving_doubling,
@@ -118,20 +117,20 @@ _ALGORITHMS: dict[AlgorithmName, Callable[[Kind, int, Peers, Algorithm], float]]
 
 
 class DirectExchange(NamedTuple):
-    """Rank r sends to r + 1, r + 2, … with `window` messages under way.
+    """The `direct` algorithm: rank r sends to r + 1, r + 2, … with `window` messages under way.
 
     Handling a message that has arrived frees a slot for the next. An all-reduce has a second
     round, which starts once the whole first has arrived; only the first round reduces.
     """
 
-    peers: Peers
+    peers: PhaseRanks
     size_bytes: int
     reduce_ns: int
     window: int
     rounds: int
 
     def time_ns(self) -> float:
-        """By the cheapest method that is exact, or as rank 0 sees it if none is affordable."""
+        """Use the cheapest exact method, or rank 0's view if none is affordable."""
         peers = self.peers
         all_at_once = self.window == peers.count - 1
         if all_at_once and self.rounds == 1:
@@ -143,7 +142,7 @@ class DirectExchange(NamedTuple):
         return self._one_rank_ns()
 
     def replayed_ns(self) -> float:
-        """Message by message, for ranks that do not all see the same distances."""
+        """Replay every message, for ranks that do not all see the same distances."""
         peers, period, others = self.peers, self._period(), self.peers.count - 1
         sent, received, free = [0] * period, [0] * period, [self.window - 1] * period
         first_half: dict[tuple[int, int], float] = {}
@@ -216,7 +215,7 @@ class DirectExchange(NamedTuple):
         return max(free)[0]
 
     def _steps(self) -> Iterator[tuple[float, int]]:
-        """Runs of equal step times, to peers 1, 2, … in order."""
+        """Yield the runs of equal step times, to peers 1, 2, … in order."""
         for axis, stride in zip(self.peers.axes, self.peers.strides, strict=True):
             if axis.dimension.topology == "Ring":
                 if axis.units > _MAX_RING_UNITS:
@@ -230,7 +229,7 @@ class DirectExchange(NamedTuple):
 
 
 def _send_round(free: _Runs, steps: _Runs) -> _Runs:
-    """Give each step to the slot of the window that is free first; when are they free after?"""
+    """Give each step to the window's first free slot, and return when the slots are free again."""
     window = sum(count for _, count in free)
     heapify(free)
     for ns, count in steps:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from forerun.files.errors import UserError
 from forerun.simulator.costs import Chunks, Link, Phase, split
-from forerun.simulator.workload import Collective, Kind
+from forerun.simulator.workload import Collective
 
 Entry = tuple[str, str]  # a section of the table, and a key in it
 BUS_KEYS = ("allreduce", "allgather", "reducescatter", "alltoall")
@@ -60,7 +60,7 @@ class BusCosts(NamedTuple):
     def _bytes_per_ns(self, collective: Collective) -> float:
         table = self.bandwidths
         entries = _entries(collective)
-        if self.one_server:  # then every group uses the links that tensor parallelism does
+        if self.one_server:  # Every group then uses the links of tensor parallelism.
             entries += [("TP", key) for _, key in entries]
         for entry in entries:
             if entry in table.bytes_per_ns:
@@ -73,7 +73,7 @@ class BusCosts(NamedTuple):
 
 
 def bus_bytes(collective: Collective) -> float:
-    """What one rank sends, as nccl-tests counts it for a bus bandwidth."""
+    """Count the bytes that one rank sends, as nccl-tests does for a bus bandwidth."""
     if collective.kind == "send":
         return collective.size_bytes
     n = collective.group.size
@@ -89,8 +89,7 @@ def with_smallest_size(collective: Collective) -> Collective:
 
 def _entries(collective: Collective) -> list[Entry]:
     """The entries that can price a collective, best first."""
-    kind: Kind = collective.kind
-    group = collective.group.name
+    kind, group = collective.kind, collective.group.name
     section = _SECTION_OF_GROUP.get(group, "DP")
     if kind == "send":
         return [("PP", "busbw")]

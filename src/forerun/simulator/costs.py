@@ -9,7 +9,7 @@ from forerun.simulator.workload import Collective
 class Link(NamedTuple):
     """Something that phases queue for.
 
-    Phases are dealt to its `queues` in rotation, and each queue runs `slots` of them at once.
+    Phases are assigned to its `queues` in rotation, and each queue runs `slots` of them at once.
     Every class of rank has its own copy of a link, unless it is `shared`.
     """
 
@@ -33,12 +33,11 @@ class Chunks(NamedTuple):
 
 class CostModel(Protocol):
     def route(self, collective: Collective) -> Sequence[Chunks]:
-        """How the collective occupies links. With no chunks, it is done at once."""
-        ...
+        """Say how the collective occupies links. With no chunks, it is done at once."""
 
 
 def split(size_bytes: int, chunks: int) -> list[tuple[int, int]]:
-    """(copies, bytes) of the equal pieces, and of the shorter one that holds any remainder."""
+    """Split a size into (copies, bytes): equal pieces, and a shorter one for any remainder."""
     piece = max(1, size_bytes // chunks)
     copies, remainder = divmod(size_bytes, piece)
     return [(count, size) for count, size in ((copies, piece), (1, remainder)) if count and size]

@@ -8,6 +8,7 @@ rank goes on.
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from forerun.files.errors import UserError
 from forerun.simulator.costs import CostModel, Link
@@ -71,7 +72,7 @@ class _Transfer:
     def finish(self, done_ns: int) -> None:
         self.done_ns = done_ns
         for rank, op, _, issued_ns in self.parts:
-            rank.recorder.communicated(op.layer, op.stage, op.collective, issued_ns, done_ns)
+            rank.recorder.add_collective(op.layer, op.stage, op.collective, issued_ns, done_ns)
         self.parts.clear()
         for rank in self.waiters:
             rank.resume()
@@ -83,7 +84,7 @@ class _Rank:
         self.recorder = TimeRecorder(rank_class, engine.workload.layers, engine.spans)
         self.links: dict[Link, LinkState] = {}
         self.routes: dict[Collective, _Route] = {}
-        self.meetings: Counter[object] = Counter()
+        self.mentions: Counter[object] = Counter()
         self.blocked_on: tuple[_Transfer, int, Stage] | None = None
         self._engine = engine
         self._clock = 0
@@ -95,7 +96,7 @@ class _Rank:
         next(self._execution, None)
 
     def _execute(self, rank_class: RankClass, passes: int) -> Iterator[None]:
-        """The rank's whole life. It yields whenever it is blocked."""
+        """Run the rank's program for every pass, and yield whenever it is blocked."""
         recorder = self.recorder
         for _ in range(passes):
             last_activity_ns = self._clock
@@ -105,13 +106,13 @@ class _Rank:
                     self._clock += op.ns
                     continue
                 if isinstance(op, Compute):
-                    recorder.computed(op.layer, op.stage, self._clock, self._clock + op.ns)
+                    recorder.add_compute(op.layer, op.stage, self._clock, self._clock + op.ns)
                     self._clock += op.ns
                 elif isinstance(op, Wait):
                     for transfer in self._outstanding.pop((op.layer, op.stage), ()):
                         yield from self._wait(transfer, op.layer, op.stage)
                 elif isinstance(op, Receive):
-                    yield from self._wait(self._engine.meet(self, op), op.layer, op.stage)
+                    yield from self._wait(self._engine.find_transfer(self, op), op.layer, op.stage)
                 else:
                     self._issue(op)
                 last_activity_ns = self._clock
@@ -125,7 +126,7 @@ class _Rank:
         recorder.drain(self._clock, unfinished)
 
     def _issue(self, op: Issue | Send) -> None:
-        transfer = self._engine.meet(self, op)
+        transfer = self._engine.find_transfer(self, op)
         self._outstanding[op.layer, op.stage].append(transfer)
         transfer.parts.append((self, op, self._take_priority(op.priority), self._clock))
         transfer.start_ns = max(transfer.start_ns, self._clock)
@@ -145,7 +146,7 @@ class _Rank:
     def _wait(self, transfer: _Transfer, layer: int, stage: Stage) -> Iterator[None]:
         yield from self._block(transfer, layer, stage)
         if transfer.done_ns and transfer.done_ns > self._clock:
-            self.recorder.waited(layer, stage, self._clock, transfer.done_ns)
+            self.recorder.add_wait(layer, stage, self._clock, transfer.done_ns)
             self._clock = transfer.done_ns
 
     def _block(self, transfer: _Transfer, layer: int, stage: Stage) -> Iterator[None]:
@@ -163,7 +164,7 @@ class _Engine:
         self._costs = costs
         self._fabric = Fabric()
         self._shared_links: dict[Link, LinkState] = {}
-        self._meetings: dict[object, tuple[_Transfer, set[str]]] = {}
+        self._open_transfers: dict[object, tuple[_Transfer, set[str]]] = {}
         self._ranks = [_Rank(self, rank_class) for rank_class in workload.classes]
 
     def run(self) -> Result:
@@ -178,8 +179,8 @@ class _Engine:
         ]
         return Result(classes, self.spans or ())
 
-    def meet(self, rank: _Rank, op: Issue | Send | Receive) -> _Transfer:
-        """The transfer that `op` is part of: each class's nth mention is of the same one."""
+    def find_transfer(self, rank: _Rank, op: Issue | Send | Receive) -> _Transfer:
+        """Find the transfer that `op` is part of. Each class's nth mention is of the same one."""
         ends: tuple[str, str] | frozenset[str]
         if isinstance(op, Send):
             ends, issuers = (rank.name, op.to), {rank.name}
@@ -191,12 +192,12 @@ class _Engine:
         else:
             return _Transfer({rank.name})
         channel = ends, op.layer, op.stage
-        rank.meetings[channel] += 1
-        key = channel, rank.meetings[channel]
-        transfer, expected = self._meetings.setdefault(key, (_Transfer(issuers), set(ends)))
+        rank.mentions[channel] += 1
+        key = channel, rank.mentions[channel]
+        transfer, expected = self._open_transfers.setdefault(key, (_Transfer(issuers), set(ends)))
         expected.remove(rank.name)
         if not expected:
-            del self._meetings[key]
+            del self._open_transfers[key]
         return transfer
 
     def launch(self, transfer: _Transfer) -> None:
@@ -218,9 +219,8 @@ class _Engine:
         if (spans := self.spans) is None:
             return None
         name = rank.recorder.label(op.layer, op.stage)
-        return lambda link, start, end: spans.append(
-            Span(rank.name, "phase", name, start, end, link)
-        )
+        phase = partial(Span, rank.name, "phase", name)
+        return lambda link, start, end: spans.append(phase(start, end, link))
 
     def _plan_routes(self) -> None:
         """Cost every distinct collective once, and refuse a run that would seem to hang."""

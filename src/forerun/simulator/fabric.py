@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.simulator.costs import Link
 
@@ -30,20 +30,12 @@ class _Queue:
         self.waiting: list[tuple[int, int, _Chunk]] = []  # a heap by priority, then arrival
 
 
-class Traffic:
+class Traffic(NamedTuple):
     """What the chunks of one collective have in common."""
 
-    __slots__ = ("on_chunk_end", "on_phase", "priority")
-
-    def __init__(
-        self,
-        priority: int,
-        on_chunk_end: Callable[[int], None],
-        on_phase: Callable[[str, int, int], None] | None = None,
-    ) -> None:
-        self.priority = priority
-        self.on_chunk_end = on_chunk_end
-        self.on_phase = on_phase  # told the link, start and end, for a timeline
+    priority: int
+    on_chunk_end: Callable[[int], None]
+    on_phase: Callable[[str, int, int], None] | None  # A timeline takes the link, start and end.
 
 
 class _Chunk:
@@ -65,13 +57,13 @@ class Fabric:
         heappush(self._events, (time_ns, _CALL, next(self._order), action))
 
     def inject(self, traffic: Traffic, phases: Sequence[tuple[LinkState, int]], now: int) -> None:
-        """Deal each phase of one chunk to a queue, and send the chunk to the first."""
-        dealt = [(next(link.rotation), ns) for link, ns in phases]
-        dealt.reverse()
-        self._start_waiting(self._enqueue(_Chunk(traffic, dealt)), now)
+        """Assign each phase of one chunk to a queue, and send the chunk to the first."""
+        assigned = [(next(link.rotation), ns) for link, ns in phases]
+        assigned.reverse()
+        self._start_waiting(self._enqueue(_Chunk(traffic, assigned)), now)
 
     def run(self) -> None:
-        """Go on until nothing is left to happen."""
+        """Process events until none is left."""
         events = self._events
         while events:
             now, event, _, subject = heappop(events)

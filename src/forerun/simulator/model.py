@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from forerun.files.errors import UserError
-from forerun.simulator.workload import Collective, Group, Kind, Stage
+from forerun.simulator.workload import STAGES, Collective, Group, Kind, Stage
 
 Policy = Literal[
     "DATA",
@@ -67,7 +67,7 @@ class Model(NamedTuple):
     simai: Parallelism | None = None
 
     def scaled(self, compute: float = 1.0, comm: float = 1.0) -> "Model":
-        """With every compute time and size multiplied, rounding down."""
+        """Multiply every compute time and size, rounding down."""
         if compute == comm == 1:
             return self
         # Upstream holds the factors in single precision. One byte can mean one more chunk.
@@ -108,7 +108,7 @@ class Model(NamedTuple):
 
 
 class Groups:
-    """The groups of `model` on a cluster with `units` ranks along each dimension."""
+    """The process groups of `model` on a cluster with `units` ranks along each dimension."""
 
     def __init__(self, model: Model, units: Sequence[int]) -> None:
         self._model = model
@@ -126,7 +126,7 @@ class Groups:
         self._ranks = self.replicas * model.model_parallel  # of one pipeline stage
 
     def collective(self, layer: Layer, stage: Stage, *, first: bool = False) -> Collective | None:
-        """What `layer` issues after `stage`. In a DLRM, the `first` layer is the embedding."""
+        """Return what `layer` issues after `stage`. A DLRM's `first` layer is the embedding."""
         step = layer.step(stage)
         if step.collective is None:
             return None
@@ -144,17 +144,17 @@ class Groups:
         """Every policy cuts the ranks in two: neighbours, and the ranks that far apart."""
         ranks = self._ranks
         if policy == "HYBRID_MODEL_DATA":
-            near = min(self._first_dimension, ranks)
-            return Group("tp", ranks // near, near), Group("dp", near)
+            adjacent = min(self._first_dimension, ranks)
+            return Group("tp", ranks // adjacent, adjacent), Group("dp", adjacent)
         if policy == "HYBRID_DATA_MODEL":
-            near = min(self._first_dimension, ranks)
+            adjacent = min(self._first_dimension, ranks)
         elif policy in TRANSFORMER_POLICIES:
-            near = self._model.model_parallel
+            adjacent = self._model.model_parallel
         elif policy in ("MODEL", "DISTRIBUTED_INFERENCE"):
-            near = ranks
+            adjacent = ranks
         else:
-            near = 1
-        return Group("tp", near), Group("dp", ranks // near, near)
+            adjacent = 1
+        return Group("tp", adjacent), Group("dp", ranks // adjacent, adjacent)
 
     def _expert_group(self, name: str) -> Group:
         tensor = self._model.model_parallel
@@ -170,22 +170,14 @@ class Groups:
 
 
 def workload_text(model: Model) -> str:
-    """For a model whose header is its policy alone, or a DLRM's."""
-    header = model.policy + f" {model.last_bottom_layer}" * (model.policy in DLRM_POLICIES)
-    rows = [
-        # ASTRA-sim crashes on an update delay of 0.
-        [
-            layer.name,
-            -1,
-            *_step(layer.fwd),
-            *_step(layer.ig),
-            *_step(layer.wg),
-            layer.update_delay_ns or 1,
-        ]
-        for layer in model.layers
-    ]
-    return "\n".join([header, str(len(rows)), *("\t".join(map(str, row)) for row in rows), ""])
-
-
-def _step(step: Step) -> tuple[int, str, int]:
-    return step.compute_ns, (step.collective or "none").replace("_", "").upper(), step.size_bytes
+    """Write an ASTRA-sim 1.0 workload file, for a policy that has no options or a DLRM's."""
+    option = f" {model.last_bottom_layer}" if model.policy in DLRM_POLICIES else ""
+    lines = [model.policy + option, str(len(model.layers))]
+    for layer in model.layers:
+        cells = [layer.name, "-1"]
+        for step in map(layer.step, STAGES):
+            collective = (step.collective or "none").replace("_", "").upper()
+            cells += [str(step.compute_ns), collective, str(step.size_bytes)]
+        cells.append(str(layer.update_delay_ns or 1))  # ASTRA-sim crashes on a delay of 0.
+        lines.append("\t".join(cells))
+    return "\n".join(lines) + "\n"

@@ -42,7 +42,7 @@ class Dimension(NamedTuple):
         return self.links
 
     def message_ns(self, size_bytes: int, distance: int) -> float:
-        """To a unit `distance` places away. Upstream rounds each term down, but not the bound."""
+        """Time a message to a unit `distance` away. Upstream rounds down all but the HBM bound."""
         if self.topology == "Ring":
             hops = min(distance, self.units - distance)
         else:
@@ -74,14 +74,14 @@ class Axis(NamedTuple):
 
     @property
     def wraps(self) -> bool:
-        """Whether it reaches all the way round its dimension."""
+        """Whether the axis reaches all the way round its dimension."""
         return self.units * self.spacing == self.dimension.units
 
     def message_ns(self, size_bytes: int, distance: int) -> float:
         return self.dimension.message_ns(size_bytes, distance * self.spacing)
 
 
-class Peers:
+class PhaseRanks:
     """The ranks that take part in one phase, numbered along one axis or several."""
 
     def __init__(self, axes: Sequence[Axis], endpoint_ns: int) -> None:
@@ -90,7 +90,7 @@ class Peers:
         *self.strides, self.count = accumulate((axis.units for axis in axes), mul, initial=1)
 
     def step_ns(self, size_bytes: int, source: int, target: int) -> float:
-        """One message and its handling. It pays for the highest axis that it crosses."""
+        """Time one message and its handling. A message pays for the highest axis it crosses."""
         for axis, stride in zip(reversed(self.axes), reversed(self.strides), strict=True):
             if distance := abs(source // stride - target // stride):
                 return axis.message_ns(size_bytes, distance) + self.endpoint_ns
@@ -112,7 +112,7 @@ class Network(NamedTuple):
         return math.prod(self.units)
 
     def axes(self, group: Group) -> list[Axis]:
-        """What `group` spans, innermost first. A group may begin or end inside a dimension."""
+        """List the axes of `group`, innermost first. It may begin or end inside a dimension."""
         axes, inner_ranks = [], 1
         for number, dimension in enumerate(self.dimensions):
             low = max(group.stride, inner_ranks)

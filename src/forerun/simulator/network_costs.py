@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from forerun.files.errors import UserError
 from forerun.simulator.algorithms import Algorithm, phase_ns, size_after
 from forerun.simulator.costs import Chunks, Link, Phase, split
-from forerun.simulator.network import Axis, Network, Origin, Peers
+from forerun.simulator.network import Axis, Network, Origin, PhaseRanks
 from forerun.simulator.workload import Collective, Group, Kind
 
 
@@ -24,18 +24,16 @@ class System(NamedTuple):
     chunks: int = 1
     active_chunks: int = 1  # in each dimension
     queues: int = 1  # likewise
-    hierarchical_all_reduce: bool = (
-        True  # scatter on the inner dimensions, so outer ones carry less
-    )
+    hierarchical_all_reduce: bool = True  # Inner dimensions scatter, so outer ones carry less.
     origins: Mapping[Kind, Origin] = MappingProxyType({})
 
 
-class _Leg(NamedTuple):
-    """One phase of a chunk, but for its size."""
+class _PhasePlan(NamedTuple):
+    """All that defines one phase of a chunk, except its size."""
 
     kind: Kind
     algorithm: Algorithm
-    peers: Peers
+    peers: PhaseRanks
     link: Link
 
 
@@ -44,7 +42,7 @@ class NetworkCosts:
         network.check()
         self.network = network
         self.system = system = system or System()
-        self._itineraries: dict[tuple[Kind, Group], list[_Leg]] = {}
+        self._plan_cache: dict[tuple[Kind, Group], list[_PhasePlan]] = {}
         if min(system.chunks, system.active_chunks, system.queues) < 1 or system.endpoint_ns < 0:
             raise UserError("a system needs at least one chunk and queue, and no negative delay")
 
@@ -52,11 +50,11 @@ class NetworkCosts:
         if collective.kind == "send":
             return self._send(collective)
         kind, size_bytes, group = collective
-        if (kind, group) not in self._itineraries:
-            self._itineraries[kind, group] = self._legs(kind, group)
-        legs = self._itineraries[kind, group]
-        pieces = split(size_bytes, self.system.chunks) if legs else []
-        return [Chunks(copies, _phases(legs, piece_bytes)) for copies, piece_bytes in pieces]
+        if (kind, group) not in self._plan_cache:
+            self._plan_cache[kind, group] = self._plans(kind, group)
+        plans = self._plan_cache[kind, group]
+        pieces = split(size_bytes, self.system.chunks) if plans else []
+        return [Chunks(copies, _phases(plans, piece_bytes)) for copies, piece_bytes in pieces]
 
     def is_flat(self, kind: Kind) -> bool:
         """Whether this kind treats the whole cluster as dimension 0."""
@@ -71,32 +69,30 @@ class NetworkCosts:
             for copies, size_bytes in split(message.size_bytes, self.system.chunks)
         ]
 
-    def _legs(self, kind: Kind, group: Group) -> list[_Leg]:
+    def _plans(self, kind: Kind, group: Group) -> list[_PhasePlan]:
         axes = self.network.axes(group)
         if not axes:
             return []
         if self.is_flat(kind):
-            return [self._flat_leg(kind, axes[0])] if group.stride == 1 else []
+            return [self._flat_plan(kind, axes[0])] if group.stride == 1 else []
         algorithms = self._algorithms(kind)
-        legs = [self._leg(kind, algorithms[axis.number], [axis], axis) for axis in axes]
+        plans = [self._plan(kind, algorithms[axis.number], [axis], axis) for axis in axes]
         if kind == "all_gather":
-            return legs[::-1]
+            return plans[::-1]
         if kind == "all_reduce" and self.system.hierarchical_all_reduce:
-            *inner, outermost = legs
+            *inner, outermost = plans
             return [
-                *(leg._replace(kind="reduce_scatter") for leg in inner),
+                *(plan._replace(kind="reduce_scatter") for plan in inner),
                 outermost,
-                *(leg._replace(kind="all_gather") for leg in reversed(inner)),
+                *(plan._replace(kind="all_gather") for plan in reversed(inner)),
             ]
-        return legs
+        return plans
 
-    def _flat_leg(self, kind: Kind, first: Axis) -> _Leg:
-        whole = [
-            Axis(number, each, each.units) for number, each in enumerate(self.network.dimensions)
-        ]
+    def _flat_plan(self, kind: Kind, first: Axis) -> _PhasePlan:
+        whole = [Axis(number, dim, dim.units) for number, dim in enumerate(self.network.dimensions)]
         algorithm = self.system.algorithms[kind][0]
         axes = [axis for axis in whole if axis.units > 1]
-        return self._leg(kind, algorithm, axes, whole[0] if first.number else first)
+        return self._plan(kind, algorithm, axes, whole[0] if first.number else first)
 
     def _algorithms(self, kind: Kind) -> Sequence[Algorithm]:
         dimensions = len(self.network.dimensions)
@@ -110,15 +106,17 @@ class NetworkCosts:
             )
         return algorithms
 
-    def _leg(self, kind: Kind, algorithm: Algorithm, axes: list[Axis], queue_at: Axis) -> _Leg:
-        peers = Peers(axes, self.system.endpoint_ns)
+    def _plan(
+        self, kind: Kind, algorithm: Algorithm, axes: list[Axis], queue_at: Axis
+    ) -> _PhasePlan:
+        peers = PhaseRanks(axes, self.system.endpoint_ns)
         if algorithm.name == "halvingDoubling":
             if kind == "all_to_all":
                 raise self._fault(kind, "cannot be done by halving and doubling")
             if peers.count.bit_count() != 1:
                 cause = f"by halving and doubling needs a power of two ranks, not {peers.count}"
                 raise self._fault(kind, cause)
-        return _Leg(kind, algorithm, peers, self._link(queue_at))
+        return _PhasePlan(kind, algorithm, peers, self._link(queue_at))
 
     def _link(self, axis: Axis) -> Link:
         queues = self.system.queues
@@ -129,9 +127,9 @@ class NetworkCosts:
         return UserError(f"{kind.replace('_', '-')} {cause}", *origin)
 
 
-def _phases(legs: list[_Leg], size_bytes: int) -> list[Phase]:
+def _phases(plans: list[_PhasePlan], size_bytes: int) -> list[Phase]:
     phases = []
-    for kind, algorithm, peers, link in legs:
+    for kind, algorithm, peers, link in plans:
         phases.append(Phase(link, phase_ns(algorithm, kind, size_bytes, peers)))
         size_bytes = size_after(algorithm, kind, size_bytes, peers.count)
     return phases

@@ -1,7 +1,8 @@
-"""What a simulation found. Times are whole nanoseconds, summed over passes."""
+"""What a simulation found, and its recorder. Times are whole nanoseconds, summed over passes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from forerun.simulator.workload import STAGES, Collective, RankClass, Stage
@@ -9,10 +10,10 @@ from forerun.simulator.workload import STAGES, Collective, RankClass, Stage
 
 class StageTimes(NamedTuple):
     compute_ns: int = 0
-    wait_ns: int = 0  # the program was blocked on this stage's collective
-    drain_ns: int = 0  # its share of the time after the program's end, in order of finishing
-    overhang_ns: int = 0  # from the program's end until this stage's next collective was done
-    comm_ns: int = 0  # from issue to done, queueing included, hidden or not
+    wait_ns: int = 0  # The program was blocked on this stage's collective.
+    drain_ns: int = 0  # This is its share of the time after the program's end, by finishing order.
+    overhang_ns: int = 0  # This runs from the program's end until its next collective was done.
+    comm_ns: int = 0  # This runs from issue to done, queueing included, hidden or not.
     collective: Collective | None = None
 
     @property
@@ -145,64 +146,19 @@ def _stage_json(times: StageTimes) -> dict[str, Any]:
     }
 
 
-class SweepPoint(NamedTuple):
-    """The headline figures of one run of a sweep."""
+class _StageTotals:
+    """A mutable `StageTimes`."""
 
-    values: tuple[str, ...]
-    ranks: int
-    total_ns: int
-    compute_ns: int
-    exposed_comm_ns: int
-
-    @classmethod
-    def of(cls, values: tuple[str, ...], result: Result) -> "SweepPoint":
-        return cls(values, result.ranks, result.total_ns, result.compute_ns, result.exposed_comm_ns)
-
-    @property
-    def pipeline_ns(self) -> int:
-        return self.total_ns - self.compute_ns - self.exposed_comm_ns
-
-
-class Sweep(NamedTuple):
-    settings: tuple[str, ...]  # the names of each point's `values`
-    points: Sequence[SweepPoint]
-
-    def to_json(self) -> list[dict[str, Any]]:
-        return [
-            {
-                **{
-                    name: int(value) if value.isdecimal() else value
-                    for name, value in zip(self.settings, point.values, strict=True)
-                },
-                "ranks": point.ranks,
-                "total_ns": point.total_ns,
-                "compute_ns": point.compute_ns,
-                "exposed_comm_ns": point.exposed_comm_ns,
-                "pipeline_ns": point.pipeline_ns,
-            }
-            for point in self.points
-        ]
-
-
-class _Account:
     __slots__ = ("collective", "comm_ns", "compute_ns", "drain_ns", "overhang_ns", "wait_ns")
 
     def __init__(self) -> None:
         self.compute_ns = self.wait_ns = self.drain_ns = self.overhang_ns = self.comm_ns = 0
         self.collective: Collective | None = None
 
-    def times(self) -> StageTimes:
-        return StageTimes(
-            self.compute_ns,
-            self.wait_ns,
-            self.drain_ns,
-            self.overhang_ns,
-            self.comm_ns,
-            self.collective,
-        )
-
 
 class TimeRecorder:
+    """Books one class's time to layers and stages, and to the timeline if one is kept."""
+
     def __init__(
         self, rank_class: RankClass, layers: Sequence[str], spans: list[Span] | None
     ) -> None:
@@ -211,27 +167,27 @@ class TimeRecorder:
         self._name, self._ranks = rank_class.name, rank_class.ranks
         self._layers = layers
         self._spans = spans
-        self._accounts: defaultdict[tuple[int, Stage], _Account] = defaultdict(_Account)
+        self._totals: defaultdict[tuple[int, Stage], _StageTotals] = defaultdict(_StageTotals)
         self._end_ns = 0
 
     def label(self, layer: int, stage: Stage) -> str:
         return f"{self._layers[layer]} {stage}"
 
-    def computed(self, layer: int, stage: Stage, start: int, end: int) -> None:
-        self._accounts[layer, stage].compute_ns += end - start
+    def add_compute(self, layer: int, stage: Stage, start: int, end: int) -> None:
+        self._totals[layer, stage].compute_ns += end - start
         if self._spans is not None:
             self._spans.append(Span(self._name, "compute", self.label(layer, stage), start, end))
 
-    def waited(self, layer: int, stage: Stage, start: int, end: int) -> None:
-        self._accounts[layer, stage].wait_ns += end - start
+    def add_wait(self, layer: int, stage: Stage, start: int, end: int) -> None:
+        self._totals[layer, stage].wait_ns += end - start
         self._record_wait(layer, stage, start, end)
 
-    def communicated(
+    def add_collective(
         self, layer: int, stage: Stage, collective: Collective, start: int, end: int
     ) -> None:
-        account = self._accounts[layer, stage]
-        account.comm_ns += end - start
-        account.collective = collective
+        totals = self._totals[layer, stage]
+        totals.comm_ns += end - start
+        totals.collective = collective
         if self._spans is not None:
             name = f"{self.label(layer, stage)} {collective.kind}"
             self._spans.append(Span(self._name, "collective", name, start, end))
@@ -240,25 +196,26 @@ class TimeRecorder:
         """Share the time after the program among the (end, layer, stage) that it never awaited."""
         now = program_end_ns
         for done_ns, layer, stage in sorted(transfers):
-            account = self._accounts[layer, stage]
-            account.overhang_ns = account.overhang_ns or max(0, done_ns - program_end_ns)
+            totals = self._totals[layer, stage]
+            totals.overhang_ns = totals.overhang_ns or max(0, done_ns - program_end_ns)
             if done_ns > now:
-                account.drain_ns += done_ns - now
+                totals.drain_ns += done_ns - now
                 self._record_wait(layer, stage, now, done_ns)
                 now = done_ns
         self._end_ns = now
 
     def close(self, link_busy_ns: Mapping[str, int]) -> ClassTimes:
+        fields = attrgetter(*StageTimes._fields)
         layers = [
-            LayerTimes(name, *(self._accounts[index, stage].times() for stage in STAGES))
+            LayerTimes(name, *(StageTimes(*fields(self._totals[index, stage])) for stage in STAGES))
             for index, name in enumerate(self._layers)
         ]
         exposed_by_group: Counter[str] = Counter()
-        for account in self._accounts.values():
-            if account.collective or account.wait_ns:
+        for totals in self._totals.values():
+            if totals.collective or totals.wait_ns:
                 # Only a message from another class is waited for without having been issued.
-                group = account.collective.group.name if account.collective else "pp"
-                exposed_by_group[group] += account.wait_ns + account.drain_ns
+                group = totals.collective.group.name if totals.collective else "pp"
+                exposed_by_group[group] += totals.wait_ns + totals.drain_ns
         return ClassTimes(
             name=self._name,
             ranks=self._ranks,

@@ -1,4 +1,4 @@
-"""From the settings of `simulate` and the files that they name to one simulated run."""
+"""Turns the settings of `simulate`, and the files that they name, into one simulated run."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -62,7 +62,7 @@ class Scenario:
         if model.simai and model.simai.pipeline_stages > 1:
             cause = "has pipeline stages, which need SimAI's rules: give --busbw or --bandwidth"
             raise UserError(cause, settings.workload)
-        network = resolve_network(self._network, settings, model)
+        network = _resolve_network(self._network, settings, model)
         system = self._system._replace(
             priority=settings.scheduling_policy or self._system.priority,
             chunks=settings.chunks or self._system.chunks,
@@ -99,7 +99,7 @@ class Scenario:
                 f"{groups.replicas:,} copies of the model are no multiple of ep {experts}; "
                 f"the experts' gradients cross {groups.replicas // experts:,} whole group(s) only"
             )
-        costs = resolve_bus(self._busbw, settings, gpus)
+        costs = _resolve_bus(self._busbw, settings, gpus)
         if self._busbw and costs.bandwidths.path is None:
             self._warn("a bandwidth with a unit replaces all those of --busbw; 2x would scale them")
         passes, timeline = settings.num_passes, settings.keeps_timeline
@@ -166,7 +166,8 @@ def _refuse(settings: SimulateSettings, names: Iterable[str], reason: str) -> No
             raise UserError(f"--{name} {reason}")
 
 
-def resolve_network(network: Network | None, settings: SimulateSettings, model: Model) -> Network:
+def _resolve_network(network: Network | None, settings: SimulateSettings, model: Model) -> Network:
+    """Apply the flags to a file's network, or build one from the flags alone."""
     from_file = network is not None
     if network is None:
         ranks = settings.ranks or (model.simai and model.simai.gpus)
@@ -183,12 +184,12 @@ def resolve_network(network: Network | None, settings: SimulateSettings, model: 
         raise UserError(cause, settings.network)
     bandwidths, latencies = _link_flags(settings, count, from_file)
     dimensions = [
-        each._replace(
+        dimension._replace(
             units=n,
-            bytes_per_ns=bandwidth.instead_of(each.bytes_per_ns),
-            latency_ns=latency.instead_of(each.latency_ns),
+            bytes_per_ns=bandwidth.instead_of(dimension.bytes_per_ns),
+            latency_ns=latency.instead_of(dimension.latency_ns),
         )
-        for each, n, bandwidth, latency in zip(
+        for dimension, n, bandwidth, latency in zip(
             network.dimensions, units, bandwidths, latencies, strict=True
         )
     ]
@@ -211,7 +212,7 @@ def _resized(units: tuple[int, ...], ranks: int | None) -> tuple[int, ...]:
     return (*inner, left)
 
 
-def resolve_bus(table: BusBandwidths | None, settings: SimulateSettings, gpus: int) -> BusCosts:
+def _resolve_bus(table: BusBandwidths | None, settings: SimulateSettings, gpus: int) -> BusCosts:
     if table is None and not settings.bandwidth:
         raise UserError("is SimAI's; give --busbw, or --bandwidth", settings.workload)
     (bandwidth,), (latency,) = _link_flags(settings, 1, from_file=table is not None)
@@ -232,7 +233,7 @@ def resolve_bus(table: BusBandwidths | None, settings: SimulateSettings, gpus: i
 def _link_flags(
     settings: SimulateSettings, count: int, from_file: bool
 ) -> tuple[list[Amount], list[Amount]]:
-    """A bandwidth and a latency for each of `count` dimensions."""
+    """Parse the flags into a bandwidth and a latency for each of `count` dimensions."""
 
     def amounts(flag: str, texts: Sequence[str], parse: Callable[[str], Amount]) -> list[Amount]:
         try:

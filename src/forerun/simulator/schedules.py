@@ -24,25 +24,25 @@ _TICK = Idle(1)
 
 
 class ScheduleBuilder:
-    """The verbs that schedules are written in, and the program that they have made so far."""
+    """Collects the operations of one pass, as a schedule calls `run`, `issue` and `wait`."""
 
-    def __init__(self, model: Model, groups: Groups, default: Priority) -> None:
+    def __init__(self, model: Model, groups: Groups, default_priority: Priority) -> None:
         self.model = model
         self.upward = range(len(model.layers))
         self.downward = self.upward[::-1]
         self.operations: list[Operation] = []
         self._groups = groups
-        self._default = default
+        self._default_priority = default_priority
 
     def run(self, layer: int, stage: Stage) -> None:
         ns = self.model.layers[layer].step(stage).compute_ns
         self.operations.append(Compute(layer, stage, ns))
 
     def issue(self, layer: int, stage: Stage, priority: Priority | None = None) -> None:
-        row = self.model.layers[layer]
-        if collective := self._groups.collective(row, stage, first=layer == 0):
-            priority = priority or self._default
-            self.operations.append(Issue(layer, stage, collective, priority, row.update_delay_ns))
+        spec = self.model.layers[layer]
+        if collective := self._groups.collective(spec, stage, first=layer == 0):
+            priority = priority or self._default_priority
+            self.operations.append(Issue(layer, stage, collective, priority, spec.update_delay_ns))
 
     def wait(self, layer: int, stage: Stage) -> None:
         self.operations.append(Wait(layer, stage))
@@ -54,7 +54,7 @@ class ScheduleBuilder:
             raise UserError(f"a pass has more than the limit of {MAX_OPERATIONS:,} operations")
 
     def program(self) -> list[Operation]:
-        """The operations, less the waits for what is never issued."""
+        """Return the operations, without the waits for what is never issued."""
         issued = {(op.layer, op.stage) for op in self.operations if isinstance(op, Issue)}
         return [
             op
@@ -63,94 +63,99 @@ class ScheduleBuilder:
         ]
 
 
-def data_parallel(do: ScheduleBuilder) -> None:
+def data_parallel(schedule: ScheduleBuilder) -> None:
     """Each weight gradient is awaited only by that layer's next forward step."""
-    for layer in do.upward:
-        do.wait(layer, "wg")
-        do.run(layer, "fwd")
-        do.tick()
-    for layer in do.downward:
-        do.run(layer, "wg")
-        do.issue(layer, "wg")
-        do.tick()
+    for layer in schedule.upward:
+        schedule.wait(layer, "wg")
+        schedule.run(layer, "fwd")
+        schedule.tick()
+    for layer in schedule.downward:
+        schedule.run(layer, "wg")
+        schedule.issue(layer, "wg")
+        schedule.tick()
         if layer > 0:
-            do.run(layer, "ig")
-            do.tick()
+            schedule.run(layer, "ig")
+            schedule.tick()
 
 
-def dlrm(do: ScheduleBuilder, *, await_embedding_gradient: bool = True) -> None:
+def dlrm(schedule: ScheduleBuilder, *, await_embedding_gradient: bool = True) -> None:
     """Data parallel, with the embedding's two all-to-alls hidden under the bottom MLP."""
-    embedding, last_bottom = 0, do.model.last_bottom_layer
-    for layer in do.upward:
-        do.wait(layer, "wg")
-        do.run(layer, "fwd")
-        if do.model.layers[layer].fwd.collective == "all_to_all":
-            do.issue(layer, "fwd", "highest")
+    embedding, last_bottom = 0, schedule.model.last_bottom_layer
+    for layer in schedule.upward:
+        schedule.wait(layer, "wg")
+        schedule.run(layer, "fwd")
+        if schedule.model.layers[layer].fwd.collective == "all_to_all":
+            schedule.issue(layer, "fwd", "highest")
         elif layer == last_bottom:
-            do.wait(embedding, "fwd")
-        do.tick()
-    for layer in do.downward:
-        do.run(layer, "wg")
-        do.issue(layer, "wg")
+            schedule.wait(embedding, "fwd")
+        schedule.tick()
+    for layer in schedule.downward:
+        schedule.run(layer, "wg")
+        schedule.issue(layer, "wg")
         if await_embedding_gradient:
-            do.wait(layer, "ig")
-        do.tick()
+            schedule.wait(layer, "ig")
+        schedule.tick()
         if layer > embedding:
-            do.run(layer, "ig")
+            schedule.run(layer, "ig")
             if layer == last_bottom + 1:
-                do.issue(embedding, "ig", "highest")
-            do.tick()
+                schedule.issue(embedding, "ig", "highest")
+            schedule.tick()
 
 
-def inference(do: ScheduleBuilder) -> None:
-    for layer in do.upward:
-        _forward(do, layer)
+def inference(schedule: ScheduleBuilder) -> None:
+    for layer in schedule.upward:
+        _forward(schedule, layer)
 
 
 def hybrid(
-    do: ScheduleBuilder, *, weight_gradients: bool = True, first_input_gradient: bool = False
+    schedule: ScheduleBuilder, *, weight_gradients: bool = True, first_input_gradient: bool = False
 ) -> None:
     """Activations block. An input gradient travels under its own layer's weight gradient."""
-    inference(do)
-    for layer in do.downward:
-        _backward(do, layer, issue_ig=layer > 0 or first_input_gradient, issue_wg=weight_gradients)
+    inference(schedule)
+    for layer in schedule.downward:
+        _backward(
+            schedule, layer, issue_ig=layer > 0 or first_input_gradient, issue_wg=weight_gradients
+        )
 
 
-def recomputing_transformer(do: ScheduleBuilder) -> None:
-    """As `hybrid`, but some backward steps first run forward again from the checkpoint below."""
-    checkpoints, recompute_before = sorted(do.model.checkpoints), set(do.model.recompute_before)
-    inference(do)
-    for layer in do.downward:
+def recomputing_transformer(schedule: ScheduleBuilder) -> None:
+    """Like `hybrid`, but some backward steps first rerun forward from the checkpoint below."""
+    checkpoints, recompute_before = (
+        sorted(schedule.model.checkpoints),
+        set(schedule.model.recompute_before),
+    )
+    inference(schedule)
+    for layer in schedule.downward:
         if layer in recompute_before:
-            do.tick()
-            for again in range(checkpoints[bisect_left(checkpoints, layer) - 1], layer):
-                _forward(do, again)
-        _backward(do, layer, issue_ig=True, issue_wg=True)
+            schedule.tick()
+            for recomputed in range(checkpoints[bisect_left(checkpoints, layer) - 1], layer):
+                _forward(schedule, recomputed)
+        _backward(schedule, layer, issue_ig=True, issue_wg=True)
 
 
-def micro(do: ScheduleBuilder) -> None:
+def micro(schedule: ScheduleBuilder) -> None:
     """A benchmark of one collective: every pass issues it at time 0."""
-    do.issue(0, "wg")
+    schedule.issue(0, "wg")
 
 
-def _forward(do: ScheduleBuilder, layer: int) -> None:
-    do.wait(layer, "wg")
-    do.run(layer, "fwd")
-    do.issue(layer, "fwd")
-    do.wait(layer, "fwd")
-    do.tick()
+def _forward(schedule: ScheduleBuilder, layer: int) -> None:
+    schedule.wait(layer, "wg")
+    schedule.run(layer, "fwd")
+    schedule.issue(layer, "fwd")
+    schedule.wait(layer, "fwd")
+    schedule.tick()
 
 
-def _backward(do: ScheduleBuilder, layer: int, *, issue_ig: bool, issue_wg: bool) -> None:
-    do.run(layer, "ig")
+def _backward(schedule: ScheduleBuilder, layer: int, *, issue_ig: bool, issue_wg: bool) -> None:
+    schedule.run(layer, "ig")
     if issue_ig:
-        do.issue(layer, "ig", "LIFO")
-    do.tick()
-    do.run(layer, "wg")
+        schedule.issue(layer, "ig", "LIFO")
+    schedule.tick()
+    schedule.run(layer, "wg")
     if issue_wg:
-        do.issue(layer, "wg", "FIFO")
-    do.wait(layer, "ig")
-    do.tick()
+        schedule.issue(layer, "wg", "FIFO")
+    schedule.wait(layer, "ig")
+    schedule.tick()
 
 
 SCHEDULES: dict[Policy, Callable[[ScheduleBuilder], None]] = {
@@ -171,14 +176,14 @@ SCHEDULES: dict[Policy, Callable[[ScheduleBuilder], None]] = {
 def build_workload(
     model: Model, units: Sequence[int], *, passes: int = 1, priority: Priority = "LIFO"
 ) -> Workload:
-    """`model` under its policy's schedule, on `units` ranks along each dimension.
+    """Lay `model` out under its policy's schedule, on `units` ranks along each dimension.
 
     `priority` is for the collectives whose priority the schedule does not fix.
     """
     model.check()
     if model.policy not in SCHEDULES:
         raise UserError(f"unknown policy {model.policy!r}; there are {', '.join(SCHEDULES)}")
-    one_pass = ScheduleBuilder(model, Groups(model, units), priority)
-    SCHEDULES[model.policy](one_pass)
-    everyone = RankClass("every rank", math.prod(units), one_pass.program())
+    builder = ScheduleBuilder(model, Groups(model, units), priority)
+    SCHEDULES[model.policy](builder)
+    everyone = RankClass("every rank", math.prod(units), builder.program())
     return Workload([layer.name for layer in model.layers], [everyone], passes)

@@ -30,7 +30,7 @@ def sum_up(
     passes: int = 1,
     timeline: bool = False,
 ) -> Result:
-    """One pipeline stage's time, with SimAI's formulas for the pipeline on top."""
+    """Add up one pipeline stage's time, with SimAI's formulas for the pipeline on top."""
     model.check()
     overlap = overlap or Overlap()
     hidden = {"dp": overlap.dp, "dp_ep": overlap.dp, "tp": overlap.tp, "ep": overlap.ep}
@@ -54,8 +54,8 @@ def sum_up(
     for layer, count in Counter(model.layers).items():
         times[layer] = LayerTimes(layer.name, *(stage_times(layer, stage) for stage in STAGES))
         compute_ns += count * times[layer].compute_ns
-        for stage, each in times[layer].stages.items():
-            exposed[_charged_to(layer, stage)] += count * each.wait_ns
+        for stage, booked in times[layer].stages.items():
+            exposed[_charged_to(layer, stage)] += count * booked.wait_ns
 
     layers = [times[layer] for layer in model.layers]
     end_ns = compute_ns + sum(exposed.values())
@@ -67,7 +67,7 @@ def sum_up(
 def add_pipeline(
     result: Result, model: Model, gpus: int, costs: BusCosts, hidden: float, passes: int
 ) -> Result:
-    """`result`, which is one stage's, with the traffic between stages and the pipeline's bubble."""
+    """Add the traffic between stages and the pipeline's bubble to one stage's `result`."""
     if model.simai is None:
         return result
     stages = model.simai.pipeline_stages
@@ -90,14 +90,14 @@ def add_pipeline(
 
 
 def _charged_to(layer: Layer, stage: Stage) -> str:
-    """A row's forward collective decides the account of its input gradient too."""
+    """A row's forward collective decides the group of its input gradient too."""
     if stage == "wg":
         return "dp_ep" if layer.wg.experts == "dp_ep" else "dp"
     return "ep" if layer.fwd.experts == "ep" else "tp"
 
 
 def _end_to_end(layers: list[LayerTimes]) -> list[Span]:
-    """The terms of the sum, one after another: forward, then backward."""
+    """Lay the terms of the sum out one after another: forward, then backward."""
     forward = [(layer.name, "fwd", layer.fwd) for layer in layers]
     backward = [
         (layer.name, stage, times)

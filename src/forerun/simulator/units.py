@@ -6,9 +6,9 @@ from typing import NamedTuple
 from forerun.files.errors import UserError
 
 _QUANTITY = r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S*)\s*"
-_RATE = r"([kKmMgGtT]?)(i?)((?i:bytes?|bits?|b))(?:/s|ps)?"
+_BANDWIDTH_UNIT = r"([kKmMgGtT]?)(i?)((?i:bytes?|bits?|b))(?:/s|ps)?"
 _NS_IN = {"ns": 1.0, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9}
-SMALLEST, LARGEST = 1e-9, 1e12  # of any bandwidth, latency or factor, so that no time overflows
+SMALLEST, LARGEST = 1e-9, 1e12  # These bound every amount, so that no time overflows.
 
 
 class Amount(NamedTuple):
@@ -22,7 +22,7 @@ class Amount(NamedTuple):
 
 
 def file_bandwidth(gigabytes_per_second: float) -> float:
-    """Bytes a nanosecond for the "GB/s" of ASTRA-sim's and SimAI's files, which are GiB/s."""
+    """Convert the "GB/s" of ASTRA-sim's and SimAI's files, which are GiB/s, to bytes per ns."""
     return gigabytes_per_second * 2**30 / 1e9
 
 
@@ -31,7 +31,7 @@ def parse_bandwidth(text: str) -> Amount:
     number, unit = _split(text, expected)
     if unit.lower() == "x":
         return _in_range(Amount(number, relative=True), text, SMALLEST)
-    found = re.fullmatch(_RATE, unit)
+    found = re.fullmatch(_BANDWIDTH_UNIT, unit)
     if not found:
         raise UserError(f"expected {expected}, got {text!r}")
     prefix, binary, symbol = found.groups()
@@ -53,7 +53,7 @@ def parse_latency(text: str) -> Amount:
 
 
 def scaled(text: str, factor: float) -> str:
-    """A bandwidth, a time or a factor, so many times as large, in the same unit."""
+    """Multiply a bandwidth, a time or a factor, and keep its unit."""
     number, unit = _split(text, "a number with its unit")
     return f"{number * factor!r}{unit}"
 

@@ -1,4 +1,4 @@
-"""From the flags of `train` to candidates: the model, and a sample of the run's own steps."""
+"""Candidates for `plan train`, from the run's model and a sample of its own batches."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,7 +28,7 @@ from forerun.tasks.mlm.scaling import Scale
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 
-_STRETCHES, _STEPS_IN_A_STRETCH, _STEPS_IN_A_STEADY_RUN = 8, 4, 16
+_SEGMENTS, _STEPS_IN_A_SEGMENT, _STEPS_IN_A_STEADY_RUN = 8, 4, 16
 _SHARE_OF_PEAK = 0.5
 
 
@@ -43,68 +43,82 @@ class TrainCandidates:
         start = StartingPoint.find(settings, None, inputs)
         self._data = load_training_data(inputs, start.vocabulary, settings)
         scale = Scale.of(settings, self._data, self._device, ranks=1)
-        self._scale = scale = replace(scale, flops_per_second=_training_rate(target, precision))
+        self._scale = scale = replace(
+            scale, flops_per_second=_training_flops_per_second(target, precision)
+        )
         self._config = config = start.final_config(self._data, scale.model_size())
         self._efficiency = DataEfficiency(settings, self._data, config, run.stores)
         words = scale.sampled_words(config)
         self._job = bert_job(settings, config, self._data, self._device, precision, words)
-        self._course = lru_cache(self._sample)
+        self._cached_sample = lru_cache(self._sample)
 
     def __call__(self, nodes: int) -> Iterator[Candidate]:
         settings, target = self._settings, self._target
-        rows, micro_batch, counts_examples = choices.batch_sizes(
-            *(self._scale, self._config, self._data.examples, nodes * target.ranks_per_node),
-            from_records=bool(self._inputs.training.record_paths),
+        ranks, from_records = (
+            nodes * target.ranks_per_node,
+            bool(self._inputs.training.record_paths),
+        )
+        batch_size, micro_batch, counts_examples = choices.batch_sizes(
+            self._scale, self._config, self._data.examples, ranks, from_records=from_records
         )
         asked = {*settings.given, *settings.from_deepspeed}
         fixed = {
             name: getattr(settings, name) for name in asked & {*declarations(ExchangeSettings)}
         }
         fixed |= {"micro_batch_size": micro_batch} if micro_batch else {}
-        batch_scheduler = self._efficiency.batch_scheduler(rows, counts_examples=counts_examples)
+        batch_scheduler = self._efficiency.batch_scheduler(
+            batch_size, counts_examples=counts_examples
+        )
         limits = choices.step_limits(settings, batch_scheduler, TrainingState())
         steps = min(filter(None, (*limits, settings.stop_after_step)), default=None)
 
         def search(job: BertJob, length: int) -> list[Candidate]:
-            course = self._course(rows, counts_examples, length)
-            found = BertSearch(job, course, target.profile, nodes, target.ranks_per_node)
+            sample = self._cached_sample(batch_size, counts_examples, length)
+            found = BertSearch(job, sample, target.profile, nodes, target.ranks_per_node)
             return list(found.candidates(fixed, target.room_bytes))
 
         length = steps or 1
         if settings.max_minutes and settings.efficiency:
-            for _ in range(2):  # how far the schedules get depends on how fast the steps are
+            for _ in range(2):  # How far the schedules get depends on how fast the steps are.
                 first = search(self._job, length)[0].predict()
                 length = within_time_limit(first, settings.max_minutes, steps).steps
         found = search(self._job, length)
         if "gradient_checkpointing" not in asked and not any(each.fits for each in found):
             found = search(replace(self._job, recompute=True), length)
-        return (each._replace(predict=partial(self._finished, each, rows, steps)) for each in found)
+        return (
+            each._replace(predict=partial(self._finished, each, batch_size, steps))
+            for each in found
+        )
 
-    def _sample(self, rows: int, counts_examples: bool, steps: int) -> RunSample:
-        """From the middles of equal parts of the run. Without schedules, all steps are alike."""
-        batch_scheduler = self._efficiency.batch_scheduler(rows, counts_examples=counts_examples)
+    def _sample(self, batch_size: int, counts_examples: bool, steps: int) -> RunSample:
+        """Sample the middles of equal segments of the run. Without schedules, one is enough."""
+        batch_scheduler = self._efficiency.batch_scheduler(
+            batch_size, counts_examples=counts_examples
+        )
         varies = bool(self._settings.efficiency)
-        each = _STEPS_IN_A_STRETCH if varies else _STEPS_IN_A_STEADY_RUN
-        count = each * (_STRETCHES if varies else 1)
+        per_segment = _STEPS_IN_A_SEGMENT if varies else _STEPS_IN_A_STEADY_RUN
+        count = per_segment * (_SEGMENTS if varies else 1)
         numbers = [1 + steps * (2 * index + 1) // (2 * count) for index in range(count)]
-        *drawn, last = sample_steps(batch_scheduler, self._data, [*numbers, steps + 1])
-        stretches = [drawn[first : first + each] for first in range(0, count, each)]
-        return RunSample(steps, rows, stretches, last)
+        *batches, last = sample_steps(batch_scheduler, self._data, [*numbers, steps + 1])
+        segments = [batches[first : first + per_segment] for first in range(0, count, per_segment)]
+        return RunSample(steps, batch_size, segments, last)
 
-    def _finished(self, candidate: Candidate, rows: int, steps: int | None) -> Plan:
+    def _finished(self, candidate: Candidate, batch_size: int, steps: int | None) -> Plan:
         settings = self._settings
         plan = within_time_limit(candidate.predict(), settings.max_minutes, steps)
         may_compile = self._job.precision != "fp32" or self._device.type == "cuda"
         if settings.compile or (settings.compile is None and may_compile):
             plan = replace(plan, extrapolated=[*plan.extrapolated, "no gain from torch.compile"])
         if self._job.config.reach is not None:
-            note = "ModernBERT, as a BERT with as many weights and no local attention"
+            note = "ModernBERT, as a BERT with as many parameters and no local attention"
             plan = replace(plan, extrapolated=[*plan.extrapolated, note])
         assumed = {"device": self._device.type, "precision": self._job.precision}
-        return with_command(plan, "train", self._asked, **assumed, **self._chosen_by_time(rows))
+        return with_command(
+            plan, "train", self._asked, **assumed, **self._chosen_by_time(batch_size)
+        )
 
-    def _chosen_by_time(self, rows: int) -> dict[str, object]:
-        """The run would choose these afresh, from its own ranks."""
+    def _chosen_by_time(self, batch_size: int) -> dict[str, object]:
+        """Pin what `--max_minutes` chose, which the run would choose afresh from its own ranks."""
         settings, config = self._settings, self._config
         if not settings.max_minutes or settings.init_checkpoint:
             return {}
@@ -112,12 +126,12 @@ class TrainCandidates:
         if not (settings.bert_config_file or settings.model_size):
             chosen |= {"model_size": config.size, "architecture": config.model_type}
         if not (settings.train_batch_size or settings.batch_size_is_a_product):
-            chosen["global_batch_size"] = rows
+            chosen["global_batch_size"] = batch_size
         return chosen
 
 
-def _training_rate(target: Target, precision: str) -> float:
-    """FLOPs a second on the fewest nodes, from the profile and not from the machine at hand."""
+def _training_flops_per_second(target: Target, precision: str) -> float:
+    """Estimate the FLOP/s of the fewest nodes, from the profile and not from this machine."""
     nodes, per_node = min(target.nodes), target.ranks_per_node
     rates = DeviceCosts(target.profile, nodes, per_node, precision).rates()
     peak = rates.fp32_flops_per_second if precision == "fp32" else rates.flops_per_second

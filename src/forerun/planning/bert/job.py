@@ -1,4 +1,4 @@
-"""What is trained, and how it is spread."""
+"""A pre-training job as the planner sees it: its parameters, micro-batch shapes and memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from forerun.models.attention import length_classes
 from forerun.models.config import BertConfig
 from forerun.models.vocabulary_loss import most_logits
 
-_PASSES_SAMPLED = 4
-_SLACK = 1.15  # an allocator's, in gaps between blocks that are still in use
+_MICRO_BATCHES_SAMPLED = 4
+_ALLOCATOR_SLACK = 1.15  # The allocator leaves gaps between the blocks that are in use.
 
 
 class TrainFlags(NamedTuple):
@@ -35,11 +35,11 @@ class BertJob:
     recompute: bool
     trains_positions: bool
     has_pairs: bool
-    sampled_words: int = 0
+    softmax_samples: int = 0  # This is 0 without a sampled softmax.
 
     @property
-    def predicted_words(self) -> int:
-        return self.sampled_words or self.config.vocab_size
+    def softmax_size(self) -> int:
+        return self.softmax_samples or self.config.vocab_size
 
     @property
     def pads_attention(self) -> bool:
@@ -55,25 +55,25 @@ class BertJob:
         def linear(inputs: int, outputs: int) -> list[int]:
             return [inputs * outputs, outputs]
 
-        positions = [config.max_position_embeddings * width] * self.trains_positions
+        positions = [config.max_position_embeddings * width] if self.trains_positions else []
         embeddings = [config.vocab_size * width, *positions, config.type_vocab_size * width, *norm]
         attention = linear(width, 3 * width) + linear(width, width) + norm
         layer = attention + linear(width, inner) + linear(inner, width) + norm
         head = [config.vocab_size, *linear(width, width), *norm]
-        head += (linear(width, width) + linear(width, 2)) * self.has_pairs
+        head += linear(width, width) + linear(width, 2) if self.has_pairs else []
         return [embeddings, *[layer] * config.num_hidden_layers, head]
 
     def muon_stacks(self) -> list[tuple[int, int, int]]:
-        """How many matrices of which shape Muon makes orthogonal at once."""
+        """List the (count, rows, columns) of the matrices that Muon orthogonalizes at once."""
         config = self.config
         layers, width = config.num_hidden_layers, config.hidden_size
         wide = layers, width, config.intermediate_size
         stacks = [(3 * layers, width, width), (layers + 1, width, width), wide, wide]
-        return stacks * (self.optimizer == "muon")
+        return stacks if self.optimizer == "muon" else []
 
 
 class AttentionShape(NamedTuple):
-    """With padding."""
+    """The totals of an attention call, padding included."""
 
     groups: float
     queries: float
@@ -86,7 +86,7 @@ class SampledBatch(NamedTuple):
 
     lengths: Ints
     selected: Ints
-    """For each example, the tokens whose final states are wanted."""
+    """The number of tokens in each example whose final hidden states are needed."""
     plan: StepPlan
 
 
@@ -94,7 +94,7 @@ class MicroBatchShape(NamedTuple):
     tokens: float
     attention: AttentionShape
     kept: float
-    """The tokens that go through a dropping layer."""
+    """The tokens that a token-dropping layer keeps."""
     kept_attention: AttentionShape
     selected: float
     selected_attention: AttentionShape
@@ -102,9 +102,8 @@ class MicroBatchShape(NamedTuple):
 
 def attention_shape(queries: Ints, keys: Ints, *, padded: bool) -> AttentionShape:
     if not padded:
-        return AttentionShape(
-            1, max(1, int(queries.sum())), int(keys.sum()), max(1, int(queries @ keys))
-        )
+        scores = max(1, int(queries @ keys))
+        return AttentionShape(1, max(1, int(queries.sum())), int(keys.sum()), scores)
     classes = length_classes(keys)
     groups = [
         (int(members.sum()), max(1, int(queries[members].max())), int(keys[members].max()))
@@ -119,15 +118,14 @@ def attention_shape(queries: Ints, keys: Ints, *, padded: bool) -> AttentionShap
 
 
 def micro_batch_shapes(
-    step: SampledBatch, ranks: int, passes: int, *, padded: bool
+    step: SampledBatch, ranks: int, micro_batches: int, *, padded: bool
 ) -> tuple[int, list[MicroBatchShape]]:
-    """How many passes the busiest rank makes, and a few of them."""
-    own = max(
-        _split(np.arange(len(step.lengths)), step, ranks), key=lambda each: step.lengths[each].sum()
-    )
-    parts = _split(own, step, passes)
+    """Return how many micro-batches the busiest rank has, and the shapes of a few of them."""
+    by_rank = _split(np.arange(len(step.lengths)), step, ranks)
+    local = max(by_rank, key=lambda examples: step.lengths[examples].sum())
+    parts = _split(local, step, micro_batches)
     shapes = []
-    for part in parts[:_PASSES_SAMPLED]:
+    for part in parts[:_MICRO_BATCHES_SAMPLED]:
         lengths, selected = step.lengths[part], step.selected[part]
         kept = step.plan.kept_counts(lengths)
         shapes.append(
@@ -140,13 +138,13 @@ def micro_batch_shapes(
                 attention_shape(selected, lengths, padded=padded),
             )
         )
-    # The sampled passes stand for all, so they are brought to the mean size.
-    scale = step.lengths[own].sum() / len(parts) / np.mean([each.tokens for each in shapes])
+    # The sampled micro-batches stand for all, so they are brought to the mean size.
+    scale = step.lengths[local].sum() / len(parts) / np.mean([each.tokens for each in shapes])
     return len(parts), [_scaled(each, float(scale)) for each in shapes]
 
 
-def mean_shape(passes: Sequence[MicroBatchShape]) -> MicroBatchShape:
-    columns = (np.mean(column, axis=0).tolist() for column in zip(*passes, strict=True))
+def mean_shape(shapes: Sequence[MicroBatchShape]) -> MicroBatchShape:
+    columns = (np.mean(column, axis=0).tolist() for column in zip(*shapes, strict=True))
     return MicroBatchShape._make(
         AttentionShape(*each) if isinstance(each, list) else each for each in columns
     )
@@ -162,52 +160,56 @@ def _scaled(shape: MicroBatchShape, scale: float) -> MicroBatchShape:
 
 
 def _split(examples: Ints, step: SampledBatch, parts: int) -> list[Ints]:
-    """Runs of about as many tokens each. An example goes where its middle lies."""
+    """Split the examples into runs of about equal tokens. Each goes where its middle lies."""
     lengths = step.lengths[examples]
     owners = (2 * np.cumsum(lengths) - lengths) * parts // (2 * lengths.sum())
     return np.split(examples, np.flatnonzero(np.diff(owners)) + 1)
 
 
 def tensor_bytes(
-    job: BertJob, way: TrainFlags, ranks: int, passes: int, shape: MicroBatchShape
+    job: BertJob, flags: TrainFlags, ranks: int, micro_batches: int, shape: MicroBatchShape
 ) -> int:
-    config, blocks = job.config, [4 * sum(each) for each in job.tensors()]
-    weights, words = sum(blocks), 4 * config.vocab_size * config.hidden_size
-    shards = ranks if way.sharding == "fsdp" else 1
+    """Estimate the peak memory of one rank's tensors, with `shape` as its largest micro-batch."""
+    config, blocks = job.config, [4 * sum(sizes) for sizes in job.tensors()]
+    model_bytes, embedding_bytes = sum(blocks), 4 * config.vocab_size * config.hidden_size
+    shards = ranks if flags.sharding == "fsdp" else 1
     stacks = [4 * count * rows * columns for count, rows, columns in job.muon_stacks()]
-    state = (3 * weights - sum(stacks)) / shards  # with two moments, or Muon's one
+    state = (3 * model_bytes - sum(stacks)) / shards  # Adam keeps two moments, and Muon one.
 
-    # Gradients appear as activations go, unless an earlier pass or DDP's buckets hold them.
-    held: float = weights * (passes > 1 or (ranks > 1 and shards == 1))
-    held += weights / 2 * (ranks > 1 and way.gradient_compression == "bf16")
-    gathered = (blocks[0] + blocks[-1] + 2 * blocks[1]) * 2 * (shards > 1)
-    low_precision = weights / 2 * (job.precision != "fp32")
-    logits = 4 * min(shape.selected * job.predicted_words, most_logits(job.device))
-    forward = held + gathered + low_precision + _activations(job, shape) + logits + words
-    gradients = max(held, weights / shards)
-    backward = gradients + gathered + 2 * words
+    # Gradients appear as activations go, unless an earlier micro-batch or DDP's buckets hold them.
+    held: float = model_bytes if micro_batches > 1 or (ranks > 1 and shards == 1) else 0
+    held += model_bytes / 2 if ranks > 1 and flags.gradient_compression == "bf16" else 0
+    gathered = (blocks[0] + blocks[-1] + 2 * blocks[1]) * 2 if shards > 1 else 0
+    low_precision = 0 if job.precision == "fp32" else model_bytes / 2
+    logits = 4 * min(shape.selected * job.softmax_size, most_logits(job.device))
+    forward = held + gathered + low_precision + _activations(job, shape) + logits + embedding_bytes
+    gradients = max(held, model_bytes / shards)
+    backward = gradients + gathered + 2 * embedding_bytes
     is_fused = job.optimizer in ("adamw", "muon")
-    temporaries = 5 * max(stacks, default=0) if is_fused else 2 * weights / shards
+    temporaries = 5 * max(stacks, default=0) if is_fused else 2 * model_bytes / shards
     # A checkpoint is copied to the host, and a sharded model is gathered to be evaluated.
-    closing = held + state * shards / ranks * (job.device == "cpu") + weights * (shards > 1)
-    return round(state + _SLACK * max(forward, backward, gradients + temporaries, closing))
+    host_copy = state * shards / ranks if job.device == "cpu" else 0
+    saving = held + host_copy + (model_bytes if shards > 1 else 0)
+    return round(state + _ALLOCATOR_SLACK * max(forward, backward, gradients + temporaries, saving))
 
 
 def _activations(job: BertJob, shape: MicroBatchShape) -> float:
-    """What the layers keep for the backward pass, and what one needs while it runs."""
-    config, value = job.config, 4 if job.precision == "fp32" else 2
+    """Count the bytes kept for the backward pass, and those that one layer needs while it runs."""
+    config, itemsize = job.config, 4 if job.precision == "fp32" else 2
     width, inner = config.hidden_size, config.intermediate_size
 
     def layer(tokens: float, queries: float, scores: float) -> float:
-        kept = tokens * width * 3 * value + queries * (width * (8 + 4 * value) + 2 * inner * value)
-        kept += 2 * value * queries * width * bool(config.hidden_dropout_prob)
+        kept = tokens * width * 3 * itemsize + queries * (
+            width * (8 + 4 * itemsize) + 2 * inner * itemsize
+        )
+        kept += 2 * itemsize * queries * width if config.hidden_dropout_prob else 0
         if config.attention_probs_dropout_prob and job.device != "cuda":
-            kept += value * (3 * scores * config.num_attention_heads + 2 * tokens * width)
+            kept += itemsize * (3 * scores * config.num_attention_heads + 2 * tokens * width)
         return kept
 
     whole = layer(shape.attention.keys, shape.tokens, shape.attention.scores)
     last = layer(shape.attention.keys, shape.selected, shape.selected_attention.scores)
     inputs, layers = 4 * shape.tokens * width, config.num_hidden_layers
-    passing = value * shape.tokens * (inner + 4 * width)
+    transient = itemsize * shape.tokens * (inner + 4 * width)
     saved = layers * inputs + whole if job.recompute else (layers - 1) * whole + last
-    return 2 * inputs + passing + saved
+    return 2 * inputs + transient + saved

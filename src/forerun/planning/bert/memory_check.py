@@ -50,7 +50,7 @@ def bert_job(
         recompute=settings.gradient_checkpointing,
         trains_positions=learns_positions and config.reach is None,
         has_pairs=data.has_pairs,
-        sampled_words=sampled_words,
+        softmax_samples=sampled_words,
     )
 
 

@@ -1,4 +1,4 @@
-"""The operations of one step, in the order in which DDP or FSDP runs them."""
+"""A pre-training step's operations, as DDP or FSDP orders them, and the search over its flags."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -18,43 +18,38 @@ from forerun.planning.bert.job import (
 )
 from forerun.planning.device_costs import DeviceCosts, Seconds
 from forerun.planning.link_costs import LinkCosts
-from forerun.planning.plans import Candidate, Plan, accuracy_on, evidence
+from forerun.planning.plans import Candidate, Plan
 from forerun.planning.profile import Profile
-from forerun.planning.program import Program, StepTime, simulate_step
-from forerun.simulator.results import Span
+from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.simulator.workload import Stage
 
-# The host's work that is in no kernel, in calls.
-_STEP_CALLS, _PASS_CALLS, _LAYER_CALLS, _RECOMPUTE_CALLS = 20, 80, 10, 40
+# These count the host's work outside any kernel, in calls.
+_STEP_CALLS, _MICRO_BATCH_CALLS, _LAYER_CALLS, _RECOMPUTE_CALLS = 20, 80, 10, 40
 _DDP_CALLS_PER_TENSOR, _FSDP_CALLS_PER_TENSOR, _SHARDED_UPDATE_CALLS_PER_TENSOR = 1, 5, 12
-_BLOCKING_CALLS = 100  # what FSDP adds to a collective that the host sits through
+_BLOCKING_CALLS = 100  # FSDP adds this to a collective that blocks the host.
 _COUNTS_BYTES = 64
 _BUCKET_MEGABYTES = 25.0, 1.0, 4.0, 100.0
 _RINGS = 1, 2
 
 
-def layer_names(job: BertJob) -> list[str]:
-    layers = (f"layer_{index}" for index in range(job.config.num_hidden_layers))
-    return ["embeddings", *layers, "head", "update"]
-
-
 def buckets(job: BertJob, megabytes: float) -> list[tuple[int, int]]:
-    """For each of DDP's buckets, the block whose gradients complete it, and its bytes."""
+    """List DDP's buckets, each as the block whose gradients complete it and its bytes."""
     found, size = [], 0
     for block, tensors in reversed(list(enumerate(job.tensors()))):
-        for weights in reversed(tensors):
-            if (size := size + 4 * weights) >= megabytes * 2**20:
+        for parameters in reversed(tensors):
+            size += 4 * parameters
+            if size >= megabytes * 2**20:
                 found.append((block, size))
                 size = 0
-    return found + [(0, size)] * bool(size)
+    return [*found, (0, size)] if size else found
 
 
 def block_seconds(
     job: BertJob, shape: MicroBatchShape, dropping_layers: Sequence[int], costs: DeviceCosts
 ) -> list[Seconds]:
-    """One pass through the embeddings, each layer and the head."""
+    """Time one micro-batch in each block: the embeddings, each layer and the head."""
     config = job.config
-    width, words, depth = config.hidden_size, config.vocab_size, config.num_hidden_layers
+    width, vocab_size, depth = config.hidden_size, config.vocab_size, config.num_hidden_layers
 
     def dropout(tokens: float) -> Seconds:
         return costs("dropout", tokens * width) if config.hidden_dropout_prob else Seconds()
@@ -65,7 +60,7 @@ def block_seconds(
             sizes = (tokens, width, 2 * width), (queries, width, width)
             projections = [costs("linear", *each) for each in sizes]
         kernel = "attention_with_dropout" if config.attention_probs_dropout_prob else "attention"
-        # Going back, the three projections' gradients are joined, and the residual's is added.
+        # The backward pass joins the three projections' gradients and adds the residual's.
         copying = costs.stream(4 * width * (9 * tokens + moved))
         total = Seconds.total(
             *projections,
@@ -88,187 +83,200 @@ def block_seconds(
             layers.append(layer(shape.tokens, shape.selected, shape.selected_attention, 0))
         else:
             layers.append(layer(shape.tokens, shape.tokens, shape.attention, 0))
-    tying = Seconds(costs.calls(_PASS_CALLS), costs.stream(12 * job.predicted_words * width))
+    tying = Seconds(costs.calls(_MICRO_BATCH_CALLS), costs.stream(12 * job.softmax_size * width))
     activating = costs.stream(40 * shape.selected * width)
     return [
         Seconds.total(
-            costs("embeddings", shape.tokens, width, words), dropout(shape.tokens), tying
+            costs("embeddings", shape.tokens, width, vocab_size), dropout(shape.tokens), tying
         ),
         *layers,
         Seconds.total(
             costs("linear", shape.selected, width, width),
             Seconds(activating, activating),
-            costs("vocabulary", shape.selected, width, job.predicted_words),
+            costs("vocabulary", shape.selected, width, job.softmax_size),
         ),
     ]
 
 
 class BertStep:
-    """`blocks` are the times of one pass, of which a rank makes `passes`."""
+    """One rank's step. `blocks` holds the times of one of its `micro_batches`."""
 
     def __init__(
         self,
         job: BertJob,
-        way: TrainFlags,
+        flags: TrainFlags,
         blocks: Sequence[Seconds],
-        passes: int,
+        micro_batches: int,
         costs: DeviceCosts,
     ) -> None:
-        self._job, self._way, self._blocks, self._passes = job, way, blocks, passes
+        self._job, self._flags, self._blocks, self._micro_batches = (
+            job,
+            flags,
+            blocks,
+            micro_batches,
+        )
         self._costs, self._tensors = costs, job.tensors()
         self._bytes = [4 * sum(each) for each in self._tensors]
-        self._shrinking = 2 if way.gradient_compression == "bf16" else 1
+        self._compression = 2 if flags.gradient_compression == "bf16" else 1
         self._update = len(blocks)
 
-    def write(self, do: Program) -> None:
-        sharded = do.ranks > 1 and self._way.sharding == "fsdp"
+    def write(self, program: Program) -> None:
+        sharded = program.ranks > 1 and self._flags.sharding == "fsdp"
         if sharded:
-            self._sharded(do)
+            self._fsdp(program)
         else:
-            self._replicated(do)
-        self._apply(do, do.ranks if sharded else 1)
+            self._ddp(program)
+        self._optimizer_step(program, program.ranks if sharded else 1)
         for _ in ("the counts of tokens", "the loss and the clock"):
-            do.beside(_COUNTS_BYTES)
+            program.background_sum(_COUNTS_BYTES)
 
-    def _replicated(self, do: Program) -> None:
-        """Nothing is sent before the last pass, so the others are one stretch of compute."""
-        costs, earlier = self._costs, self._passes - 1
+    def _ddp(self, program: Program) -> None:
+        """Nothing is sent before the last micro-batch, so the others are one run of compute."""
+        costs, earlier = self._costs, self._micro_batches - 1
         for index, block in enumerate(self._blocks):
-            do.run(index, "fwd", self._passes * block.forward)
-            do.run(index, "ig", earlier * (block.backward + costs.stream(3 * self._bytes[index])))
-        ready = buckets(self._job, self._way.bucket_megabytes) if do.ranks > 1 else []
-        for index, block in self._downward():
-            do.run(index, "ig", block.backward)
+            program.run(index, "fwd", self._micro_batches * block.forward)
+            program.run(
+                index, "ig", earlier * (block.backward + costs.stream(3 * self._bytes[index]))
+            )
+        ready = buckets(self._job, self._flags.bucket_megabytes) if program.ranks > 1 else []
+        for index, block in reversed(list(enumerate(self._blocks))):
+            program.run(index, "ig", block.backward)
             if ready:
                 calls = _DDP_CALLS_PER_TENSOR * len(self._tensors[index])
-                do.run(index, "wg", costs.stream(2 * self._bytes[index]) + costs.calls(calls))
+                program.run(index, "wg", costs.stream(2 * self._bytes[index]) + costs.calls(calls))
             for size in (size for completed_by, size in ready if completed_by == index):
-                if self._shrinking > 1:  # to bf16, and later back
-                    do.run(index, "wg", costs.stream(3 * size))
-                do.issue(index, "wg", "all_reduce", size // self._shrinking)
+                if self._compression > 1:  # to bf16, and later back
+                    program.run(index, "wg", costs.stream(3 * size))
+                program.issue(index, "wg", "all_reduce", size // self._compression)
         for index in dict(ready):
-            do.wait(index, "wg")
+            program.wait(index, "wg")
 
-    def _sharded(self, do: Program) -> None:
-        """The embeddings and the head are one unit, which stays whole between the two passes.
+    def _fsdp(self, program: Program) -> None:
+        """The embeddings and the head are one unit, which stays gathered from forward to backward.
         On a GPU a unit's weights are gathered while the one before it runs."""
         costs, head = self._costs, len(self._blocks) - 1
         units = {index: self._bytes[index] for index in range(1, head)}
         units[0] = self._bytes[0] + self._bytes[head]
-        ahead = int(self._job.device == "cuda")
-        blocking = costs.calls(_BLOCKING_CALLS) * (not ahead)
+        prefetch = int(self._job.device == "cuda")
+        blocking = 0 if prefetch else costs.calls(_BLOCKING_CALLS)
 
         def through(order: Sequence[int], gathered: Sequence[int], stage: Stage) -> Iterator[int]:
             waiting = list(gathered)
             for index in order:
-                while waiting and abs(waiting[0] - index) <= ahead:
-                    do.issue(waiting[0], stage, "all_gather", units[waiting.pop(0)] // do.ranks)
+                while waiting and abs(waiting[0] - index) <= prefetch:
+                    program.issue(
+                        waiting[0], stage, "all_gather", units[waiting.pop(0)] // program.ranks
+                    )
                 if index in gathered:
-                    do.wait(index, stage)
-                    do.run(index, stage, costs.stream(2 * units[index]) + blocking)
-                do.run(
-                    index, stage, costs.calls(_FSDP_CALLS_PER_TENSOR * len(self._tensors[index]))
-                )
+                    program.wait(index, stage)
+                    program.run(index, stage, costs.stream(2 * units[index]) + blocking)
+                calls = _FSDP_CALLS_PER_TENSOR * len(self._tensors[index])
+                program.run(index, stage, costs.calls(calls))
                 yield index
 
-        for turn in range(self._passes):
+        for micro_batch in range(self._micro_batches):
             for index in through(range(head + 1), range(head), "fwd"):
-                do.run(index, "fwd", self._blocks[index].forward)
+                program.run(index, "fwd", self._blocks[index].forward)
             for index in through(range(head, -1, -1), range(head - 1, 0, -1), "ig"):
-                do.run(index, "ig", self._blocks[index].backward)
-                if index in units and turn:
-                    do.run(index, "wg", costs.stream(3 * units[index]))
-                if index in units and turn == self._passes - 1:
-                    do.run(index, "wg", costs.stream(2 * units[index]) + blocking)
-                    do.issue(index, "wg", "reduce_scatter", units[index] // self._shrinking)
-                    if not ahead:
-                        do.wait(index, "wg")
+                program.run(index, "ig", self._blocks[index].backward)
+                if index in units and micro_batch:
+                    program.run(index, "wg", costs.stream(3 * units[index]))
+                if index in units and micro_batch == self._micro_batches - 1:
+                    program.run(index, "wg", costs.stream(2 * units[index]) + blocking)
+                    program.issue(index, "wg", "reduce_scatter", units[index] // self._compression)
+                    if not prefetch:
+                        program.wait(index, "wg")
         for index in units:
-            do.wait(index, "wg")
+            program.wait(index, "wg")
 
-    def _apply(self, do: Program, shards: int) -> None:
+    def _optimizer_step(self, program: Program, shards: int) -> None:
         job, costs, update = self._job, self._costs, self._update
-        tensors, weights = sum(map(len, self._tensors)), sum(self._bytes) // 4
+        tensors, parameters = sum(map(len, self._tensors)), sum(self._bytes) // 4
         seconds = costs.calls(_STEP_CALLS)
         if shards > 1:
             seconds += costs.calls(_SHARDED_UPDATE_CALLS_PER_TENSOR * tensors)
-            do.exchange(update, "wg", "all_reduce", 4)  # the gradient's norm
+            program.issue_and_wait(update, "wg", "all_reduce", 4)  # the gradient's norm
         for position, (count, rows, columns) in enumerate(job.muon_stacks()):
             seconds += costs("muon", count, rows, columns).forward
-            parameters = count // 3 if position == 0 else count  # queries, keys and values are one
-            tensors, weights = tensors - parameters, weights - count * rows * columns
-            for _ in range(parameters * (shards > 1)):  # every rank needs the whole matrix
-                size = 4 * count * rows * columns // parameters
-                do.exchange(update, "wg", "all_gather", size // shards)
+            matrices = count // 3 if position == 0 else count  # Q, K and V are one tensor.
+            tensors, parameters = tensors - matrices, parameters - count * rows * columns
+            for _ in range(matrices if shards > 1 else 0):  # Every rank needs the whole matrix.
+                size = 4 * count * rows * columns // matrices
+                program.issue_and_wait(update, "wg", "all_gather", size // shards)
         adam = "adamw" if job.optimizer == "muon" else job.optimizer
-        do.run(update, "wg", seconds + costs(adam, tensors, weights / shards).forward)
-
-    def _downward(self) -> list[tuple[int, Seconds]]:
-        return list(enumerate(self._blocks))[::-1]
+        program.run(update, "wg", seconds + costs(adam, tensors, parameters / shards).forward)
 
 
 class RunSample(NamedTuple):
-    """A run, as stretches of equal length and some steps of each."""
+    """A run cut into segments of equal length, with a few sampled batches from each."""
 
     steps: int
-    rows: int
-    stretches: Sequence[Sequence[SampledBatch]]
+    global_batch_size: int
+    segments: Sequence[Sequence[SampledBatch]]
     last: SampledBatch
-    """By which a curriculum has its longest examples."""
+    """The last batch, by which a curriculum has reached its longest examples."""
 
 
-class _Stretch(NamedTuple):
-    passes: int
+class _Segment(NamedTuple):
+    micro_batches: int
     shape: MicroBatchShape
     dropping_layers: Sequence[int]
 
 
 class BertSearch:
     def __init__(
-        self, job: BertJob, course: RunSample, profile: Profile, nodes: int, ranks_per_node: int
+        self, job: BertJob, sample: RunSample, profile: Profile, nodes: int, ranks_per_node: int
     ) -> None:
-        self._job, self._course, self._profile = job, course, profile
+        self._job, self._sample, self._profile = job, sample, profile
         self._nodes, self._per_node, self._ranks = nodes, ranks_per_node, nodes * ranks_per_node
-        self._rows = -(-course.rows // self._ranks)
+        self._local_batch_size = -(-sample.global_batch_size // self._ranks)
 
     def candidates(self, fixed: Mapping[str, Any], room_bytes: int) -> Iterator[Candidate]:
-        """`fixed` has the fields of `Way` that are not searched."""
-        sizes = {-(-self._rows // 2**power) for power in range(self._rows.bit_length() + 1)}
+        """`fixed` has the fields of `TrainFlags` that are not searched."""
+        sizes = {
+            -(-self._local_batch_size // 2**power)
+            for power in range(self._local_batch_size.bit_length() + 1)
+        }
         sizes = {fixed["micro_batch_size"]} if "micro_batch_size" in fixed else sizes
-        for rows in sorted(sizes, reverse=True):
-            stretches, passes, largest = self._stretches(rows)
+        for micro_batch_size in sorted(sizes, reverse=True):
+            segments, micro_batches, largest = self._segments(micro_batch_size)
             costs = DeviceCosts(self._profile, self._nodes, self._per_node, self._job.precision)
-            blocks = [block_seconds(self._job, *each[1:], costs) for each in stretches]
-            for way in self._ways(rows, fixed):
+            blocks = [block_seconds(self._job, *each[1:], costs) for each in segments]
+            for flags in self._flag_choices(micro_batch_size, fixed):
                 memory = self._profile.device.resident_bytes
-                memory += tensor_bytes(self._job, way, self._ranks, passes, largest)
+                memory += tensor_bytes(self._job, flags, self._ranks, micro_batches, largest)
                 steps = [
-                    BertStep(self._job, way, times, each.passes, costs)
-                    for times, each in zip(blocks, stretches, strict=True)
+                    BertStep(self._job, flags, times, each.micro_batches, costs)
+                    for times, each in zip(blocks, segments, strict=True)
                 ]
-                yield Candidate(memory, room_bytes, partial(self._plan, way, steps, memory, costs))
+                yield Candidate(
+                    memory, room_bytes, partial(self._plan, flags, steps, memory, costs)
+                )
 
-    def _stretches(self, micro_batch_rows: int) -> tuple[list[_Stretch], int, MicroBatchShape]:
-        """Also the most passes that a step has, and the largest pass."""
+    def _segments(self, micro_batch_size: int) -> tuple[list[_Segment], int, MicroBatchShape]:
+        """Return the segments, the most micro-batches in a step, and the largest micro-batch."""
         split = partial(
             micro_batch_shapes,
             ranks=self._ranks,
-            passes=-(-self._rows // micro_batch_rows),
+            micro_batches=-(-self._local_batch_size // micro_batch_size),
             padded=self._job.pads_attention,
         )
-        stretches, everything = [], split(self._course.last)[1]
-        for steps in self._course.stretches:
+        segments, all_shapes = [], split(self._sample.last)[1]
+        for steps in self._sample.segments:
             counts, shapes = zip(*map(split, steps), strict=True)
-            everything += (passes := [each for step in shapes for each in step])
+            micro_batches = [shape for step in shapes for shape in step]
+            all_shapes += micro_batches
             dropping = steps[0].plan.dropping_layers
-            stretches.append(_Stretch(round(fmean(counts)), mean_shape(passes), dropping))
-        most = max(each.passes for each in stretches)
-        return stretches, most, max(everything, key=lambda each: each.tokens)
+            segments.append(_Segment(round(fmean(counts)), mean_shape(micro_batches), dropping))
+        most = max(each.micro_batches for each in segments)
+        return segments, most, max(all_shapes, key=lambda each: each.tokens)
 
-    def _ways(self, rows: int, fixed: Mapping[str, Any]) -> Iterator[TrainFlags]:
-        """The defaults first, and no two that do the same."""
+    def _flag_choices(
+        self, micro_batch_size: int, fixed: Mapping[str, Any]
+    ) -> Iterator[TrainFlags]:
+        """Yield the defaults first, and no two choices that behave alike."""
         if self._ranks == 1:
-            yield TrainFlags(rows)
+            yield TrainFlags(micro_batch_size)
             return
         layouts = {tuple(buckets(self._job, each)): each for each in _BUCKET_MEGABYTES[::-1]}
         searched: dict[str, Sequence[Any]] = {
@@ -278,46 +286,23 @@ class BertSearch:
             "nrings": _RINGS,
         }
         options = [[fixed[name]] if name in fixed else each for name, each in searched.items()]
-        for way in (TrainFlags(rows, *each) for each in product(*options)):
-            if way.sharding == "none" or way.bucket_megabytes == options[2][0]:
-                yield way
+        for flags in (TrainFlags(micro_batch_size, *each) for each in product(*options)):
+            if flags.sharding == "none" or flags.bucket_megabytes == options[2][0]:
+                yield flags
 
     def _plan(
-        self, way: TrainFlags, steps: Sequence[BertStep], memory: int, costs: DeviceCosts
+        self, flags: TrainFlags, steps: Sequence[BertStep], memory: int, costs: DeviceCosts
     ) -> Plan:
-        times = [self._simulate(way, each) for each in steps]
-        seconds, compute, sent = map(fmean, zip(*times, strict=True))
-        flags = way._asdict() if self._ranks > 1 else {"micro_batch_size": way.micro_batch_size}
-        if way.sharding == "fsdp":
-            del flags["bucket_megabytes"]
-        if self._job.recompute:
-            flags["gradient_checkpointing"] = True
-        measured, extrapolated = evidence(self._profile, costs, self._nodes, self._per_node)
-
-        def timeline() -> list[Span]:
-            self._simulate(way, steps[-1], spans := list[Span]())
-            return spans
-
-        return Plan(
-            nodes=self._nodes,
-            ranks=self._ranks,
-            flags=flags,
-            steps=self._course.steps,
-            step_seconds=seconds,
-            compute_seconds=compute,
-            exposed_comm_seconds=max(0.0, seconds - compute),
-            sent_bytes=sent,
-            memory_bytes=memory,
-            accuracy=accuracy_on(self._profile),
-            measured=measured,
-            extrapolated=extrapolated,
-            timeline=timeline,
+        compressed = flags.gradient_compression == "bf16"
+        links = LinkCosts(self._profile, self._per_node, rings=flags.nrings, compressed=compressed)
+        layers = (f"layer_{index}" for index in range(self._job.config.num_hidden_layers))
+        names = ["embeddings", *layers, "head", "update"]
+        runs = [partial(simulate_step, names, step.write, self._ranks, links) for step in steps]
+        chosen = (
+            flags._asdict() if self._ranks > 1 else {"micro_batch_size": flags.micro_batch_size}
         )
-
-    def _simulate(
-        self, way: TrainFlags, step: BertStep, timeline: list[Span] | None = None
-    ) -> StepTime:
-        compressed = way.gradient_compression == "bf16"
-        links = LinkCosts(self._profile, self._per_node, rings=way.nrings, compressed=compressed)
-        names = layer_names(self._job)
-        return simulate_step(names, step.write, self._ranks, links, timeline=timeline)
+        if flags.sharding == "fsdp":
+            del chosen["bucket_megabytes"]
+        if self._job.recompute:
+            chosen["gradient_checkpointing"] = True
+        return simulated_plan(runs, costs, chosen, self._sample.steps, memory)

@@ -15,7 +15,7 @@ class Gpt:
     layers: int
     hidden_size: int
     heads: int
-    length: int
+    length: int  # The sequence length, in tokens.
     global_batch_size: int
     vocab_size: int = 50_257
     feedforward_size: int | None = None
@@ -26,15 +26,15 @@ class Gpt:
         return self.feedforward_size or 4 * self.hidden_size
 
     @property
-    def layer_weights(self) -> int:
+    def layer_parameters(self) -> int:
         return self.hidden_size * (4 * self.hidden_size + 2 * self.inner_size)
 
     @property
-    def embedding_weights(self) -> int:
+    def embedding_parameters(self) -> int:
         return self.vocab_size * self.hidden_size
 
 
-class Layout(NamedTuple):
+class GptLayout(NamedTuple):
     """Ranks count through a tensor-parallel group first, and through the stages last."""
 
     data_parallel: int
@@ -53,17 +53,17 @@ class Layout(NamedTuple):
     def micro_batches(self, model: Gpt) -> int:
         return model.global_batch_size // (self.data_parallel * self.micro_batch_size)
 
-    def weights_on(self, stage: int, model: Gpt) -> int:
+    def parameters_on(self, stage: int, model: Gpt) -> int:
         """The last stage has its own copy of the embeddings, to predict with."""
-        embeddings = model.embedding_weights * (stage in (0, self.pipeline_parallel - 1))
+        embeddings = model.embedding_parameters if stage in (0, self.pipeline_parallel - 1) else 0
         layers = model.layers // self.pipeline_parallel
-        return (layers * model.layer_weights + embeddings) // self.tensor_parallel
+        return (layers * model.layer_parameters + embeddings) // self.tensor_parallel
 
 
 def layouts(
     model: Gpt, gpus: int, gpus_per_node: int, fixed: Mapping[str, Any]
-) -> Iterator[Layout]:
-    """All that divide evenly, the plainest first. `fixed` has the fields that are not searched."""
+) -> Iterator[GptLayout]:
+    """Yield the layouts that divide evenly, plainest first. `fixed` fields are not searched."""
     searched = {
         "tensor_parallel": [
             each for each in _divisors(model.heads, gpus_per_node) if gpus_per_node % each == 0
@@ -71,7 +71,7 @@ def layouts(
         "pipeline_parallel": _divisors(model.layers, gpus),
         "micro_batch_size": _divisors(model.global_batch_size, _LARGEST_MICRO_BATCH),
         "virtual_stages": _divisors(model.layers, _MOST_VIRTUAL_STAGES),
-        "recompute": ["none", "full"] + ["selective"] * (not model.flash_attention),
+        "recompute": ["none", "full"] if model.flash_attention else ["none", "full", "selective"],
         "sequence_parallel": [False, True],
         "shard_optimizer": [False, True],
     }
@@ -81,15 +81,17 @@ def layouts(
         if rest or fixed.get("data_parallel", data) != data:
             continue
         for others in product(*options[2:]):
-            layout = Layout(data, tensor, pipeline, *others)
+            layout = GptLayout(data, tensor, pipeline, *others)
             if _divides(model, layout) and not _has_idle_option(layout, fixed):
                 yield layout
 
 
-def memory_bytes(model: Gpt, layout: Layout) -> int:
-    """On the fullest stage. The activations are counted as in arXiv 2205.05198, section 4."""
-    data, tensor, stages, rows, chunks, recompute, sequence_parallel, shard_optimizer = layout
-    tokens, width = rows * model.length, model.hidden_size
+def memory_bytes(model: Gpt, layout: GptLayout) -> int:
+    """Estimate the fullest stage's memory. Activations follow arXiv 2205.05198, section 4."""
+    data, tensor, stages, micro_batch, chunks, recompute, sequence_parallel, shard_optimizer = (
+        layout
+    )
+    tokens, width = micro_batch * model.length, model.hidden_size
     split = tensor if sequence_parallel else 1
     scores = 0 if model.flash_attention else 5 * model.heads * model.length * tokens / tensor
     layer = tokens * (10 * width / split + (8 * width + 4 * model.inner_size) / tensor)
@@ -97,26 +99,28 @@ def memory_bytes(model: Gpt, layout: Layout) -> int:
     recomputed = layer + scores - kept[recompute]
     logits = 6 * tokens * model.vocab_size / tensor
     # 16-bit weights and 32-bit gradients; 32-bit weights and Adam's two moments.
-    per_weight = 6 + 12 / (data if shard_optimizer else 1)
+    per_parameter = 6 + 12 / (data if shard_optimizer else 1)
 
     def on(stage: int) -> float:
-        in_flight = min(warm_up(model, layout, stage) + 1, chunks * layout.micro_batches(model))
+        in_flight = min(
+            warmup_passes(model, layout, stage) + 1, chunks * layout.micro_batches(model)
+        )
         activations = in_flight * model.layers // (stages * chunks) * kept[recompute]
-        passing = max(recomputed, logits * (stage == stages - 1))
-        return per_weight * layout.weights_on(stage, model) + activations + passing
+        transient = max(recomputed, logits if stage == stages - 1 else 0)
+        return per_parameter * layout.parameters_on(stage, model) + activations + transient
 
     return round(max(on(0), on(stages - 1)))
 
 
-def warm_up(model: Gpt, layout: Layout, stage: int) -> int:
-    """The forward passes that a stage makes before it takes turns with backward ones."""
+def warmup_passes(model: Gpt, layout: GptLayout, stage: int) -> int:
+    """Count the forward passes that a stage makes before it alternates with backward ones."""
     stages, chunks = layout.pipeline_parallel, layout.virtual_stages
     later = stages - 1 - stage
     ahead = later if chunks == 1 else 2 * later + (chunks - 1) * stages
     return min(ahead, chunks * layout.micro_batches(model))
 
 
-def _divides(model: Gpt, layout: Layout) -> bool:
+def _divides(model: Gpt, layout: GptLayout) -> bool:
     stages, chunks = layout.pipeline_parallel, layout.virtual_stages
     return not (
         model.heads % layout.tensor_parallel
@@ -126,7 +130,7 @@ def _divides(model: Gpt, layout: Layout) -> bool:
     )
 
 
-def _has_idle_option(layout: Layout, fixed: Mapping[str, Any]) -> bool:
+def _has_idle_option(layout: GptLayout, fixed: Mapping[str, Any]) -> bool:
     groups = {"sequence_parallel": layout.tensor_parallel, "shard_optimizer": layout.data_parallel}
     return any(getattr(layout, name) and groups[name] == 1 for name in groups.keys() - fixed.keys())
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.files.errors import UserError
 from forerun.planning.device_costs import DeviceCosts
-from forerun.planning.gpt.job import Gpt, Layout, layouts, memory_bytes
+from forerun.planning.gpt.job import Gpt, GptLayout, layouts, memory_bytes
 from forerun.planning.gpt.pipeline import Pipeline
 from forerun.planning.link_costs import LinkCosts
 from forerun.planning.plans import GPT_ON_MANY_NODES, GPT_ON_ONE_NODE, Candidate, Plan, evidence
@@ -27,7 +27,7 @@ class GptSearch:
         self._links = LinkCosts(profile, self._per_node)
         costs = DeviceCosts(profile, self._nodes, self._per_node, profile.device.precision)
         self._rates = costs.rates()
-        self._measured, self._extrapolated = evidence(profile, costs, self._nodes, self._per_node)
+        self._measured, self._extrapolated = evidence(costs)
         if "A100" not in profile.device.name:
             self._extrapolated.append("the error's range, which is that of runs on A100s")
         if model.flash_attention:
@@ -38,7 +38,7 @@ class GptSearch:
             memory = self._profile.device.resident_bytes + memory_bytes(self._model, layout)
             yield Candidate(memory, room_bytes, partial(self._plan, layout, memory))
 
-    def _plan(self, layout: Layout, memory: int) -> Plan:
+    def _plan(self, layout: GptLayout, memory: int) -> Plan:
         path = self._pipeline(layout).critical_path()
         return Plan(
             nodes=self._nodes,
@@ -57,18 +57,18 @@ class GptSearch:
             timeline=partial(self._timeline, layout),
         )
 
-    def _pipeline(self, layout: Layout) -> Pipeline:
+    def _pipeline(self, layout: GptLayout) -> Pipeline:
         return Pipeline(self._model, layout, self._rates, self._links)
 
-    def _timeline(self, layout: Layout) -> Sequence[Span]:
+    def _timeline(self, layout: GptLayout) -> Sequence[Span]:
         pipeline = self._pipeline(layout)
         if 2 * pipeline.operations > MAX_TIMELINE_EVENTS:
             cause = f"a step of the best plan has {pipeline.operations:,} operations"
             raise UserError(f"--timeline: {cause}, too many to draw; lower --global_batch_size")
         return run(pipeline.workload(), self._links, timeline=True).timeline
 
-    def _command(self, layout: Layout) -> str:
-        """Megatron-LM's, less the data and the learning rate."""
+    def _command(self, layout: GptLayout) -> str:
+        """Write Megatron-LM's command line, without the data and the learning rate."""
         model, chunks = self._model, layout.pipeline_parallel * layout.virtual_stages
         flags = {
             "num-layers": model.layers,
@@ -92,12 +92,16 @@ class GptSearch:
             "use-flash-attn": model.flash_attention,
             self._profile.device.precision: self._profile.device.precision != "fp32",
         }
-        words = [
-            f"--{name}" + f"={each}" * (each is not True) for name, each in flags.items() if each
+        arguments = [
+            f"--{name}" if value is True else f"--{name}={value}"
+            for name, value in flags.items()
+            if value
         ]
         launcher = "torchrun", f"--nnodes={self._nodes}", f"--nproc_per_node={self._per_node}"
-        meeting = ['--rdzv_backend=c10d --rdzv_endpoint="$MASTER_ADDR"'] * (self._nodes > 1)
-        return " ".join([*launcher, *meeting, shlex.join(["pretrain_gpt.py", *words])])
+        rendezvous = (
+            ['--rdzv_backend=c10d --rdzv_endpoint="$MASTER_ADDR"'] if self._nodes > 1 else []
+        )
+        return " ".join([*launcher, *rendezvous, shlex.join(["pretrain_gpt.py", *arguments])])
 
 
 def gpu_counts(settings: GptPlanSettings, target: Target) -> list[int]:
@@ -131,7 +135,9 @@ def gpt_candidates(settings: GptPlanSettings, target: Target, gpus: int) -> Iter
         feedforward_size=settings.feedforward_size,
         flash_attention=settings.flash_attention,
     )
-    fixed = {name: each for name in Layout._fields if (each := getattr(settings, name)) is not None}
+    fixed = {
+        name: value for name in GptLayout._fields if (value := getattr(settings, name)) is not None
+    }
     search = GptSearch(model, target.profile, gpus, settings.num_train_steps)
     return search.candidates(fixed, target.room_bytes)
 

@@ -17,11 +17,11 @@ class Tiles:
     figures: Sequence[Figure]
 
 
-class Line(NamedTuple):
+class ChartLine(NamedTuple):
     name: str
     colour: int
     xs: Mapping[str, Sequence[float]]
-    """On each axis that the chart can have."""
+    """The x values on each axis that the chart can have."""
     ys: Sequence[float]
     style: Literal["solid", "faint", "dotted"] = "solid"
     """A dotted line has a dot on each point."""
@@ -37,7 +37,7 @@ class Level(NamedTuple):
 @dataclass(frozen=True)
 class Chart:
     title: str
-    lines: Sequence[Line]
+    lines: Sequence[ChartLine]
     levels: Sequence[Level] = ()
     note: str = ""
     from_zero: bool = False
@@ -56,7 +56,7 @@ class Bar(NamedTuple):
 
 @dataclass(frozen=True)
 class Bars:
-    """Stacked, and all to one scale."""
+    """Stacked bars, all to one scale."""
 
     title: str
     colours: Mapping[str, int]
@@ -75,7 +75,7 @@ class Table:
     is_folded: bool = False
 
 
-class Block(NamedTuple):
+class TimelineBar(NamedTuple):
     name: str
     kind: str
     start: float
@@ -84,7 +84,7 @@ class Block(NamedTuple):
 
 class Track(NamedTuple):
     name: str
-    blocks: Sequence[Block]
+    blocks: Sequence[TimelineBar]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ Part = Tiles | Chart | Bars | Table | Timeline | Passages | Command
 
 
 class Section(NamedTuple):
-    """Without parts, it is left out."""
+    """A section without parts is left out of the page."""
 
     title: str
     parts: Sequence[Part]
@@ -138,4 +138,4 @@ class Page:
     subtitle: str
     sections: Sequence[Section]
     axes: Sequence[str] = ()
-    """Up to three that the reader can plot every chart against."""
+    """The reader can plot every chart against each of these, of which there are up to three."""

@@ -11,7 +11,7 @@ import jinja2
 
 from forerun.console.messages import printable
 from forerun.files.atomic import write_text
-from forerun.reporting.pages.parts import Chart, Line, Page
+from forerun.reporting.pages.parts import Chart, ChartLine, Page
 
 _SIGNATURE = b'<meta name="generator" content="forerun">'
 _PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
@@ -37,19 +37,19 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(Scale=Scale, scales=_scales, points=_points, zip=zip)
+    environment.globals.update(AxisScale=AxisScale, scales=_scales, points=_points, zip=zip)
     environment.filters.update(short=short, kind=lambda part: type(part).__name__)
     return environment.get_template("page.html")
 
 
-class Scale(NamedTuple):
+class AxisScale(NamedTuple):
     low: float
     high: float
     step: float
 
     @classmethod
-    def spanning(cls, values: Iterable[float], *, padded: bool = False) -> "Scale":
-        """With `padded`, no value but 0 lies on an end."""
+    def spanning(cls, values: Iterable[float], *, padded: bool = False) -> "AxisScale":
+        """Fit a scale to the values. With `padded`, no value but 0 lies on an end."""
         listed = list(values)
         low, high = min(listed, default=0), max(listed, default=0)
         if high - low <= max(1e-6 * abs(high), 1e-100):
@@ -68,14 +68,14 @@ class Scale(NamedTuple):
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        """Each one's place in percent, and its label."""
+        """Each tick's place in percent, and its label."""
         first, last = math.ceil(self.low / self.step), math.floor(self.high / self.step)
         values = (index * self.step for index in range(first, last + 1))
         return [(self.percent(value), short(value, digits=9)) for value in values]
 
 
 def short(value: float, digits: int = 3) -> str:
-    """`12.3k`, `0.25`, `3e-5`."""
+    """Format a number compactly, as in `12.3k`, `0.25` or `3e-5`."""
     value = float(f"{value:.{digits}g}")
     for size, prefix in _PREFIXES:
         if size <= abs(value) < 1000 * size:
@@ -84,23 +84,25 @@ def short(value: float, digits: int = 3) -> str:
 
 
 def time_unit(seconds: float) -> tuple[float, str]:
-    """The one that suits times of up to this."""
+    """Choose the unit, as its seconds and its name, that suits times of up to `seconds`."""
     units = (3600, "hours", 3), (60, "minutes", 3), (1, "seconds", 1), (1e-3, "ms", 1)
     fitting = ((size, name) for size, name, least in units if seconds >= least * size)
     return next(fitting, (1e-6, "µs"))
 
 
-def _scales(chart: Chart) -> tuple[dict[str, Scale], Scale]:
-    """One for each x axis, and that of y."""
-    across = {
-        axis: Scale.spanning([0, *(x for line in chart.lines for x in line.xs[axis])])
+def _scales(chart: Chart) -> tuple[dict[str, AxisScale], AxisScale]:
+    """Return a scale for each x axis, and the scale of y."""
+    x_scales = {
+        axis: AxisScale.spanning([0, *(x for line in chart.lines for x in line.xs[axis])])
         for axis in chart.lines[0].xs
     }
     ys = [y for line in chart.lines for y in line.ys] + [level.y for level in chart.levels]
-    return across, Scale.spanning(ys + [0] * chart.from_zero, padded=True)
+    return x_scales, AxisScale.spanning([*ys, 0] if chart.from_zero else ys, padded=True)
 
 
-def _points(line: Line, axis: str, across: Scale, up: Scale) -> list[tuple[float, float]]:
-    """In percent, from the top left."""
+def _points(
+    line: ChartLine, axis: str, x_scale: AxisScale, y_scale: AxisScale
+) -> list[tuple[float, float]]:
+    """Place a line's points, in percent from the top left."""
     pairs = zip(line.xs[axis], line.ys, strict=True)
-    return [(across.percent(x), round(100 - up.percent(y), 2)) for x, y in pairs]
+    return [(x_scale.percent(x), round(100 - y_scale.percent(y), 2)) for x, y in pairs]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from forerun.reporting.pages.parts import Block, Timeline, Track
+from forerun.reporting.pages.parts import Timeline, TimelineBar, Track
 from forerun.reporting.pages.render import time_unit
 from forerun.reporting.trace import lanes, tracks_by_class
 from forerun.simulator.results import Span
@@ -21,16 +21,17 @@ _STAGES = {"fwd": "forward", "ig": "backward", "wg": "backward"}
 
 
 def timeline_part(title: str, spans: Sequence[Span]) -> Iterator[Timeline]:
-    """None, if nothing takes time. However many spans there are, the page stays small."""
+    """Yield a timeline unless nothing takes time. However many spans there are, it stays small."""
     if not (classes := tracks_by_class(spans)):
         return
     rows: list[tuple[str, list[Span]]] = []
     is_cut = len(classes) > _MOST_CLASSES
     for rank_class in [*classes][:: -(-len(classes) // _MOST_CLASSES)]:
         for (_, name), members in sorted(classes[rank_class].items()):
-            own, title_of_row = lanes(members), f"{rank_class}: " * (len(classes) > 1) + name
-            rows += [("" if n else title_of_row, lane) for n, lane in enumerate(own[:_MOST_LANES])]
-            is_cut |= len(own) > _MOST_LANES
+            found = lanes(members)
+            label = f"{rank_class}: {name}" if len(classes) > 1 else name
+            rows += [("" if n else label, lane) for n, lane in enumerate(found[:_MOST_LANES])]
+            is_cut |= len(found) > _MOST_LANES
 
     end_ns = max(span.end_ns for span in spans)
     unit_seconds, unit = time_unit(end_ns / 1e9)
@@ -39,16 +40,16 @@ def timeline_part(title: str, spans: Sequence[Span]) -> Iterator[Timeline]:
     tracks = []
     for name, lane in rows:
         blocks = [
-            Block(each.name, _kind(each), each.start_ns / unit_ns, each.end_ns / unit_ns)
-            for each in lane
+            TimelineBar(span.name, _kind(span), span.start_ns / unit_ns, span.end_ns / unit_ns)
+            for span in lane
         ]
         merges = is_crowded and len(blocks) > share
         tracks.append(Track(name, _merged(blocks, end_ns / unit_ns / share) if merges else blocks))
     kinds = {block.kind for track in tracks for block in track.blocks}
     notes = [
         "Point at a bar for its name.",
-        "Short bars are merged, and coloured by the kind that takes longest." * is_crowded,
-        "Not every rank, or every overlapping collective, is drawn." * is_cut,
+        "Short bars are merged, and coloured by the kind that takes longest." if is_crowded else "",
+        "Not every rank, or every overlapping collective, is drawn." if is_cut else "",
         "--timeline writes all of it, for Perfetto.",
     ]
     colours = {kind: colour for kind, colour in _COLOURS.items() if kind in kinds}
@@ -61,9 +62,9 @@ def _kind(span: Span) -> str:
     return {"wait": "waiting", "collective": "collective", "phase": "on a link"}[span.activity]
 
 
-def _merged(blocks: Sequence[Block], width: float) -> list[Block]:
-    """The short ones that start within one `width` become one, which is as long as all together."""
-    cells: defaultdict[int, list[Block]] = defaultdict(list)
+def _merged(blocks: Sequence[TimelineBar], width: float) -> list[TimelineBar]:
+    """Merge the short bars that start within one `width` into one bar of their total length."""
+    cells: defaultdict[int, list[TimelineBar]] = defaultdict(list)
     for block in blocks:
         if block.end - block.start < width:
             cells[int(block.start / width)].append(block)
@@ -74,5 +75,5 @@ def _merged(blocks: Sequence[Block], width: float) -> list[Block]:
             times[block.kind] += block.end - block.start
         name = f"{first.name} and {len(others):,} more" if others else first.name
         kind = max(times, key=times.__getitem__)
-        merged.append(Block(name, kind, first.start, first.start + sum(times.values())))
+        merged.append(TimelineBar(name, kind, first.start, first.start + sum(times.values())))
     return merged

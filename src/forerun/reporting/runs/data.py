@@ -1,4 +1,4 @@
-"""What a run's folder tells, be the run finished, stopped, dead or under way."""
+"""Reads a run's folder, whether the run is finished, stopped, dead or under way."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class RunKind(NamedTuple):
     unit: str
     loss: str
     scores: Sequence[str]
-    """The evaluation's keys, the telling ones first."""
+    """The evaluation's keys, the most important first."""
 
 
 KINDS = {
@@ -47,16 +47,16 @@ class RunData:
     folder: Path
     command: str
     settings: Mapping[str, Any]
-    """Flat, and with what was chosen or found: the model's shape, the device, the versions."""
+    """The flattened settings, with the model's shape, the device and the versions."""
     given: Sequence[str]
     metrics: Sequence[Figures]
     evaluations: Sequence[Figures]
     is_thinned: bool
     attempts: Sequence[Attempt]
     summary: Figures
-    """Empty unless it is finished."""
+    """The summary is empty unless the run has finished."""
     timed: Figures
-    """The totals and `phase_seconds.*`, at its end or else at its newest checkpoint."""
+    """The totals and `phase_seconds.*`, at the run's end or else at its newest checkpoint."""
     passages: Sequence[Sequence[str | Blank]]
     passages_step: int
 
@@ -77,7 +77,7 @@ class RunData:
 
     @property
     def scores(self) -> Figures:
-        """Those of the exported model, which early stopping may take from an earlier step."""
+        """The exported model's scores, which early stopping may take from an earlier step."""
         latest = self.evaluations[-1] if self.evaluations else {}
         return {key: self.summary.get(key, latest[key]) for key in latest if key != "step"}
 
@@ -100,7 +100,7 @@ class RunData:
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunData]:
-    """Each is named by as much of its path as tells them apart. A folder counts once."""
+    """Read each folder once, and name the runs by as much of their paths as tells them apart."""
     by_place = {folder.resolve(): folder for folder in folders}
     paths = [Path(os.path.abspath(folder)) for folder in by_place.values()]  # noqa: PTH100
     depths = range(1, max(len(path.parts) for path in paths) + 1)
@@ -112,7 +112,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunData]:
 
 
 def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
-    """A setting of one command's is no difference from a run of another."""
+    """Find the settings that differ. One that a run's command lacks is no difference."""
     found = {}
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         commands = {run.command for run in runs if name in run.settings}

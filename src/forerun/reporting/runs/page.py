@@ -1,4 +1,4 @@
-"""The sections of the page of runs."""
+"""The page of one run or of several: its tables, and its charts of whatever the runs logged."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,9 @@ from forerun.reporting.pages.parts import (
     Bar,
     Bars,
     Chart,
+    ChartLine,
     Figure,
     Level,
-    Line,
     Page,
     Part,
     Passages,
@@ -42,7 +42,7 @@ _CLOCKS = {
 }
 _STATUS = {"unfinished": "running, or killed"}
 _MOST_ATTEMPTS = 200
-_MOST_POINTS, _MOST_RATES, _MOST_CHARTS = 300, 100, 24
+_MOST_POINTS, _MOST_THROUGHPUTS, _MOST_CHARTS = 300, 100, 24
 _TOTALS = "step", "tokens", "seconds"
 _TITLES = {
     "masked_lm_loss": "Masked-LM loss",
@@ -55,7 +55,7 @@ _TITLES = {
 }
 _MASKS_DIFFER = (
     "The training loss is at the training mask rate, with any dropout and pair loss, and may be "
-    "estimated from a sample of the words, so it is not comparable with the evaluation's."
+    "estimated from a sample of the vocabulary, so it is not comparable with the evaluation's."
 )
 
 
@@ -82,11 +82,11 @@ def _describe(run: RunData) -> str:
         run.settings.get,
         ("model.num_hidden_layers", "model.hidden_size", "device", "ranks", "precision"),
     )
+    where = f"on {device}" if ranks == 1 else f"on {ranks} ranks of {device}"
     facts = [
         run.kind.title,
         f"{layers} layers of width {width}" if layers else "",
-        f"{precision} " * (precision not in (None, "auto"))
-        + (f"on {device}" if ranks == 1 else f"on {ranks} ranks of {device}"),
+        where if precision in (None, "auto") else f"{precision} {where}",
         _STATUS.get(run.status, run.status),
     ]
     if run.attempts and run.attempts[-1].cause:
@@ -97,12 +97,9 @@ def _describe(run: RunData) -> str:
 def _headline(run: RunData) -> Tiles:
     scores, totals, unit = run.scores, run.totals, run.kind.unit
 
-    first = run.attempts[0] if run.attempts else None
-    setup = (
-        f"; {duration(first.seconds)} to start"
-        if first and not first.step and first.seconds >= 1
-        else ""
-    )
+    setup = ""
+    if run.attempts and not run.attempts[0].step and run.attempts[0].seconds >= 1:
+        setup = f"; {duration(run.attempts[0].seconds)} to start"
 
     def score(key: str) -> Figure:
         baseline, name = BASELINES.get(key, ("", ""))
@@ -114,26 +111,23 @@ def _headline(run: RunData) -> Tiles:
         [
             *(score(key) for key in run.kind.scores if key in scores),
             Figure("Time", duration(totals["seconds"]), f"{totals['step']:,} steps{setup}"),
-            Figure(unit.capitalize(), short(totals["tokens"]), f"{short(_rate(run))} a second"),
+            Figure(
+                unit.capitalize(), short(totals["tokens"]), f"{short(_throughput(run))} a second"
+            ),
         ]
     )
 
 
 def _comparison(runs: Sequence[RunData]) -> Table:
     keys = dict.fromkeys(key for run in runs for key in run.kind.scores if key in run.scores)
-    rows = [
-        [
-            *(run.name, _STATUS.get(run.status, run.status)),
-            *(
-                _score(key, run.scores[key]) if key in run.kind.scores and key in run.scores else ""
-                for key in keys
-            ),
-            *(duration(run.totals["seconds"]), f"{run.totals['step']:,}"),
-            f"{short(run.totals['tokens'])} {run.kind.unit}",
-            f"{short(_rate(run))}/s",
-        ]
-        for run in runs
-    ]
+    rows = []
+    for run in runs:
+        scored = run.scores.keys() & run.kind.scores
+        row = [run.name, _STATUS.get(run.status, run.status)]
+        row += [_score(key, run.scores[key]) if key in scored else "" for key in keys]
+        row += [duration(run.totals["seconds"]), f"{run.totals['step']:,}"]
+        row += [f"{short(run.totals['tokens'])} {run.kind.unit}", f"{short(_throughput(run))}/s"]
+        rows.append(row)
     header = ["Run", "State", *map(title_of, keys), "Time", "Steps", "Trained on", "Speed"]
     return Table("", header, rows, "<<>")
 
@@ -196,9 +190,9 @@ def _restarts(runs: Sequence[RunData]) -> Iterator[Table]:
             numbers = range(len(attempts))[-_MOST_ATTEMPTS:]
             rows = [_attempt_row(attempts, number) for number in numbers]
             header = "#", "Started (UTC)", "By", "Ranks", "From step", "To step", "Ending"
-            note = "Of an attempt that was killed, the last step is the last that it logged."
-            has_deaths = any(each.ending is None for each in attempts[:-1])
-            yield Table(run.name * (len(runs) > 1), header, rows, "><<>>><", note * has_deaths)
+            was_killed = any(attempt.ending is None for attempt in attempts[:-1])
+            note = "A killed attempt's last step is the last that it logged." if was_killed else ""
+            yield Table(run.name if len(runs) > 1 else "", header, rows, "><<>>><", note)
 
 
 def _attempt_row(attempts: Sequence[Attempt], number: int) -> list[str]:
@@ -208,7 +202,8 @@ def _attempt_row(attempts: Sequence[Attempt], number: int) -> list[str]:
         str(number + 1),
         attempt.started_at[:19].replace("T", " "),
         "the launcher" if attempt.launcher_restarts else "a command",
-        *(f"{attempt.ranks:,}", f"{attempt.step:,}"),
+        f"{attempt.ranks:,}",
+        f"{attempt.step:,}",
         "" if attempt.last_step is None else f"{attempt.last_step:,}",
         f"{ending}: {attempt.cause}" if attempt.cause else ending,
     ]
@@ -239,7 +234,7 @@ def _score(key: str, value: float) -> str:
     return f"{value:.3f}" if abs(value) >= 1 else f"{value:.4f}"
 
 
-def _rate(run: RunData) -> float:
+def _throughput(run: RunData) -> float:
     return run.totals["tokens"] / max(run.totals["seconds"], 1e-3)
 
 
@@ -249,7 +244,7 @@ def title_of(key: str) -> str:
 
 
 class Curves:
-    """A run has the same colour in every chart."""
+    """The charts of some runs. A run has the same colour in every chart."""
 
     def __init__(self, runs: Sequence[RunData]) -> None:
         self._runs = runs
@@ -260,7 +255,7 @@ class Curves:
         commands = dict.fromkeys(run.command for run in self._runs)
         for command in commands:
             kind, runs = KINDS[command], [run for run in self._runs if run.command == command]
-            prefix = f"{kind.title}: " * (len(commands) > 1)
+            prefix = f"{kind.title}: " if len(commands) > 1 else ""
             if lines := [line for run in runs for line in self._losses(run)]:
                 note = _MASKS_DIFFER if command == "train" else ""
                 title, levels = prefix + title_of(kind.loss), _levels(runs, kind.loss)
@@ -274,7 +269,9 @@ class Curves:
     def throughput(self) -> Iterator[Chart]:
         for unit in dict.fromkeys(run.kind.unit for run in self._runs):
             runs = (run for run in self._runs if run.kind.unit == unit)
-            lines = [each for run in runs for each in self._line(run, _rates(run), "rate")]
+            lines = [
+                each for run in runs for each in self._line(run, _throughputs(run), "throughput")
+            ]
             if lines:
                 note = "On all ranks, with no padding. Evaluations, saving and restarts count."
                 yield Chart(f"{unit.capitalize()} a second", lines, note=note, from_zero=True)
@@ -285,20 +282,20 @@ class Curves:
             lines = [each for run in self._runs for each in self._line(run, run.metrics, key)]
             yield Chart(title_of(key), lines, from_zero=True)
 
-    def _losses(self, run: RunData) -> Iterator[Line]:
-        name = f"{run.name}, " * (len(self._runs) > 1)
+    def _losses(self, run: RunData) -> Iterator[ChartLine]:
+        name = f"{run.name}, " if len(self._runs) > 1 else ""
         evaluated = list(self._evaluated(run, run.kind.loss, f"{name}evaluation"))
         for line in self._line(run, run.metrics, "loss"):
             yield line._replace(name=f"{name}training", style="faint" if evaluated else "solid")
         yield from evaluated
 
-    def _evaluated(self, run: RunData, key: str, name: str) -> Iterator[Line]:
-        course = _course(run)
-        placed = [_totals_at(each["step"], course) | each for each in run.evaluations]
+    def _evaluated(self, run: RunData, key: str, name: str) -> Iterator[ChartLine]:
+        known = _known_totals(run)
+        placed = [_totals_at(each["step"], known) | each for each in run.evaluations]
         return (each._replace(name=name, style="dotted") for each in self._line(run, placed, key))
 
-    def _line(self, run: RunData, logged: Sequence[Figures], key: str) -> Iterator[Line]:
-        """None, if the run has no such figure."""
+    def _line(self, run: RunData, logged: Sequence[Figures], key: str) -> Iterator[ChartLine]:
+        """Yield the line of `key`, unless the run never logged it."""
         if groups := _grouped([each for each in logged if key in each]):
             steps, tokens, seconds, ys = (
                 [fmean(each[name] for each in group) for group in groups]
@@ -306,7 +303,7 @@ class Curves:
             )
             times = [each / self._unit_seconds for each in seconds]
             xs = dict(zip(self.axes, (times, tokens, steps), strict=True))
-            yield Line(run.name, self._runs.index(run), xs, ys)
+            yield ChartLine(run.name, self._runs.index(run), xs, ys)
 
 
 def _keys(lines: Sequence[Figures], but: set[str]) -> list[str]:
@@ -315,28 +312,29 @@ def _keys(lines: Sequence[Figures], but: set[str]) -> list[str]:
 
 
 def _levels(runs: Sequence[RunData], key: str) -> list[Level]:
-    """Runs that were scored on other text, or with another vocabulary, have each their own."""
+    """List the baselines. Runs scored on other text, or another vocabulary, have their own."""
     baseline, name = BASELINES.get(key, ("", ""))
     alike: dict[str, RunData] = {}
     for run in runs:
         if baseline in run.scores:
             alike.setdefault(f"{run.scores[baseline]:.3g}", run)
+    label = "{name} ({run}): {score}" if len(alike) > 1 else "{name}: {score}"
     return [
-        Level(f"{name}{f' ({run.name})' * (len(alike) > 1)}: {shown}", run.scores[baseline])
-        for shown, run in alike.items()
+        Level(label.format(name=name, run=run.name, score=score), run.scores[baseline])
+        for score, run in alike.items()
     ]
 
 
 def _grouped(lines: Sequence[Figures]) -> list[Sequence[Figures]]:
-    """Neighbours to average. The first and the last stay as they are."""
+    """Group neighbouring lines to be averaged. The first and the last stay as they are."""
     if len(lines) <= _MOST_POINTS:
         return [[line] for line in lines]
     inner, size = lines[1:-1], -(-len(lines) // _MOST_POINTS)
     return [lines[:1], *(inner[at : at + size] for at in range(0, len(inner), size)), lines[-1:]]
 
 
-def _course(run: RunData) -> list[Figures]:
-    """Every step of which the totals are known, in order."""
+def _known_totals(run: RunData) -> list[Figures]:
+    """List, in order, every step whose totals are known."""
     starts: list[Figures] = [
         {"step": each.step, "tokens": each.tokens, "seconds": each.seconds} for each in run.attempts
     ]
@@ -344,18 +342,18 @@ def _course(run: RunData) -> list[Figures]:
     return [by_step[step] for step in sorted(by_step)]
 
 
-def _totals_at(step: float, course: Sequence[Figures]) -> Figures:
-    index = bisect_left(course, step, key=lambda each: each["step"])
-    before, after = course[max(index - 1, 0)], course[min(index, len(course) - 1)]
+def _totals_at(step: float, known: Sequence[Figures]) -> Figures:
+    index = bisect_left(known, step, key=lambda each: each["step"])
+    before, after = known[max(index - 1, 0)], known[min(index, len(known) - 1)]
     share = (step - before["step"]) / (after["step"] - before["step"]) if after != before else 0
     return {key: before[key] + share * (after[key] - before[key]) for key in _TOTALS}
 
 
-def _rates(run: RunData) -> list[Figures]:
-    course = _course(run)
-    every = -(-len(course) // _MOST_RATES)
+def _throughputs(run: RunData) -> list[Figures]:
+    known = _known_totals(run)
+    every = -(-len(known) // _MOST_THROUGHPUTS)
     return [
-        after | {"rate": (after["tokens"] - before["tokens"]) / seconds}
-        for before, after in pairwise(course[(len(course) - 1) % every :: every])
+        after | {"throughput": (after["tokens"] - before["tokens"]) / seconds}
+        for before, after in pairwise(known[(len(known) - 1) % every :: every])
         if (seconds := after["seconds"] - before["seconds"]) > 1e-6
     ]

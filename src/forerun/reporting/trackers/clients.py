@@ -13,15 +13,13 @@ from forerun.training.logs import Figures
 _PROJECT = "forerun"
 
 
-class Subject(NamedTuple):
-    """The run to track."""
-
+class TrackedRun(NamedTuple):
     name: str
     settings: Mapping[str, Any]
     folder: Path
-    """For a tracker's local files."""
+    """The tracker keeps its local files here."""
     id: str | None
-    """What the tracker called it before, if it is being resumed."""
+    """The tracker's id for the run, if the run is being resumed."""
 
 
 class Client(Protocol):
@@ -30,20 +28,20 @@ class Client(Protocol):
     """Where a person finds the run."""
 
     def log(self, lines: Sequence[Figures]) -> None:
-        """Each has its `step`."""
+        """Send these lines, each of which has its `step`."""
 
     def close(self, ending: Ending) -> None: ...
 
 
 class TensorBoard:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         from tensorboardX import SummaryWriter
 
-        self.id = self.address = str(subject.folder.absolute() / "tensorboard")
+        self.id = self.address = str(run.folder.absolute() / "tensorboard")
         # A run that starts over hides what an earlier one left in the folder.
-        self._writer = SummaryWriter(self.id, purge_step=None if subject.id else 0, flush_secs=5)
-        if not subject.id:
-            lines = (f"    {name} = {value!r}" for name, value in subject.settings.items())
+        self._writer = SummaryWriter(self.id, purge_step=None if run.id else 0, flush_secs=5)
+        if not run.id:
+            lines = (f"    {name} = {value!r}" for name, value in run.settings.items())
             self._writer.add_text("settings", "\n".join(lines), 0)
 
     def log(self, lines: Sequence[Figures]) -> None:
@@ -57,16 +55,16 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         import wandb
 
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
-            name=os.environ.get("WANDB_NAME", subject.name),
-            id=subject.id,
+            name=os.environ.get("WANDB_NAME", run.name),
+            id=run.id,
             resume="allow",
-            dir=os.environ.get("WANDB_DIR", str(subject.folder)),
-            config=dict(subject.settings),
+            dir=os.environ.get("WANDB_DIR", str(run.folder)),
+            config=dict(run.settings),
             settings=wandb.Settings(console="off"),
         )
         # Its own step only counts calls, and an evaluation shares a step with a line of metrics.
@@ -83,11 +81,11 @@ class WeightsAndBiases:
 
 
 class Mlflow:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         from mlflow import MlflowClient
 
         self._client = MlflowClient()
-        self.id = subject.id or os.environ.get("MLFLOW_RUN_ID") or self._create(subject)
+        self.id = run.id or os.environ.get("MLFLOW_RUN_ID") or self._create(run)
         self._client.update_run(self.id, status="RUNNING")
         self.address = f"run {self.id} at {re.sub('//[^/]*@', '//', self._client.tracking_uri)}"
 
@@ -106,15 +104,15 @@ class Mlflow:
         status = {"finished": "FINISHED", "failed": "FAILED"}.get(ending, "KILLED")
         self._client.set_terminated(self.id, status)
 
-    def _create(self, subject: Subject) -> str:
+    def _create(self, run: TrackedRun) -> str:
         from mlflow.entities import Param
 
         client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         if not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
-        run_id: str = client.create_run(experiment, run_name=subject.name).info.run_id
-        params = [Param(_mlflow_key(key), str(value)) for key, value in subject.settings.items()]
+        run_id: str = client.create_run(experiment, run_name=run.name).info.run_id
+        params = [Param(_mlflow_key(key), str(value)) for key, value in run.settings.items()]
         client.log_batch(run_id, params=params, synchronous=True)
         return run_id
 
@@ -126,7 +124,7 @@ def _mlflow_key(name: str) -> str:
 
 class Tracker(NamedTuple):
     module: str
-    connect: Callable[[Subject], Client]
+    connect: Callable[[TrackedRun], Client]
 
 
 TRACKERS = {

@@ -18,7 +18,7 @@ from typing import cast
 from forerun.files.atomic import write_json
 from forerun.files.lock import in_turn
 from forerun.files.structured import read_json, read_versioned_json
-from forerun.reporting.trackers.clients import TRACKERS, Client, Subject
+from forerun.reporting.trackers.clients import TRACKERS, Client, TrackedRun
 from forerun.settings.blocks import leaves
 from forerun.training.attempt_log import Ending
 from forerun.training.logs import Figures, GrowingLog, numbers_in
@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_READINGS = 1.0
 _LINES_AT_ONCE = 200
 
 
-class Bookmark:
+class SyncState:
     """The tracker's name for the run, and the last step that it has of each log. So a step that
     is done again after a crash is not sent twice, and a tracker that joins late gets them all."""
 
@@ -46,41 +46,41 @@ class Bookmark:
 
 
 def follow(
-    name: str, run: RunFolder, resumes: bool, ending: Future[Ending], tell: Callable[[str], None]
+    name: str, run: RunFolder, resumes: bool, ending: Future[Ending], notify: Callable[[str], None]
 ) -> None:
-    bookmark = Bookmark(run.trackers / f"{name}.json", resumes=resumes)
+    state = SyncState(run.trackers / f"{name}.json", resumes=resumes)
     settings = dict(leaves((run.read_record() or {})["settings"]))
-    subject = Subject(run.path.resolve().name, settings, run.trackers, bookmark.id)
-    client = TRACKERS[name].connect(subject)
-    bookmark.id = client.id
-    bookmark.save()
-    tell(client.address)
+    tracked = TrackedRun(run.path.resolve().name, settings, run.trackers, state.id)
+    client = TRACKERS[name].connect(tracked)
+    state.id = client.id
+    state.save()
+    notify(client.address)
     logs = {"train": GrowingLog(run.metrics_file), "eval": GrowingLog(run.evaluations_file)}
     is_over = False
     while not is_over:
         is_over = bool(wait([ending], _SECONDS_BETWEEN_READINGS).done)
         for group, log in logs.items():
-            _send(group, iter(log), client, bookmark)
+            _send(group, iter(log), client, state)
     if ending.result() == "finished":
         summary = read_json(run.summary_file) | {"format_version": None}
-        client.log([_within("summary", numbers_in(summary))])
+        client.log([_prefixed("summary", numbers_in(summary))])
     client.close(ending.result())
 
 
-def _send(group: str, lines: Iterator[Figures], client: Client, bookmark: Bookmark) -> None:
-    new = (line for line in lines if line["step"] > bookmark.steps.get(group, -1))
-    while some := list(islice(new, _LINES_AT_ONCE)):
-        client.log([_within(group, line) for line in some])
-        bookmark.steps[group] = some[-1]["step"]
-        bookmark.save()
+def _send(group: str, lines: Iterator[Figures], client: Client, state: SyncState) -> None:
+    new = (line for line in lines if line["step"] > state.steps.get(group, -1))
+    while batch := list(islice(new, _LINES_AT_ONCE)):
+        client.log([_prefixed(group, line) for line in batch])
+        state.steps[group] = batch[-1]["step"]
+        state.save()
 
 
-def _within(group: str, line: Figures) -> Figures:
+def _prefixed(group: str, line: Figures) -> Figures:
     return {key if key == "step" else f"{group}/{key}": value for key, value in line.items()}
 
 
 def _listen(ending: Future[Ending]) -> None:
-    """Also sees to it that a client that hangs does not stay behind for ever."""
+    """Wait for the run's ending, and later exit, so that a client that hangs cannot linger."""
     ending.set_result(cast(Ending, os.read(0, 64).decode().strip() or "failed"))
     time.sleep(SECONDS_TO_OUTLIVE_THE_RUN)
     os._exit(1)
@@ -90,17 +90,17 @@ def main(name: str, folder: str, start: str) -> None:
     messages, run = os.dup(1), RunFolder(Path(folder))
     os.dup2(2, 1)
 
-    def tell(message: str) -> None:
+    def notify(message: str) -> None:
         with suppress(OSError):  # the run may be gone
             os.write(messages, " ".join(message.split()).encode(errors="replace") + b"\n")
 
     ending: Future[Ending] = Future()
     threading.Thread(target=_listen, args=[ending], daemon=True).start()
     try:
-        with in_turn(run.trackers / name):  # that of an earlier attempt may still be sending
-            follow(name, run, start == "resumes", ending, tell)
+        with in_turn(run.trackers / name):  # An earlier attempt's process may still be sending.
+            follow(name, run, start == "resumes", ending, notify)
     except Exception as error:
-        tell(f"error: {type(error).__name__}: {error}")
+        notify(f"error: {type(error).__name__}: {error}")
         raise
 
 

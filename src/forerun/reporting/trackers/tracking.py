@@ -44,7 +44,7 @@ class Tracking:
 
     def finish(self, ending: Ending, *, waits: bool = True) -> None:
         for follower in self._followers:
-            follower.tell(ending)
+            follower.send_ending(ending)
         deadline = time.monotonic() + SECONDS_TO_FINISH
         for follower in self._followers if waits else ():
             follower.wait(deadline - time.monotonic())
@@ -67,7 +67,7 @@ class _Follower:
         self._relay = threading.Thread(target=self._pass_on_messages, name=name, daemon=True)
         self._relay.start()
 
-    def tell(self, ending: Ending) -> None:
+    def send_ending(self, ending: Ending) -> None:
         assert self._process.stdin
         with suppress(OSError), self._process.stdin as pipe:
             pipe.write(f"{ending}\n".encode())
@@ -77,7 +77,9 @@ class _Follower:
         if self._relay.is_alive():
             logger.warning(
                 "%s has not taken everything yet; it gets up to %d s in the background. See %s",
-                *(self._name, SECONDS_TO_OUTLIVE_THE_RUN, self._log),
+                self._name,
+                SECONDS_TO_OUTLIVE_THE_RUN,
+                self._log,
             )
 
     def _pass_on_messages(self) -> None:

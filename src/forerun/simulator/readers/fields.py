@@ -1,4 +1,4 @@
-"""What the readers share: a fault is raised without a place, and given one on the way out."""
+"""What the readers share. A parser raises errors without a place, and `located` adds it."""
 
 import reprlib
 from collections.abc import Iterator, Mapping

@@ -3,7 +3,7 @@
 import os
 import reprlib
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from forerun.files.errors import UserError, suggestion
 from forerun.files.structured import line_of_key, parse_mapping
@@ -13,11 +13,7 @@ from forerun.simulator.readers.fields import SMALL_FILE_CHARACTERS, choose
 from forerun.simulator.units import LARGEST, SMALLEST, file_bandwidth
 
 MAX_DIMENSIONS = 32
-_TOPOLOGIES: dict[str, Topology] = {
-    "Ring": "Ring",
-    "FullyConnected": "FullyConnected",
-    "Switch": "Switch",
-}
+_TOPOLOGIES: dict[str, Topology] = {name: name for name in get_args(Topology)}
 _FIELDS = {
     "topologies-per-dim": "topology",
     "units-count": "units",

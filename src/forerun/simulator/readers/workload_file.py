@@ -65,7 +65,7 @@ _KEYS = {key: key for key in (_GROUP, _LAST_BOTTOM, *_LISTS, *_SIMAI_FIELDS)}
 
 
 def read_model(path: str | os.PathLike[str]) -> Model:
-    """The workload in `path`. Its header tells which tool it was written for."""
+    """Read a workload file. Its header tells which tool it was written for."""
     path = Path(path)
     try:
         return parse_model(read_text(path, limit=MAX_CHARACTERS), path)
@@ -183,7 +183,7 @@ def _parse_step(words: Sequence[str], stage: str, collectives: dict[str, _Collec
 
 
 def parse_header(header: Sequence[str]) -> Model:
-    """A model with no layers yet. Any key beyond ASTRA-sim's makes it SimAI's."""
+    """Parse the header into a model with no layers. Any key beyond ASTRA-sim's makes it SimAI's."""
     words = deque(" ".join(header).replace(":", " ").split())
     policy = choose(words.popleft(), "policy", POLICIES)
     last_bottom = None
