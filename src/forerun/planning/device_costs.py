@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.planning.kernels import KERNELS, Kernel
-from forerun.planning.profile import Profile, Rates, Sample
+from forerun.planning.profile import KernelSample, Profile, Rates
 
 Floats = NDArray[np.float64]
 
@@ -35,7 +35,7 @@ class _Fit:
     """A linear fit of a kernel's time to its `Work`. Caches bend those lines, so the samples
     near a shape then correct its time by as much as the fit misses theirs."""
 
-    def __init__(self, kernel: Kernel, samples: Sequence[Sample]) -> None:
+    def __init__(self, kernel: Kernel, samples: Sequence[KernelSample]) -> None:
         work = np.array([kernel.work(*sample.shape) for sample in samples], np.float64)
         seconds = np.array([each.forward_seconds + each.backward_seconds for each in samples])
         self.longest = float(seconds.max())
