@@ -21,7 +21,7 @@ def examples_of(store, length=48, seed=0, kind=PairExamples, **settings):
 
 def places(examples, epoch=0):
     """A's start and end, B's start and end, and the label, each as an array."""
-    found = [spans for _, spans in examples._located(epoch, np.arange(examples.count(epoch)))]
+    found = [spans for _, spans in examples._locate(epoch, np.arange(examples.count(epoch)))]
     starts, ends = (
         np.concatenate([getattr(s, name) for s in found]) for name in ("starts", "ends")
     )

@@ -13,7 +13,8 @@ from forerun.settings.commands import InspectSettings
 
 
 def inspect(settings: InspectSettings) -> Iterator[dict[str, Any]]:
-    """A store's documents, as `input_ids` without special tokens; or a TFRecord's examples."""
+    """Yield a store's documents, as `input_ids` without special tokens, or a TFRecord's
+    examples."""
     path = settings.path
     records = [path] if path.is_file() else sorted(path.glob("*.tfrecord"))
     if not records or (path / MANIFEST).exists():

@@ -30,28 +30,28 @@ from forerun.training.optim.lr_scheduler import make_schedule
 from forerun.training.optim.step_budget import Fit, StepBudget
 
 _PARTS_SHOWN, _PARTS_DRAWN = 10, 600
-_STEPS_WITHOUT_A_SCHEDULE, _BATCH_SIZE_WITHOUT_A_SETTING = 1000, 32
+_DEFAULT_STEPS, _DEFAULT_BATCH_SIZE = 1000, 32
 
 
 def schedule(settings: ScheduleSettings) -> Preview:
-    """Difficulties, kept tokens, batch sizes, rates and compute saved, at `settings.steps`."""
+    """Preview difficulties, kept tokens, batch sizes, learning rates and the compute saved."""
     show_messages()
     report_for_schedule(settings)
     check_outputs([settings.plot], overwrite=settings.overwrite)
-    run = _ImaginedRun(settings)
-    preview = run.preview(settings.steps or run.spread(_PARTS_SHOWN))
+    run = _DryRun(settings)
+    preview = run.preview(settings.steps or run.evenly_spaced(_PARTS_SHOWN))
     if batching := settings.efficiency.dynamic_batching:
         sizes = preview.columns()["batch_size"]
         log_learning_rate_factors(batching, min(sizes), max(sizes), run.size)
     if settings.plot:
         from forerun.reporting.schedule_plot import write_schedule_plot
 
-        write_schedule_plot(settings.plot, run.preview(run.spread(_PARTS_DRAWN)))
+        write_schedule_plot(settings.plot, run.preview(run.evenly_spaced(_PARTS_DRAWN)))
     return preview
 
 
-class _ImaginedRun:
-    """All its examples have one length. What no setting says is assumed, and told."""
+class _DryRun:
+    """All examples have one length. What no setting gives is assumed, and reported."""
 
     def __init__(self, settings: ScheduleSettings) -> None:
         self._settings, efficiency = settings, settings.efficiency
@@ -66,9 +66,9 @@ class _ImaginedRun:
 
         size = settings.global_batch_size or settings.train_batch_size
         if settings.batch_size_is_a_product:
-            factors = settings.micro_batch_size, settings.gradient_accumulation_steps
-            size, _ = complete_batch_sizes(None, *factors, settings.ranks)
-        self.size = size or _BATCH_SIZE_WITHOUT_A_SETTING
+            micro_batch, steps = settings.micro_batch_size, settings.gradient_accumulation_steps
+            size, _ = complete_batch_sizes(None, micro_batch, steps, settings.ranks)
+        self.size = size or _DEFAULT_BATCH_SIZE
         self._total = settings.num_train_steps or max(_last_change(efficiency), *settings.steps, 1)
         assumed = {
             "max_seq_length": (self._longest, "max_seq_length" in settings.given),
@@ -77,7 +77,7 @@ class _ImaginedRun:
             "num_train_steps": (self._total, settings.num_train_steps),
         }
         self._assumptions = [
-            f"--{name} {value}" for name, (value, said) in assumed.items() if not said
+            f"--{name} {value}" for name, (value, is_set) in assumed.items() if not is_set
         ]
 
         self._schedules = Schedules(efficiency, settings.load_schedule_functions(), self._longest)
@@ -85,7 +85,7 @@ class _ImaginedRun:
         budget = StepBudget([Fit(0, 0.0, self._total)])
         self._share_of_peak = make_schedule(settings, 1.0, budget, self._forecast)
 
-    def spread(self, parts: int) -> list[int]:
+    def evenly_spaced(self, parts: int) -> list[int]:
         inner = (self._total * part // parts for part in range(1, parts))
         return sorted({1, *filter(None, inner), self._total})
 
@@ -117,15 +117,15 @@ class _ImaginedRun:
         is_bounded = by_length and by_length.difficulty_type == "value"
         longest = max(plan.difficulties["seqlen"], 1) if is_bounded else self._example_length
         lengths = np.array([min(self._example_length, longest)])
-        one = plan.work(lengths, specials)
+        example = plan.work(lengths, specials)
         if batching := self._batching:
             packed = int(plan.packed_lengths(lengths, specials, batching.max_tokens)[0])
             per_pack = batching.max_tokens // packed
             per_pack = min(per_pack, batching.max_batch_size or per_pack)
-            return one.times(self.size * per_pack)
+            return example.times(self.size * per_pack)
         if self._settings.train_batch_size:
-            return one.times(self.size)
-        return one.times(self.size * self._longest // int(lengths[0]))
+            return example.times(self.size)
+        return example.times(self.size * self._longest // int(lengths[0]))
 
 
 def _last_change(efficiency: EfficiencyConfig) -> int:
@@ -138,4 +138,4 @@ def _last_change(efficiency: EfficiencyConfig) -> int:
             ends.append(keys.total_curriculum_step)
     if efficiency.token_dropping:
         ends.append(efficiency.token_dropping.random_ltd_schedule.schedule_config.require_steps + 1)
-    return max(ends, default=_STEPS_WITHOUT_A_SCHEDULE)
+    return max(ends, default=_DEFAULT_STEPS)

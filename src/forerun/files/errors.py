@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -34,6 +35,15 @@ def from_os_error(error: OSError, path: str | os.PathLike[str] | None = None) ->
     elif error.errno in (errno.EACCES, errno.EROFS):
         cause += "; change that, or choose another path"
     return UserError(cause, path or error.filename)
+
+
+@contextmanager
+def reporting_os_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn an `OSError` into a `UserError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error, path) from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -18,12 +18,12 @@ _TYPES = dict(enumerate(("u1", "i1", "<i2", "<i4", "<i8", "<u2", "<u4", "<u8"), 
 @dataclass(frozen=True)
 class IndexedRows:
     values: NDArray[Any]
-    """The rows end to end, memory-mapped."""
+    """The rows lie end to end in a memory-mapped array."""
     lengths: NDArray[np.int64]
 
 
 def table_files(name: str) -> tuple[Path, Path]:
-    """The index and the values. The name of either serves as the table's."""
+    """Return the paths of the index and the values. The name of either serves as the table's."""
     stem = name[:-4] if name.endswith((".idx", ".bin")) else name
     return Path(f"{stem}.idx").expanduser(), Path(f"{stem}.bin").expanduser()
 

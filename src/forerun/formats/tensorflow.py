@@ -11,7 +11,7 @@ _Description = descriptor_pb2.FieldDescriptorProto
 
 
 def masked_crc(data: bytes) -> int:
-    """CRC-32C, rotated and offset so that data which holds checksums is still well guarded."""
+    """Compute CRC-32C, rotated and offset so that data which holds checksums is still guarded."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -19,13 +19,13 @@ def masked_crc(data: bytes) -> int:
 class Field(NamedTuple):
     number: int
     name: str
-    type: str  # a scalar type such as "int64", or the name of another message
+    type: str  # This is a scalar type such as "int64", or the name of another message.
     repeated: bool = False
-    in_oneof: bool = False  # a message has at most one such group, named "kind"
+    in_oneof: bool = False  # A message has at most one such group, named "kind".
 
 
 def message_classes(messages: Mapping[str, list[Field]]) -> dict[str, Any]:
-    """The classes by name. Their pool is private, so TensorFlow can load its own beside them."""
+    """Build the classes in a private pool, so that TensorFlow can load its own beside them."""
     file = descriptor_pb2.FileDescriptorProto(name="forerun.proto", syntax="proto3")
     for name, fields in messages.items():
         message = file.message_type.add(name=name)

@@ -25,7 +25,8 @@ def write_schedule_plot(path: Path, preview: Preview) -> None:
             drawn = [axes.plot(values["step"], line)[0] for line in lines.values()]
             if any(lines):
                 axes.legend(drawn, [printable(name[:40]) for name in lines], frameon=False)
-            low, high = (limit(0, *map(limit, lines.values())) for limit in (min, max))
+            low = min(0, *map(min, lines.values()))
+            high = max(0, *map(max, lines.values()))
             axes.set(ylabel=title, ylim=(low, 1.08 * high or 1))
             axes.yaxis.set_major_formatter(
                 PercentFormatter(1, 0) if title == _SAVED else StrMethodFormatter("{x:,g}")
@@ -44,12 +45,12 @@ def _panels(values: dict[str, Any]) -> dict[str, dict[str, list[float]]]:
     curriculum = values["curriculum"]
     lengths = {name: line for name, line in curriculum.items() if name in LENGTH_METRICS}
     kept = {"kept in dropping layers": values["random_ltd"]} if "random_ltd" in values else {}
-    rate = "learning_rate" if "learning_rate" in values else "rate_share"
+    key = "learning_rate" if "learning_rate" in values else "rate_share"
     panels = {
         "difficulty": {name: line for name, line in curriculum.items() if name not in lengths},
         "tokens a sequence": lengths | kept,
         "examples a step": {"": values["batch_size"]},
-        "learning rate" if rate == "learning_rate" else "rate / peak": {"": values[rate]},
+        "learning rate" if key == "learning_rate" else "LR / peak": {"": values[key]},
         _SAVED: {"": values["compute_saved"]},
     }
     return {title: lines for title, lines in panels.items() if lines}

@@ -10,7 +10,7 @@ _COLUMNS = {
     "batch_size": ("examples", ",d"),
     "batch_tokens": ("tokens", ",d"),
     "learning_rate": ("learning rate", ".2e"),
-    "rate_share": ("rate / peak", ".3f"),
+    "rate_share": ("LR / peak", ".3f"),
     "compute_saved": ("compute saved", ".1%"),
 }
 
@@ -18,16 +18,16 @@ _COLUMNS = {
 @dataclass(frozen=True)
 class Preview:
     rows: list[dict[str, Any]]
-    """One for each step, with the keys of a line of `metrics.jsonl`."""
+    """Each step has a row, with the keys of a line of `metrics.jsonl`."""
     total_steps: int
     compute_saved: float
-    """Over the whole run."""
+    """This share is over the whole run."""
     assumptions: list[str]
     config: dict[str, Any]
-    """The `data_efficiency` block as it was understood."""
+    """This is the `data_efficiency` block as it was understood."""
 
     def columns(self) -> dict[str, Any]:
-        """A list for each key, and under `curriculum` one for each metric."""
+        """Return a list for each key, and under `curriculum` one for each metric."""
         first = self.rows[0]
         columns: dict[str, Any] = {key: [row[key] for row in self.rows] for key in first}
         columns["curriculum"] = {
@@ -55,10 +55,10 @@ def describe(preview: Preview) -> str:
         del values["rate_share"]
     columns = [
         ("step", ",d", values["step"]),
-        *((name, ",d", each) for name, each in values["curriculum"].items()),
+        *((name, ",d", column) for name, column in values["curriculum"].items()),
         *((*heading, values[key]) for key, heading in _COLUMNS.items() if key in values),
     ]
-    cells = [[title, *(format(value, form) for value in each)] for title, form, each in columns]
+    cells = [[title, *(format(value, form) for value in column)] for title, form, column in columns]
     lines = [table(list(zip(*cells, strict=True)), ">" * len(cells)), ""]
     lines.append(f"Compute saved over {preview.total_steps:,} steps: {preview.compute_saved:.1%}.")
     if preview.assumptions:

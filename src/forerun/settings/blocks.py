@@ -1,7 +1,7 @@
-"""Nested settings, as in a DeepSpeed config, where a fault is told by its JSON path.
+"""Nested settings, as in a DeepSpeed config, where an error names its JSON path.
 
 A block is declared as a dataclass: a field is a key, its type says what the key takes, and a field
-without a default is required. A field of the type `Technique | None` is None when switched off.
+without a default is required. A field of the type `OptInBlock | None` is None when switched off.
 """
 
 import dataclasses
@@ -17,12 +17,12 @@ from forerun.files.errors import UserError, suggestion
 from forerun.files.structured import parse_mapping
 from forerun.settings.values import convert, without_none
 
-LARGEST = 2**53  # schedules are worked out in doubles
+LARGEST = 2**53  # Schedules are computed in doubles.
 Whole = Annotated[int, -LARGEST]
 Count = Annotated[int, 0]
 Positive = Annotated[int, 1]
 
-_LIKENESS_OF_A_MISSPELLING = 0.8
+_MISSPELLING_SIMILARITY = 0.8
 
 
 class ConfigKeyError(Exception):
@@ -32,7 +32,7 @@ class ConfigKeyError(Exception):
 
 
 class JsonObject(dict[str, Any]):
-    """The type of a setting that holds a block. On a command line it is JSON text."""
+    """A setting that holds a block has this type. On a command line it is JSON text."""
 
     file: Path | None = None
 
@@ -51,13 +51,13 @@ class JsonObject(dict[str, Any]):
 @dataclass(frozen=True, kw_only=True)
 class ConfigBlock:
     UNUSED: ClassVar[tuple[str, ...]] = ()
-    """Keys that are accepted, with any value, and have no effect."""
+    """These keys are accepted, with any value, and have no effect."""
 
     def check(self) -> None:
-        """Raise `KeyFault`, with a path from this block, for a contradiction."""
+        """Raise `ConfigKeyError`, with a path from this block, for a contradiction."""
 
     def idle_keys(self) -> Collection[str]:
-        """The paths, from this block, of declared keys that the others leave without effect."""
+        """List the paths, from this block, of the keys that the others leave without effect."""
         return ()
 
 
@@ -75,33 +75,34 @@ B = TypeVar("B", bound=ConfigBlock)
 
 
 class BlockReader:
+    """The reader collects in `unused` the paths of the keys that have no effect."""
+
     def __init__(self) -> None:
         self.unused: list[str] = []
-        """The paths of the keys that have no effect."""
 
     def value(self, kind: Any, content: object, path: str) -> Any:
         plain = without_none(kind)
         if isinstance(plain, type) and issubclass(plain, ConfigBlock):
-            return self._switched(plain, {} if content is None else content, path)
+            return self._switchable_block(plain, {} if content is None else content, path)
         if typing.get_origin(plain) is dict:
             return {
-                str(name): self.value(typing.get_args(plain)[1], each, f"{path}.{name}")
-                for name, each in as_object(content, path).items()
+                str(name): self.value(typing.get_args(plain)[1], item, f"{path}.{name}")
+                for name, item in as_object(content, path).items()
             }
         return read_scalar(kind, content, path)
 
-    def _switched(self, kind: type[B], value: object, path: str) -> B | None:
+    def _switchable_block(self, kind: type[B], value: object, path: str) -> B | None:
         content = dict(as_object(value, path))
         if not issubclass(kind, OptOutBlock | OptInBlock):
             return self._block(kind, content, path)
-        said = read_scalar(bool | None, content.pop("enabled", None), f"{path}.enabled")
-        if said is None:
+        enabled = read_scalar(bool | None, content.pop("enabled", None), f"{path}.enabled")
+        if enabled is None:
             _check_names(kind, content, path)
-        if said or (said is None and issubclass(kind, OptOutBlock)):
+        if enabled or (enabled is None and issubclass(kind, OptOutBlock)):
             return self._block(kind, content, path)
-        for key in content:  # its values may be placeholders
+        for key in content:  # The values may be placeholders, so only the keys are checked.
             refuse_misspelling(str(key), _names(kind), path)
-        if (said is None and content) or _switches_something_on(content):
+        if (enabled is None and content) or _switches_something_on(content):
             self.unused.append(f"{path} (not enabled)")
         return kind() if issubclass(kind, OptOutBlock) else None
 
@@ -117,32 +118,32 @@ class BlockReader:
         block = kind(**values)
         try:
             block.check()
-        except ConfigKeyError as fault:
-            raise ConfigKeyError(f"{path}.{fault.path}", fault.cause) from None
-        idle = *kind.UNUSED, *block.idle_keys()
-        self.unused += [f"{path}.{key}" for key in idle if has_key(content, key)]
+        except ConfigKeyError as error:
+            raise ConfigKeyError(f"{path}.{error.path}", error.cause) from None
+        unused = *kind.UNUSED, *block.idle_keys()
+        self.unused += [f"{path}.{key}" for key in unused if has_key(content, key)]
         return block
 
 
 def read_scalar(kind: Any, content: object, path: str) -> Any:
-    """A number, word or list of them. In `Annotated[int, n]`, n is the least that it may be."""
-    plain, least = without_none(kind), None
+    """Read a number, a string or a list of them. In `Annotated[int, n]`, n is the minimum."""
+    plain, minimum = without_none(kind), None
     if typing.get_origin(plain) is tuple and (content is not None or plain is kind):
         if not isinstance(content, list | tuple):
             raise ConfigKeyError(path, f"expected a list, got {reprlib.repr(content)}")
-        item = typing.get_args(plain)[0]
-        return tuple(read_scalar(item, each, f"{path}[{i}]") for i, each in enumerate(content))
+        inner = typing.get_args(plain)[0]
+        return tuple(read_scalar(inner, item, f"{path}[{i}]") for i, item in enumerate(content))
     if content is None and typing.get_origin(plain) is Literal and "none" in typing.get_args(plain):
         return "none"
     if typing.get_origin(plain) is Annotated:
-        base, least = typing.get_args(plain)
+        base, minimum = typing.get_args(plain)
         kind = base if plain is kind else base | None
     try:
         value = convert(content, kind)
     except ValueError as error:
         raise ConfigKeyError(path, str(error)) from None
-    if least is not None and value is not None and not least <= value <= LARGEST:
-        bound = f"at least {least}" if value < least else f"at most {LARGEST}"
+    if minimum is not None and value is not None and not minimum <= value <= LARGEST:
+        bound = f"at least {minimum}" if value < minimum else f"at most {LARGEST}"
         raise ConfigKeyError(path, f"must be {bound}, not {reprlib.repr(value)}")
     return value
 
@@ -162,8 +163,8 @@ def has_key(content: object, path: str) -> bool:
 
 
 def refuse_misspelling(key: str, known: Collection[str], path: str) -> None:
-    """For a place where other keys may stand too: only one that is nearly known is refused."""
-    nearest = difflib.get_close_matches(key.lower(), known, 1, _LIKENESS_OF_A_MISSPELLING)
+    """Where unknown keys are allowed, refuse only one that is nearly a known key."""
+    nearest = difflib.get_close_matches(key.lower(), known, 1, _MISSPELLING_SIMILARITY)
     if nearest and key not in known:
         raise ConfigKeyError(
             f"{path}.{key}".lstrip("."), f"unknown key; did you mean {nearest[0]}?"
@@ -171,18 +172,18 @@ def refuse_misspelling(key: str, known: Collection[str], path: str) -> None:
 
 
 def to_json(value: object) -> Any:
-    """As JSON, with the defaults filled in. Reading that gives the same block."""
+    """Write a block as JSON, with the defaults filled in. Reading that gives the same block."""
     if isinstance(value, ConfigBlock):
         keys = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        content = {key: to_json(each) for key, each in keys.items() if each is not None}
+        content = {key: to_json(item) for key, item in keys.items() if item is not None}
         return {"enabled": True, **content} if isinstance(value, OptInBlock) else content
     if isinstance(value, Mapping):
-        return {name: to_json(each) for name, each in value.items()}
+        return {name: to_json(item) for name, item in value.items()}
     return list(value) if isinstance(value, tuple) else value
 
 
 def with_defaults(kind: type[ConfigBlock], block: ConfigBlock | None) -> dict[str, Any]:
-    """For people: every switch and every default, those of what is off too."""
+    """Show a user every switch and every default, even of the blocks that are off."""
     content: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         inner, value = without_none(field.type), getattr(block or kind, field.name, MISSING)
@@ -197,14 +198,14 @@ def with_defaults(kind: type[ConfigBlock], block: ConfigBlock | None) -> dict[st
 
 
 def merged(base: object, changes: object) -> object:
-    """`base`, with each key that `changes` has replaced."""
+    """Return `base`, with each key that `changes` has replaced, at any depth."""
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    return {**base, **{key: merged(base.get(key), each) for key, each in changes.items()}}
+    return {**base, **{key: merged(base.get(key), item) for key, item in changes.items()}}
 
 
 def apply_overrides(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings by name. A block among the changes alters single keys of the base's."""
+    """Override settings by name. A block among the changes alters single keys of the base's."""
     values = {**base, **changes}
     for name, block in changes.items():
         if isinstance(block, JsonObject) and isinstance(base.get(name), Mapping):
@@ -213,7 +214,7 @@ def apply_overrides(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
 
 
 def leaves(content: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no object, after its path."""
+    """Yield the dotted path and the value of everything that is not itself an object."""
     for key, value in content.items():
         if isinstance(value, Mapping):
             yield from leaves(value, f"{path}{key}.")
@@ -237,7 +238,7 @@ def _check_names(kind: type[ConfigBlock], content: Mapping[str, Any], path: str)
 
 def _switches_something_on(content: Mapping[str, Any], depth: int = 2) -> bool:
     return depth > 0 and any(
-        each.get("enabled") is True or _switches_something_on(each, depth - 1)
-        for each in content.values()
-        if isinstance(each, Mapping)
+        item.get("enabled") is True or _switches_something_on(item, depth - 1)
+        for item in content.values()
+        if isinstance(item, Mapping)
     )

@@ -21,7 +21,7 @@ def read_config(path: Path, settings: type[Settings]) -> dict[str, Any]:
     text = read_text(path, limit=LIMIT_CHARACTERS * (64 if language == "json" else 1))
     values: dict[str, Any] = {}
     for title, content in parse_mapping(text, language, path).items():
-        is_section = isinstance(content, dict) and not _holds_names(settings, str(title))
+        is_section = isinstance(content, dict) and not _is_mapping_setting(settings, str(title))
         for key, value in (content if is_section else {title: content}).items():
             try:
                 declaration = find_declaration(settings, str(key))
@@ -29,13 +29,13 @@ def read_config(path: Path, settings: type[Settings]) -> dict[str, Any]:
                     raise UserError(f"{key} is set twice")
                 values[declaration.name] = value = declaration.check(value)
                 if isinstance(value, JsonObject):
-                    value.file = path  # its keys are checked later
+                    value.file = path  # Its keys are checked later.
             except UserError as error:
                 raise UserError(error.cause, path, line_of_key(text, str(key))) from None
     return values
 
 
-def _holds_names(settings: type[Settings], key: str) -> bool:
+def _is_mapping_setting(settings: type[Settings], key: str) -> bool:
     declaration = declarations(settings).get(key.replace("-", "_").lower())
     kind = declaration and without_none(declaration.type)
     return isinstance(kind, type) and issubclass(kind, dict)

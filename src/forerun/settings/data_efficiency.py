@@ -62,14 +62,14 @@ class DifficultySchedule(ConfigBlock):
                     f"schedule_config.{key}", f"is required for {self.schedule_type}"
                 )
         if self.schedule_type == "fixed_discrete":
-            self._check_stairs()
+            self._check_discrete()
 
     def idle_keys(self) -> Collection[str]:
-        others = {each.name for each in fields(ScheduleConfig)}
+        others = {field.name for field in fields(ScheduleConfig)}
         others -= set(_SCHEDULE_KEYS[self.schedule_type])
         return [f"schedule_config.{key}" for key in sorted(others)]
 
-    def _check_stairs(self) -> None:
+    def _check_discrete(self) -> None:
         values, steps = self.schedule_config.difficulty or (), self.schedule_config.max_step or ()
         if len(values) != len(steps) + 1:
             cause = (
@@ -198,7 +198,7 @@ class RandomLtd(OptInBlock):
     random_ltd_layer_id: tuple[Count, ...]
     random_ltd_schedule: KeptTokensSchedule
     layer_token_lr_schedule: LayerTokenSchedule | None = None
-    # For someone else's layers.
+    # These describe the layers of a user's own model.
     model_mask_name: str | None = None
     model_type: Literal["encoder", "decoder"] = "encoder"
     hidden_state_order: Literal["batch_seq_dim", "seq_batch_dim"] = "batch_seq_dim"
@@ -234,7 +234,7 @@ class DataEfficiencyBlock(OptOutBlock):
 
 @dataclass(frozen=True)
 class EfficiencyConfig:
-    """Both blocks, and short ways to what is on in them."""
+    """This holds both blocks, and is true if any technique in them is enabled."""
 
     data_efficiency: DataEfficiencyBlock = DataEfficiencyBlock()
     curriculum_learning: LegacyCurriculum | None = None
@@ -270,14 +270,14 @@ class EfficiencyConfig:
 
     @property
     def selects_examples(self) -> bool:
-        """Whether they, and not the ordinary order, decide which examples a step has."""
+        """Say whether a curriculum or dynamic batching replaces the ordinary order of examples."""
         return bool(self.metrics or self.dynamic_batching)
 
     def length_ranges(self) -> dict[str, tuple[int, int]]:
-        """The start and end of each schedule that counts tokens, by its path."""
+        """Return the start and end of each schedule that counts tokens, by its path."""
         ranges = {
-            self.path_of(name): (each.min_difficulty, each.max_difficulty)
-            for name, each in self.schedules.items()
+            self.path_of(name): (schedule.min_difficulty, schedule.max_difficulty)
+            for name, schedule in self.schedules.items()
             if name in LENGTH_METRICS
         }
         if self.token_dropping:
@@ -286,7 +286,7 @@ class EfficiencyConfig:
         return ranges
 
     def blocks(self) -> dict[str, Any]:
-        """As JSON, or None for one with nothing on. Keys that are other settings are left out."""
+        """Return each block as JSON, or None if it is off, without keys that are other settings."""
         block = to_json(self.data_efficiency)
         for key in ("num_epochs", "num_workers", "pin_memory"):
             del block["data_sampling"][key]

@@ -30,14 +30,12 @@ from forerun.settings.data_efficiency import (
 )
 
 BLOCKS = ("data_efficiency", "curriculum_learning")
-_BATCH, _MICRO_BATCH, _ACCUMULATION = (
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
-)
+_BATCH = "train_batch_size"
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
 _Amount = Annotated[float, 0]
 
-# Keys that are a setting under another name, and what they take.
+# Each of these keys is a setting under another name, and has the given type.
 _RENAMED: dict[str, tuple[str, Any]] = {
     _BATCH: ("global_batch_size", Positive),
     _MICRO_BATCH: ("micro_batch_size", Positive),
@@ -59,7 +57,7 @@ _TRANSLATED: dict[str, Any] = {
     "optimizer.params.betas": tuple[_Amount, ...],
 }
 _KINDS = {path: kind for path, (_, kind) in _RENAMED.items()} | _TRANSLATED
-# DeepSpeed has these too, though each looks like a slip for a key above.
+# DeepSpeed has these too, though each looks like a misspelling of a key above.
 _LOOKALIKES = ("gradient_accumulation_dtype", "seq_parallel_communication_data_type")
 _MISPLACED = {
     "data_sampling": "data_efficiency.data_sampling",
@@ -78,7 +76,7 @@ _FIRST_BETA = 0.9
 _EXTENSION = r"\.(idx|bin)$"
 
 
-class Sourced(NamedTuple):
+class SourcedValue(NamedTuple):
     value: Any
     key: str
 
@@ -86,19 +84,19 @@ class Sourced(NamedTuple):
 @dataclass(frozen=True)
 class DeepSpeedConfig:
     efficiency: EfficiencyConfig
-    settings: Mapping[str, Sourced]
-    """By forerun's names. A key that says "auto" gives none."""
+    settings: Mapping[str, SourcedValue]
+    """These go by forerun's names. A key that says "auto" gives no setting."""
     unused: tuple[str, ...]
-    """The JSON paths of the keys that have no effect."""
+    """The keys at these JSON paths have no effect."""
     custom_loop_keys: tuple[str, ...]
-    """And of those that have one only in a loop that is not forerun's."""
+    """These keys have an effect only in a user's own training loop."""
 
 
 def read_deepspeed_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | None,
     changes: Mapping[str, JsonObject] | None = None,
 ) -> DeepSpeedConfig:
-    """From a file or its content. `changes` holds blocks whose keys win over the file's."""
+    """Read a file or its content. `changes` holds blocks whose keys win over the file's."""
     file = None if source is None or isinstance(source, Mapping) else Path(source)
     content = source if isinstance(source, Mapping) else {}
     if file:
@@ -106,22 +104,22 @@ def read_deepspeed_config(
     changes = changes or {}
     try:
         config = _read(as_object(merged(content, changes), ""))
-    except ConfigKeyError as fault:
-        block = changes.get(fault.path.partition(".")[0])
-        if block is not None and (not file or has_key(changes, fault.path)):
+    except ConfigKeyError as error:
+        block = changes.get(error.path.partition(".")[0])
+        if block is not None and (not file or has_key(changes, error.path)):
             file = block.file
-        raise UserError(str(fault), file) from None
+        raise UserError(str(error), file) from None
     metrics = config.efficiency.metrics
     for name, metric in metrics.items():
         metrics[name] = replace(
             metric,
-            index_to_sample_path=_located(metric.index_to_sample_path, file),
-            index_to_metric_path=_located(metric.index_to_metric_path, file),
+            index_to_sample_path=_locate_table(metric.index_to_sample_path, file),
+            index_to_metric_path=_locate_table(metric.index_to_metric_path, file),
         )
     return config
 
 
-def _located(table: str | None, config_file: Path | None) -> str | None:
+def _locate_table(table: str | None, config_file: Path | None) -> str | None:
     """DeepSpeed looks in the working folder; beside the config is the next place to try."""
     for folder in (Path(), *([config_file.parent] if config_file else [])):
         if table and os.path.exists(f"{folder / re.sub(_EXTENSION, '', table)}.idx"):  # noqa: PTH110
@@ -135,13 +133,13 @@ def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
         reader.value(DataEfficiencyBlock, content.get("data_efficiency"), "data_efficiency"),
         reader.value(LegacyCurriculum, content.get("curriculum_learning"), "curriculum_learning"),
     )
-    keys = _Keys(content)
+    keys = _OtherKeys(content)
     if keys.values.get("optimizer.type", "adam").lower() not in _OPTIMIZERS:
-        for path in [each for each in keys.values if each.startswith("optimizer.")]:
-            keys.unused.append(path)  # another optimizer's rate means nothing to forerun's
+        for path in [path for path in keys.values if path.startswith("optimizer.")]:
+            keys.unused.append(path)  # Another optimizer's hyperparameters would not suit ours.
             del keys.values[path]
     settings = {
-        name: Sourced(keys.values[path], path)
+        name: SourcedValue(keys.values[path], path)
         for path, (name, _) in _RENAMED.items()
         if path in keys.values
     }
@@ -152,9 +150,9 @@ def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
     return DeepSpeedConfig(efficiency, settings, unused, _custom_loop_keys(content, efficiency))
 
 
-class _Keys:
-    """Those outside the two blocks, by path. DeepSpeed has hundreds and adds more, so one that is
-    not known is only listed, unless it looks like a slip."""
+class _OtherKeys:
+    """These are the keys outside the two blocks, by path. DeepSpeed has hundreds and adds more, so
+    an unknown one is only listed, unless it looks like a misspelling."""
 
     def __init__(self, content: Mapping[str, Any]) -> None:
         self.values: dict[str, Any] = {}
@@ -162,11 +160,11 @@ class _Keys:
         self.unused: list[str] = []
         for key in _MISPLACED.keys() & content.keys():
             raise ConfigKeyError(key, f"belongs at {_MISPLACED[key]}")
-        self._visit({key: each for key, each in content.items() if key not in BLOCKS}, "")
+        self._visit({key: value for key, value in content.items() if key not in BLOCKS}, "")
 
     def _visit(self, content: Mapping[str, Any], prefix: str) -> None:
-        paths = [each for each in (*_KINDS, *BLOCKS, *_LOOKALIKES) if each.startswith(prefix)]
-        known = {each.removeprefix(prefix).partition(".")[0] for each in paths}
+        paths = [path for path in (*_KINDS, *BLOCKS, *_LOOKALIKES) if path.startswith(prefix)]
+        known = {path.removeprefix(prefix).partition(".")[0] for path in paths}
         for key, value in content.items():
             path = f"{prefix}{key}"
             refuse_misspelling(str(key), known, prefix.rstrip("."))
@@ -175,7 +173,7 @@ class _Keys:
             elif value is None or (isinstance(value, str) and value.lower() == "auto"):
                 self.automatic |= {path} if value else set()
             elif path == "zero_optimization" and isinstance(value, bool):
-                self.values["zero_optimization.stage"] = str(int(value))  # its oldest form
+                self.values["zero_optimization.stage"] = str(int(value))  # This is its oldest form.
             elif path in _KINDS:
                 value = str(value) if path == "zero_optimization.stage" else value
                 self.values[path] = read_scalar(_KINDS[path], value, path)
@@ -183,61 +181,61 @@ class _Keys:
                 self._visit(as_object(value, path), f"{path}.")
 
 
-def _batch_sizes(keys: _Keys) -> dict[str, Sourced]:
-    """How many ranks the three imply is checked where the ranks are known."""
+def _batch_sizes(keys: _OtherKeys) -> dict[str, SourcedValue]:
+    """The number of ranks that the three sizes imply is checked where the ranks are known."""
     factors = {key: keys.values[key] for key in (_MICRO_BATCH, _ACCUMULATION) if key in keys.values}
     per_rank = factors.get(_MICRO_BATCH, 1) * factors.get(_ACCUMULATION, 1)
     if keys.values.get(_BATCH, per_rank) % per_rank:
         cause = f"{keys.values[_BATCH]} is no multiple of {' × '.join(factors)}, {per_rank}"
         raise ConfigKeyError(_BATCH, cause)
     if _MICRO_BATCH in factors and not {_BATCH, _ACCUMULATION} & {*keys.values, *keys.automatic}:
-        return {"gradient_accumulation_steps": Sourced(1, _MICRO_BATCH)}
+        return {"gradient_accumulation_steps": SourcedValue(1, _MICRO_BATCH)}
     return {}
 
 
-def _precision(keys: _Keys) -> dict[str, Sourced]:
+def _precision(keys: _OtherKeys) -> dict[str, SourcedValue]:
     switches = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
-    said = [path for path in switches if path in keys.values]
-    on = {switches[path]: path for path in said if keys.values[path]}
+    given = [path for path in switches if path in keys.values]
+    on = {switches[path]: path for path in given if keys.values[path]}
     if len(on) > 1:
         raise ConfigKeyError(on["bf16"], "contradicts fp16.enabled; choose one")
     if on:
-        return {"precision": Sourced(*on.popitem())}
-    is_open = not said or keys.automatic & switches.keys()
-    return {} if is_open else {"precision": Sourced("fp32", said[0])}
+        return {"precision": SourcedValue(*on.popitem())}
+    is_open = not given or keys.automatic & switches.keys()
+    return {} if is_open else {"precision": SourcedValue("fp32", given[0])}
 
 
-def _distribution(keys: _Keys) -> dict[str, Sourced]:
+def _distribution(keys: _OtherKeys) -> dict[str, SourcedValue]:
     settings = {}
     if stage := keys.values.get(path := "zero_optimization.stage"):
-        settings["sharding"] = Sourced("none" if stage == "0" else "fsdp", path)
+        settings["sharding"] = SourcedValue("none" if stage == "0" else "fsdp", path)
     if elements := keys.values.get(path := "zero_optimization.reduce_bucket_size"):
-        settings["bucket_megabytes"] = Sourced(4 * elements / 2**20, path)
+        settings["bucket_megabytes"] = SourcedValue(4 * elements / 2**20, path)
     if dtype := keys.values.get(path := "communication_data_type"):
         if compression := {"bf16": "bf16", "fp32": "none"}.get(dtype.lower()):
-            settings["gradient_compression"] = Sourced(compression, path)
+            settings["gradient_compression"] = SourcedValue(compression, path)
         else:
             keys.unused.append(path)
     return settings
 
 
-def _optimizer(keys: _Keys) -> dict[str, Sourced]:
+def _optimizer(keys: _OtherKeys) -> dict[str, SourcedValue]:
     settings = {}
     if name := keys.values.get(path := "optimizer.type"):
-        settings["optimizer"] = Sourced(_OPTIMIZERS[name.lower()], path)
+        settings["optimizer"] = SourcedValue(_OPTIMIZERS[name.lower()], path)
     if (betas := keys.values.get(path := "optimizer.params.betas")) is not None:
         if len(betas) != 2:
             raise ConfigKeyError(path, f"expected two numbers, got {len(betas)}")
-        settings["adam_beta2"] = Sourced(betas[1], f"{path}[1]")
+        settings["adam_beta2"] = SourcedValue(betas[1], f"{path}[1]")
         if betas[0] != _FIRST_BETA:
             keys.unused.append(f"{path}[0]")
     return settings
 
 
-def _sampling(content: Mapping[str, Any], efficiency: EfficiencyConfig) -> dict[str, Sourced]:
-    """Their defaults must not replace forerun's own, so only those that are written count."""
+def _sampling(content: Mapping[str, Any], efficiency: EfficiencyConfig) -> dict[str, SourcedValue]:
+    """DeepSpeed's defaults must not replace forerun's, so only keys that are written count."""
     return {
-        name: Sourced(getattr(efficiency.data_efficiency.data_sampling, key), path)
+        name: SourcedValue(getattr(efficiency.data_efficiency.data_sampling, key), path)
         for key, name in (("num_epochs", "max_epochs"), ("num_workers", "num_workers"))
         if efficiency.selects_examples and has_key(content, path := f"{SAMPLING_PATH}.{key}")
     }
@@ -248,7 +246,8 @@ def _custom_loop_keys(content: Mapping[str, Any], efficiency: EfficiencyConfig) 
     paths = [f"{SAMPLING_PATH}.pin_memory"]
     if not efficiency.selects_examples:
         paths += [f"{SAMPLING_PATH}.{key}" for key in ("num_epochs", "num_workers")]
-        paths += ["data_efficiency.seed"] * bool(efficiency.token_dropping)  # `train` has --seed
+        if efficiency.token_dropping:
+            paths.append("data_efficiency.seed")  # `train` drops tokens by --seed.
     if efficiency.token_dropping:
         keys = "model_mask_name", "model_type", "hidden_state_order"
         paths += [f"{DROPPING_PATH}.{key}" for key in keys]

@@ -19,18 +19,18 @@ _WORDS_FOR_NONE = {"none", "null", "auto", ""}
 
 
 def without_none(kind: Any) -> Any:
-    """`X` for `X | None`."""
+    """Return `X` for the type `X | None`."""
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         return next(option for option in typing.get_args(kind) if option is not types.NoneType)
     return kind
 
 
 def convert(value: object, kind: Any) -> Any:
-    """`value` as a `kind`, or a ValueError that says what was expected."""
+    """Convert `value` to a `kind`, or raise a ValueError that says what was expected."""
     plain = without_none(kind)
     if plain is not kind and _means_none(value, plain):
         is_word = value is not None and _means_none(value, str)
-        # Of a list of names, no name is not the same as leaving them to forerun.
+        # An empty list of names is not the same as leaving the names to forerun.
         return () if plain == tuple[str, ...] and is_word else None
     if hasattr(plain, "from_value"):
         return plain.from_value(value)
@@ -52,7 +52,7 @@ def convert(value: object, kind: Any) -> Any:
 
 
 def command_words(value: object) -> tuple[str, ...]:
-    """A command as its words. One text is split as a shell would split it, expanding nothing."""
+    """Return a command's arguments. A string is split as by a shell, but nothing is expanded."""
     words = shlex.split(value) if isinstance(value, str) else value
     if not (words and isinstance(words, list | tuple)):
         raise ValueError(f"expected the words of a command, got {reprlib.repr(value)}")
@@ -61,9 +61,9 @@ def command_words(value: object) -> tuple[str, ...]:
 
 def _means_none(value: object, kind: Any) -> bool:
     if isinstance(value, list) and len(value) == 1:
-        value = value[0]  # a list flag's one word
+        value = value[0]  # A list flag was given one word.
     words = {"none", ""} if kind in (str, Path) else _WORDS_FOR_NONE
-    words = words - set(typing.get_args(kind))  # `none` may be one of the choices
+    words = words - set(typing.get_args(kind))  # `none` may be one of the choices.
     return value is None or (isinstance(value, str) and value.lower() in words)
 
 
@@ -77,7 +77,7 @@ def _choice(value: object, choices: tuple[str, ...]) -> str:
 def _items(value: object) -> list[object]:
     items: list[object] = []
     for part in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(part, str) and not os.path.lexists(part):  # a file's name may hold a comma
+        if isinstance(part, str) and not os.path.lexists(part):  # A file's name may hold a comma.
             items += filter(None, map(str.strip, part.split(",")))
         else:
             items.append(part)
@@ -105,6 +105,6 @@ def _number(value: object, kind: type) -> int | float:
     if kind is float:
         return number
     try:
-        return int(str(value))  # exact past 2**53
+        return int(str(value))  # This stays exact past 2**53.
     except ValueError:
-        return int(number)  # as in 1e6
+        return int(number)  # The text is a float, such as 1e6.

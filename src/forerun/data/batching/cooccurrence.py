@@ -1,4 +1,4 @@
-"""Vectors for words from the company that they keep in the corpus, without training."""
+"""Initial token embeddings from co-occurrence statistics of the corpus, without training."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,59 +10,63 @@ from forerun.data.batching.ragged import Ints, kernel
 Floats = NDArray[np.float64]
 Ranks = NDArray[np.uint16]
 Text = list[tuple[Ranks, Ints]]
-"""Batches of examples and their offsets. A word is its rank by frequency; any other, one more."""
+"""The text is batches of examples and their offsets, with each token given as its frequency
+rank."""
 
-_CONTEXT_WORDS = 300
-_WEIGHTS = 1.0, 0.4  # of a word next door, and of the one beyond it
-_SMOOTHING = 0.3  # added to both the count and its expectation
-_DAMPING = 3.0  # added to a row's norm, so that words with little evidence stay short
+_CONTEXT_TOKENS = 300
+_WEIGHTS = 1.0, 0.4  # These weigh an adjacent token, and the one beyond it.
+_SMOOTHING = 0.3  # This is added to both a count and its expectation.
+_DAMPING = 3.0  # This is added to a row's norm, so that rare tokens get short vectors.
 _TOPICS, _TOPIC_ROUNDS, _TOPIC_WEIGHT = 32, 3, 0.5
-_MOST_TOPICAL_SHARE = 5e-4
-_MOST_WORDS, _WORDS_FOR_THE_AXES = 1 << 15, 1 << 13
-_MOST_TOKENS, _EXAMPLES_AT_ONCE = 1 << 24, 1024
+_MAX_TOPICAL_FREQUENCY = 5e-4
+_MAX_VOCAB_SIZE, _TOKENS_FOR_PCA = 1 << 15, 1 << 13
+_MAX_CORPUS_TOKENS, _EXAMPLES_AT_ONCE = 1 << 24, 1024
 _NEGLIGIBLE = 1e-8
 
 
 def context_vectors(
     examples: FixedExamples, counts: Ints, seed: int, width: int
 ) -> tuple[Ints, Floats]:
-    """The commoner words and a vector for each: the main components of which words stand beside
-    it, and of which passages it is in. Over the text, their mean square norm is 1."""
-    words = np.argsort(-counts, kind="stable")[: min(_MOST_WORDS, np.count_nonzero(counts))]
-    shares = counts[words] / counts[words].sum()
-    text = _ranked_text(examples, words)
-    random = np.random.default_rng(int(make_key(seed, Purpose.WEIGHTS, 1)))
-    rows = np.hstack([_neighbours(text, len(words)), _topics(text, shares, random)])
-    emphasis = np.sqrt(shares) / np.sqrt(shares).sum()
+    """Return the commoner tokens' ids, and vectors `[ids, width]`: the principal components of a
+    token's neighbours and of its passages. Over the text, their mean square norm is 1."""
+    vocab_size = min(_MAX_VOCAB_SIZE, np.count_nonzero(counts))
+    token_ids = np.argsort(-counts, kind="stable")[:vocab_size]
+    frequencies = counts[token_ids] / counts[token_ids].sum()
+    text = _ranked_text(examples, token_ids)
+    rng = np.random.default_rng(int(make_key(seed, Purpose.WEIGHTS, 1)))
+    rows = np.hstack([_neighbours(text, len(token_ids)), _topics(text, frequencies, rng)])
+    emphasis = np.sqrt(frequencies) / np.sqrt(frequencies).sum()
     rows -= emphasis @ rows
-    common = rows[:_WORDS_FOR_THE_AXES] * np.sqrt(emphasis[:_WORDS_FOR_THE_AXES, None])
-    vectors = rows @ _projection(common, width, random)
-    return words, vectors / max(np.sqrt(shares @ np.square(vectors).sum(1)), _NEGLIGIBLE)
+    common = rows[:_TOKENS_FOR_PCA] * np.sqrt(emphasis[:_TOKENS_FOR_PCA, None])
+    vectors = rows @ _projection(common, width, rng)
+    return token_ids, vectors / max(np.sqrt(frequencies @ np.square(vectors).sum(1)), _NEGLIGIBLE)
 
 
-def _ranked_text(examples: FixedExamples, words: Ints) -> Text:
-    ranks = np.full(words.max() + 2, len(words), np.uint16)
-    ranks[words] = np.arange(len(words))
+def _ranked_text(examples: FixedExamples, token_ids: Ints) -> Text:
+    ranks = np.full(token_ids.max() + 2, len(token_ids), np.uint16)
+    ranks[token_ids] = np.arange(len(token_ids))
     count, tokens, text = examples.count(0), 0, []
     for first in range(0, count, _EXAMPLES_AT_ONCE):
-        places = np.arange(first, min(first + _EXAMPLES_AT_ONCE, count))
-        ids, offsets = examples.unmasked(examples.shuffled(0, places))
+        positions = np.arange(first, min(first + _EXAMPLES_AT_ONCE, count))
+        ids, offsets = examples.unmasked(examples.shuffled(0, positions))
         text.append((ranks.take(ids, mode="clip"), offsets))
-        if (tokens := tokens + len(ids)) >= _MOST_TOKENS:
+        tokens += len(ids)
+        if tokens >= _MAX_CORPUS_TOKENS:
             break
     return text
 
 
-def _neighbours(text: Text, words: int) -> Floats:
-    """Each word's smoothed pointwise mutual information with the commonest, on either side."""
-    table = np.zeros((words + 1, 2, min(_CONTEXT_WORDS, words) + 1))  # the last are all the others
+def _neighbours(text: Text, vocab_size: int) -> Floats:
+    """Compute each token's smoothed pointwise mutual information with the commonest tokens."""
+    # The shape is [tokens, side, context tokens]; a last entry stands for all other tokens.
+    table = np.zeros((vocab_size + 1, 2, min(_CONTEXT_TOKENS, vocab_size) + 1))
     for ranks, offsets in text:
         _count(table, ranks, offsets)
     contexts = table.sum(0) / np.maximum(table.sum((0, 2)), 1)[:, None]
-    for part in np.array_split(table, -(-len(table) // 256)):  # parts stay in the cache
+    for part in np.array_split(table, -(-len(table) // 256)):  # A part fits the cache.
         part[:] = np.log((part + _SMOOTHING) / (part.sum(2)[..., None] * contexts + _SMOOTHING))
         part /= np.sqrt(np.square(part).sum((1, 2), keepdims=True)) + _DAMPING
-    return table[:-1].reshape(words, -1)
+    return table[:-1].reshape(vocab_size, -1)
 
 
 @kernel
@@ -76,45 +80,45 @@ def _count(table: Floats, ranks: Ranks, offsets: Ints) -> None:
                 table[ranks[left], 1, min(ranks[right], other)] += weight
 
 
-def _topics(text: Text, shares: Floats, random: np.random.Generator) -> Floats:
-    """Each word's direction among the main axes of the table of words by passages, as a few
-    rounds of subspace iteration find them. Words that occur everywhere have none."""
-    weights = np.where(shares < _MOST_TOPICAL_SHARE, shares**-0.5, 0)
-    axes = random.normal(size=(len(shares), _TOPICS + 1))
+def _topics(text: Text, frequencies: Floats, rng: np.random.Generator) -> Floats:
+    """Find each token's direction among the principal axes of the token-by-passage matrix, by a few
+    rounds of subspace iteration. Tokens that occur everywhere get none."""
+    weights = np.where(frequencies < _MAX_TOPICAL_FREQUENCY, frequencies**-0.5, 0)
+    axes = rng.normal(size=(len(frequencies), _TOPICS + 1))
     for _ in range(_TOPIC_ROUNDS):
-        products = axes.copy()  # which keeps them independent, however little text there is
+        products = axes.copy()  # This keeps the axes independent, however little text there is.
         for ranks, offsets in text:
             _add_passages(products, axes, np.append(weights, 0), ranks, offsets)
         axes = np.linalg.qr(products).Q
-    topics = axes[:, 1:] * (weights > 0)[:, None]  # the first axis is only frequency
+    topics = axes[:, 1:] * (weights > 0)[:, None]  # The first axis is only frequency.
     directions: Floats = topics / (np.linalg.norm(topics, axis=1, keepdims=True) + 1e-4)
     return _TOPIC_WEIGHT * directions
 
 
 @kernel
 def _add_passages(sums: Floats, axes: Floats, weights: Floats, ranks: Ranks, offsets: Ints) -> None:
-    """To each word of a passage, the sum of the passage's words."""
+    """Add the weighted sum of a passage's tokens to each token of that passage."""
     passage, members = np.empty(axes.shape[1]), np.empty(len(weights), np.int64)
     last_seen = np.full(len(weights), -1)
     for example in range(len(offsets) - 1):
         passage.fill(0)
         count = 0
-        for word in ranks[offsets[example] : offsets[example + 1]]:
-            if weights[word] and last_seen[word] != example:
-                last_seen[word], members[count], count = example, word, count + 1
+        for token in ranks[offsets[example] : offsets[example + 1]]:
+            if weights[token] and last_seen[token] != example:
+                last_seen[token], members[count], count = example, token, count + 1
                 for axis in range(len(passage)):
-                    passage[axis] += weights[word] * axes[word, axis]
-        for word in members[:count]:
+                    passage[axis] += weights[token] * axes[token, axis]
+        for token in members[:count]:
             for axis in range(len(passage)):
-                sums[word, axis] += weights[word] * passage[axis]
+                sums[token, axis] += weights[token] * passage[axis]
 
 
-def _projection(rows: Floats, width: int, random: np.random.Generator) -> Floats:
-    """Onto the rows' main axes, evened out, and then turned into `width` dimensions. The turn
-    undoes the axes' arbitrary signs, which would otherwise vary with the number of threads."""
+def _projection(rows: Floats, width: int, rng: np.random.Generator) -> Floats:
+    """Project onto the rows' principal axes, partly whiten, and rotate into `width` dimensions. The
+    rotation undoes the axes' arbitrary signs, which would vary with the number of threads."""
     variances, axes = np.linalg.eigh(rows.T @ rows)
     kept = np.flatnonzero(variances > max(_NEGLIGIBLE * variances[-1], _NEGLIGIBLE**2))[-width:]
     axes = axes[:, kept]
-    left, _, right = np.linalg.svd(axes.T @ random.normal(size=(len(axes), width)), False)
+    left, _, right = np.linalg.svd(axes.T @ rng.normal(size=(len(axes), width)), False)
     projection: Floats = (axes / variances[kept] ** 0.25) @ left @ right
     return projection

@@ -8,9 +8,8 @@ pool, none repeats before the walk has come round, and one integer says how far 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,64 +24,48 @@ from forerun.files.errors import UserError
 from forerun.settings.data_efficiency import (
     BATCHING_PATH,
     METRICS_PATH,
-    DynamicBatching,
     EfficiencyConfig,
 )
 
-_MOST_AT_ONCE = 1 << 20
-
-_FIRST_LOOK = 64  # examples, which has no effect on the steps
+_MAX_STRIDE = 1 << 20
+_INITIAL_LOOKAHEAD = 64  # This many examples are tried first; the steps do not depend on it.
 
 
 class SampledStep(NamedTuple):
     plan: StepPlan
     indices: BatchIndices
     lengths: Ints
-    """Before they are cut."""
+    """These are the examples' lengths before truncation."""
     pack_offsets: Ints
-    epoch: int
-    position: int
-    passed_over: int = 0
-    too_long: int = 0
-    in_small_packs: int = 0
-
-
-class ScheduledSampler(Protocol):
-    @property
-    def packs_per_step(self) -> int: ...
-
-    def sample(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[SampledStep]:
-        """One for each plan. Where the plans skip steps, as for a forecast, what follows is only
-        like the real thing."""
+    after: Cursor
+    """The next step starts at this position. The counts are those of this step alone."""
 
 
 @dataclass(frozen=True)
 class PlainSampler:
-    """Truncating and token dropping leave the choice of examples as it is."""
+    """Truncation and token dropping keep the ordinary order of examples, which this samples."""
 
     examples: Examples
-    sampler: BatchSampler
+    batches: BatchSampler
     by_length: Ranking | None = None
-    """For examples that do not know their true lengths."""
+    """This gives the lengths where the examples know only their padded ones."""
     packs_per_step: int = 1
 
     def sample(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[SampledStep]:
-        sample = self.sampler.sample(self.examples, cursor)
-        for plan, (indices, after) in zip(plans, sample, strict=False):
-            lengths = np.concatenate([self._lengths(*each) for each in indices])
-            yield SampledStep(
-                plan, indices, lengths, np.array([0, len(lengths)]), after.epoch, after.position
-            )
+        batches = self.batches.sample(self.examples, cursor)
+        for plan, (indices, after) in zip(plans, batches, strict=False):
+            lengths = np.concatenate([self._lengths(epoch, numbers) for epoch, numbers in indices])
+            yield SampledStep(plan, indices, lengths, np.array([0, len(lengths)]), after)
 
     def _lengths(self, epoch: int, numbers: Ints) -> Ints:
         ranking = self.by_length
         return ranking.values_of(numbers) if ranking else self.examples.lengths(epoch, numbers)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PackingSampler(ABC):
-    """Cuts an endless order of the examples into packs. Without dynamic batching, a step is one
-    pack of so many examples or tokens."""
+    """This cuts an endless order of the examples into packs. Without dynamic batching, a step is
+    one pack with a fixed budget of examples or tokens."""
 
     efficiency: EfficiencyConfig
     by_length: Ranking
@@ -95,8 +78,8 @@ class PackingSampler(ABC):
         return len(self.by_length.order)
 
     def sample(self, cursor: Cursor, plans: Iterable[StepPlan]) -> Iterator[SampledStep]:
-        drawn = cursor.epoch * self.count + cursor.position
-        place, step, used = drawn + cursor.passed_over, cursor.step, _FIRST_LOOK
+        consumed = cursor.epoch * self.count + cursor.position
+        place, step, used = consumed + cursor.passed_over, cursor.step, _INITIAL_LOOKAHEAD
         for plan in plans:
             skipped = (plan.step - step - 1) * used
             start, too_long, in_small_packs = place + skipped, 0, 0
@@ -108,21 +91,21 @@ class PackingSampler(ABC):
                 place, used = int(places[packs.used - 1]) + 1, packs.used
                 too_long += packs.too_long
                 in_small_packs += packs.in_small_packs
-            numbers, turns = numbers[packs.members], places[packs.members] // self.count
+            numbers, cycles = numbers[packs.members], places[packs.members] // self.count
             taken = len(numbers) + too_long + in_small_packs
-            drawn += skipped + taken
-            yield SampledStep(
-                *(plan, _by_turn(turns, numbers), self.by_length.values_of(numbers), packs.offsets),
-                *divmod(drawn, self.count),
-                *(place - start - taken, too_long, in_small_packs),
-            )
+            consumed += skipped + taken
+            indices, lengths = _by_cycle(cycles, numbers), self.by_length.values_of(numbers)
+            epoch, position = divmod(consumed, self.count)
+            passed_over = place - start - taken
+            after = Cursor(epoch, position, plan.step, passed_over, too_long, in_small_packs)
+            yield SampledStep(plan, indices, lengths, packs.offsets, after)
 
     @abstractmethod
     def _next_packs(self, place: int, plan: StepPlan, wanted: int) -> tuple[Ints, Ints, Packs]:
-        """The places and numbers of `wanted` examples or more, and a step's packs from them."""
+        """Return the places and numbers of at least `wanted` examples, and one step's packs."""
 
     def _packed_lengths(self, numbers: Ints, plan: StepPlan) -> Ints:
-        """A dynamic batch holds more of what is cut short; any other has fewer tokens."""
+        """Truncation lets a dynamic batch hold more examples; any other just has fewer tokens."""
         lengths = self.by_length.values_of(numbers)
         if self.efficiency.dynamic_batching is None:
             return lengths
@@ -137,7 +120,7 @@ class PackingSampler(ABC):
 
 
 class DynamicBatchSampler(PackingSampler):
-    """Every example once an epoch, in the picking order. An epoch's last step may be short."""
+    """An epoch has every example once, in the picking order. Its last step may be short."""
 
     def _next_packs(self, place: int, plan: StepPlan, wanted: int) -> tuple[Ints, Ints, Packs]:
         epoch, first = divmod(place, self.count)
@@ -167,11 +150,10 @@ class Pool:
     examples: int
     seed: int
     limits: Sequence[tuple[Ranking, int]] = ()
-    """It holds the examples that are among the first so many of every ranking."""
+    """The pool holds the examples that are among the first `count` of each `(ranking, count)`."""
 
     @property
-    def most(self) -> int:
-        """Its size is at most this."""
+    def max_size(self) -> int:
         return min((count for _, count in self.limits), default=self.examples)
 
     def members(self) -> Ints:
@@ -181,24 +163,24 @@ class Pool:
         return ranking.order[:count][self._admits(ranking.order[:count])]
 
     def upcoming(self, place: int, wanted: int) -> tuple[Ints, Ints]:
-        """The places and numbers of the next `wanted` members from `place` on."""
-        # Both give the same. A walk takes `wanted * examples / size` looks, and a lookup `size`.
-        is_small = self.most**2 < wanted * self.examples
+        """Return the places and numbers of the next `wanted` members from `place` on."""
+        # The results agree. A walk costs `wanted * examples / size`, and a lookup `size`.
+        is_small = self.max_size**2 < wanted * self.examples
         places, numbers = (self._look_up if is_small else self._walk)(place, wanted)
         return np.concatenate(places)[:wanted], np.concatenate(numbers)[:wanted]
 
     def _walk(self, start: int, wanted: int) -> tuple[list[Ints], list[Ints]]:
         places, numbers = [], []
-        place, found, stride = start, 0, wanted * self.examples // self.most
+        place, found, stride = start, 0, wanted * self.examples // self.max_size
         while found < wanted:
             if not found and place >= start + 2 * self.examples:
                 raise EmptyPool
-            turn, first = divmod(place, self.examples)
-            positions = np.arange(first, min(first + min(stride, _MOST_AT_ONCE), self.examples))
-            drawn = permute(positions, self.examples, shuffle_key(self.seed, turn))
-            admitted = self._admits(drawn)
-            places.append(turn * self.examples + positions[admitted])
-            numbers.append(drawn[admitted])
+            cycle, first = divmod(place, self.examples)
+            positions = np.arange(first, min(first + min(stride, _MAX_STRIDE), self.examples))
+            shuffled = permute(positions, self.examples, shuffle_key(self.seed, cycle))
+            admitted = self._admits(shuffled)
+            places.append(cycle * self.examples + positions[admitted])
+            numbers.append(shuffled[admitted])
             place, found = place + len(positions), found + len(numbers[-1])
             stride = (wanted - found) * (place - start) // max(found, 1) + wanted // 8 + 1
         return places, numbers
@@ -208,16 +190,15 @@ class Pool:
         if not len(members):
             raise EmptyPool
         places, numbers = [], []
-        turn, found = start // self.examples, 0
+        cycle, found = start // self.examples, 0
         while found < wanted:
-            at = turn * self.examples + unpermute(
-                members, self.examples, shuffle_key(self.seed, turn)
-            )
-            order = np.argsort(at)
-            order = order[at[order] >= start]
-            places.append(at[order])
+            key = shuffle_key(self.seed, cycle)
+            member_places = cycle * self.examples + unpermute(members, self.examples, key)
+            order = np.argsort(member_places)
+            order = order[member_places[order] >= start]
+            places.append(member_places[order])
             numbers.append(members[order])
-            turn, found = turn + 1, found + len(order)
+            cycle, found = cycle + 1, found + len(order)
         return places, numbers
 
     def _admits(self, numbers: Ints) -> Flags:
@@ -228,13 +209,13 @@ class Pool:
         return admitted
 
 
-def shuffle_key(seed: int, turn: int) -> Key:
-    return make_key(seed, Purpose.SAMPLING, turn)
+def shuffle_key(seed: int, cycle: int) -> Key:
+    return make_key(seed, Purpose.SAMPLING, cycle)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class CurriculumSampler(PackingSampler):
-    """Uniformly from the step's pool. `seqlen` sorts what one step has drawn."""
+    """Examples are sampled uniformly from the step's pool. `seqlen` sorts within one step."""
 
     rankings: Mapping[str, Ranking]
 
@@ -257,7 +238,7 @@ class CurriculumSampler(PackingSampler):
             packs = cut(self._packed_lengths(numbers, plan), self.rules, self.packs_per_step)
             if packs.used < wanted:
                 return places, numbers, packs
-            if not packs.size and wanted > 4 * (pool.most + self.rules.min_examples):
+            if not packs.size and wanted > 4 * (pool.max_size + self.rules.min_examples):
                 raise self._nothing_to_pack(plan, packs.in_small_packs)
             wanted *= 2
 
@@ -272,40 +253,33 @@ class CurriculumSampler(PackingSampler):
         )
 
 
+ScheduledSampler = PlainSampler | PackingSampler
+"""`sample` yields a step for each plan. If the plans skip steps, as in a forecast, the later
+samples only resemble those of the real run."""
+
+
 def packing_sampler(
     efficiency: EfficiencyConfig,
     difficulties: Difficulties,
-    size: int,
-    whole: PackRules,
-    specials: int,
+    batch_size: int,
+    rules: PackRules,
+    special_tokens: int,
 ) -> PackingSampler:
-    """A step has `size` dynamic packs, or else one pack by the rules `whole`."""
-    batching = efficiency.dynamic_batching
+    """A step has `batch_size` packs under dynamic batching, and otherwise one pack by `rules`."""
     rankings = {
         name: difficulties.ranking(name, metric)
         for name, metric in efficiency.selecting_metrics.items()
     }
-    kind = (
-        DynamicBatchSampler
-        if batching and not efficiency.metrics
-        else partial(CurriculumSampler, rankings=rankings)
-    )
-    return kind(
-        efficiency=efficiency,
-        by_length=difficulties.by_length(),
-        rules=_dynamic_rules(batching) if batching else whole,
-        packs_per_step=size if batching else 1,
-        special_tokens=specials,
-    )
+    by_length, packs = difficulties.by_length(), 1
+    if batching := efficiency.dynamic_batching:
+        max_examples, packs = batching.max_batch_size or NO_LIMIT, batch_size
+        rules = PackRules(batching.max_tokens, batching.min_batch_size or 1, max_examples)
+        if not efficiency.metrics:
+            return DynamicBatchSampler(efficiency, by_length, rules, packs, special_tokens)
+    return CurriculumSampler(efficiency, by_length, rules, packs, special_tokens, rankings)
 
 
-def _dynamic_rules(config: DynamicBatching) -> PackRules:
-    return PackRules(
-        config.max_tokens, config.min_batch_size or 1, config.max_batch_size or NO_LIMIT
-    )
-
-
-def _by_turn(turns: Ints, numbers: Ints) -> BatchIndices:
-    """Each turn through the order has masks of its own, as an epoch has."""
-    bounds = [0, *(np.flatnonzero(np.diff(turns)) + 1).tolist(), len(turns)]
-    return [(int(turns[first]), numbers[first:last]) for first, last in pairwise(bounds)]
+def _by_cycle(cycles: Ints, numbers: Ints) -> BatchIndices:
+    """Each cycle through the order gets fresh masks, as an epoch does."""
+    bounds = [0, *(np.flatnonzero(np.diff(cycles)) + 1).tolist(), len(cycles)]
+    return [(int(cycles[first]), numbers[first:last]) for first, last in pairwise(bounds)]

@@ -23,25 +23,25 @@ EVALUATION_SEED = 0
 
 
 class Examples(Protocol):
-    """All of these are pure functions: an example is the same whoever asks, and whenever."""
+    """Every method is a pure function: an example is the same on any rank and at any time."""
 
     def count(self, epoch: int) -> int: ...
 
     def shuffled(self, epoch: int, positions: Ints) -> Ints:
-        """The numbers of the examples at these ascending places in the epoch's order."""
+        """Return the numbers of the examples at these ascending positions in the epoch's order."""
 
     def lengths(self, epoch: int, numbers: Ints) -> Ints:
-        """With special tokens."""
+        """Return the examples' lengths, with their special tokens."""
 
     def load(self, epoch: int, numbers: Ints) -> Batch: ...
 
 
 class FixedExamples(Examples, Protocol):
-    """They can be measured once, since a number names the same text in every epoch. For pairs
-    that holds after `fix_cuts`."""
+    """A number names the same text in every epoch, so these examples can be analyzed once. Pairs
+    qualify after `fix_cuts`."""
 
     def unmasked(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """Their ids, end to end, and the offsets of each."""
+        """Return the token ids as `[tokens]`, and the offsets as `[examples + 1]`."""
 
 
 class TextExamples(ABC):
@@ -71,11 +71,11 @@ class TextExamples(ABC):
     def leave_out(self, tokens: Selection) -> None: ...
 
     @abstractmethod
-    def _size(self, turn: int, window: int) -> int:
-        """How many examples a window has in pass number `turn`."""
+    def _size(self, pass_index: int, window: int) -> int:
+        """Count the examples that a window has in this pass."""
 
     @abstractmethod
-    def _spans(self, turn: int, window: int, indices: Ints) -> Spans: ...
+    def _spans(self, pass_index: int, window: int, indices: Ints) -> Spans: ...
 
     def count(self, epoch: int) -> int:
         return int(self._offsets_in(epoch)[-1])
@@ -89,10 +89,10 @@ class TextExamples(ABC):
         return np.concatenate(numbers)
 
     def lengths(self, epoch: int, numbers: Ints) -> Ints:
-        return np.concatenate([spans.lengths for _, spans in self._located(epoch, numbers)])
+        return np.concatenate([spans.lengths for _, spans in self._locate(epoch, numbers)])
 
     def load(self, epoch: int, numbers: Ints) -> Batch:
-        return Batch.join([self._masker(each) for each in self.sequences(epoch, numbers)])
+        return Batch.join([self._masker(part) for part in self.sequences(epoch, numbers)])
 
     def fix_cuts(self) -> None:
         """From now on epochs differ in their masks alone, as for `FixedExamples`."""
@@ -100,30 +100,31 @@ class TextExamples(ABC):
 
     def unmasked(self, numbers: Ints) -> tuple[Ints, Ints]:
         parts = list(self.sequences(0, numbers))
-        lengths = np.concatenate([np.diff(each.offsets) for each in parts])
-        return np.concatenate([each.input_ids for each in parts]), offsets_of(lengths)
+        lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+        return np.concatenate([part.input_ids for part in parts]), offsets_of(lengths)
 
     def sequences(self, epoch: int, numbers: Ints) -> Iterator[Sequences]:
-        """The examples before masking, a part at a time."""
-        for turn, spans in self._located(epoch, numbers):
-            keys = keys_for(make_key(self._seed, Purpose.MASKS, turn), spans.names)
+        """Yield the examples before masking, a part at a time."""
+        for pass_index, spans in self._locate(epoch, numbers):
+            keys = keys_for(make_key(self._seed, Purpose.MASKS, pass_index), spans.names)
             yield read_sequences(self._store, spans, keys)
 
     def _passes(self, epoch: int) -> range:
         return range(self._dupe_factor) if self._dupe_factor else range(epoch, epoch + 1)
 
-    def _cutting_pass(self, turn: int) -> int:
-        return 0 if self._has_fixed_cuts and not self._dupe_factor else turn
+    def _cutting_pass(self, pass_index: int) -> int:
+        return 0 if self._has_fixed_cuts and not self._dupe_factor else pass_index
 
     def _offsets_in(self, epoch: int) -> Ints:
         return self._part_offsets(self._passes(self._cutting_pass(epoch)))
 
     def _count_parts(self, passes: range) -> Ints:
         windows = range(len(self._windows) - 1)
-        return offsets_of(np.array([self._size(turn, each) for turn in passes for each in windows]))
+        sizes = [self._size(pass_index, window) for pass_index in passes for window in windows]
+        return offsets_of(np.array(sizes))
 
     def _by_part(self, epoch: int, numbers: Ints) -> Iterator[tuple[int, Ints]]:
-        """Each run of numbers that lie in one part, counted from that part's start."""
+        """Yield each run of numbers that lie in one part, counted from that part's start."""
         offsets = self._offsets_in(epoch)
         if len(offsets) == 2:
             yield 0, numbers
@@ -132,15 +133,15 @@ class TextExamples(ABC):
         for run in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(parts)) + 1):
             yield int(parts[run[0]]), numbers[run] - offsets[parts[run[0]]]
 
-    def _located(self, epoch: int, numbers: Ints) -> Iterator[tuple[int, Spans]]:
+    def _locate(self, epoch: int, numbers: Ints) -> Iterator[tuple[int, Spans]]:
         for part, indices in self._by_part(epoch, numbers):
             which, window = divmod(part, len(self._windows) - 1)
-            turn = self._passes(epoch)[which]
-            yield turn, self._spans(self._cutting_pass(turn), window, indices)
+            pass_index = self._passes(epoch)[which]
+            yield pass_index, self._spans(self._cutting_pass(pass_index), window, indices)
 
 
 class SpanExamples(TextExamples):
-    """`[CLS] span [SEP]` for each span of the store. Passes differ in their masks alone."""
+    """Each span of the store gives `[CLS] span [SEP]`. Passes differ in their masks alone."""
 
     def __init__(
         self,
@@ -162,7 +163,7 @@ class SpanExamples(TextExamples):
 
     @property
     def tokens(self) -> int:
-        """In a pass, with special tokens."""
+        """Count the tokens of one pass, with the special tokens."""
         text = self._starts[self._selected.ends] - self._starts[self._selected.starts]
         return int(text.sum()) + 2 * len(self._selected)
 
@@ -171,10 +172,10 @@ class SpanExamples(TextExamples):
         first_spans = np.searchsorted(self._starts, self._store.document_starts[self._windows])
         self._window_offsets = spans.count_below(first_spans)
 
-    def _size(self, turn: int, window: int) -> int:
+    def _size(self, pass_index: int, window: int) -> int:
         return int(self._window_offsets[window + 1] - self._window_offsets[window])
 
-    def _spans(self, turn: int, window: int, indices: Ints) -> Spans:
+    def _spans(self, pass_index: int, window: int, indices: Ints) -> Spans:
         spans = self._selected[self._window_offsets[window] + indices]
         return Spans(self._starts[spans, np.newaxis], self._starts[spans + 1, np.newaxis], spans)
 

@@ -1,4 +1,4 @@
-"""Randomness as a function of a key, so that any draw can be made alone and in any order.
+"""Counter-based random numbers: each is a function of a key, so any can be computed alone.
 
 Kernels hold what they call in their cached code: after a change here, delete `__pycache__`.
 """
@@ -18,7 +18,7 @@ _FEISTEL_ROUNDS = 6
 
 
 class Purpose(IntEnum):
-    """Keeps the draws for different things apart. The values are part of the stored formats."""
+    """Each use of randomness has its own stream. The values are part of the stored formats."""
 
     ORDER = 1
     MASKS = 2
@@ -33,7 +33,7 @@ class Purpose(IntEnum):
 
 @kernel
 def fold_in(key: Key, counter: int) -> Key:
-    """64 random bits, which can serve as a key: the `counter`-th output of SplitMix64."""
+    """Return the `counter`-th output of SplitMix64: 64 random bits, which can serve as a key."""
     bits = key + Key(counter + 1) * Key(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> Key(30)) * Key(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> Key(27)) * Key(0x94D049BB133111EB)
@@ -68,18 +68,17 @@ def make_key(seed: int, purpose: Purpose, *path: int) -> Key:
 
 @kernel
 def permute(positions: Ints, size: int, key: Key) -> Ints:
-    """What stands at these positions in a shuffle of `range(size)`, which is never built.
-
-    A Feistel network permutes the next power of four; a value past `size` goes through it again.
-    """
+    """Look up these positions in a shuffle of `range(size)` that is never built. A Feistel network
+    permutes the next power of four, and a value past `size` goes through it again."""
     half = _half_of_bits(size)
     mask = (1 << half) - 1
     values = positions.copy()
     for index, value in enumerate(positions):
         while True:
             left, right = value >> half, value & mask
-            for turn in range(_FEISTEL_ROUNDS):
-                left, right = right, left ^ (np.int64(fold_in(fold_in(key, turn), right)) & mask)
+            for round_index in range(_FEISTEL_ROUNDS):
+                bits = np.int64(fold_in(fold_in(key, round_index), right))
+                left, right = right, left ^ (bits & mask)
             value = left << half | right
             if value < size:
                 break
@@ -89,15 +88,16 @@ def permute(positions: Ints, size: int, key: Key) -> Ints:
 
 @kernel
 def unpermute(values: Ints, size: int, key: Key) -> Ints:
-    """The positions at which `permute` has these values."""
+    """Invert `permute`: return the positions at which it has these values."""
     half = _half_of_bits(size)
     mask = (1 << half) - 1
     positions = values.copy()
     for index, position in enumerate(values):
         while True:
             left, right = position >> half, position & mask
-            for turn in range(_FEISTEL_ROUNDS - 1, -1, -1):
-                left, right = right ^ (np.int64(fold_in(fold_in(key, turn), left)) & mask), left
+            for round_index in range(_FEISTEL_ROUNDS - 1, -1, -1):
+                bits = np.int64(fold_in(fold_in(key, round_index), left))
+                left, right = right ^ (bits & mask), left
             position = left << half | right
             if position < size:
                 break

@@ -1,4 +1,4 @@
-"""Choosing what to predict.
+"""Masking for the masked language model: choosing the tokens to predict, and corrupting them.
 
 A *unit* is a token or a whole word. An example's units are visited in random order. At each, a
 span of up to `ngram` units is drawn, shortened if it would pass the example's budget, and skipped
@@ -22,13 +22,19 @@ from forerun.files.errors import UserError
 from forerun.files.text import read_text
 from forerun.settings.batching import MAX_SEQ_LENGTH, MaskSettings
 
+MAX_FILE_CHARACTERS = 1 << 22
+MAX_TOKENS_IN_ENTRY = 64
+
+_CELLS = re.compile(r"\w[\"']?[,;\t]")
+_HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 _SHARE_MASKED, _SHARE_REPLACED = 0.8, 0.1
-_ORDER, _SPAN, _FATE, _REPLACEMENT, _SHUFFLE = range(5)  # an example's streams of draws
+# These are an example's random streams.
+_ORDER, _SPAN, _CORRUPTION, _REPLACEMENT, _SHUFFLE = range(5)
 
 
 class _MaskRules(NamedTuple):
-    share: float
-    cap: int
+    probability: float
+    max_predictions: int
     whole_words: bool
     span_thresholds: NDArray[np.float64]
 
@@ -53,24 +59,21 @@ class Masker:
 
     def __call__(self, sequences: Sequences) -> Batch:
         ids, segments, offsets = sequences.input_ids, sequences.segment_ids, sequences.offsets
-        maskable, starts_word, keys = (
-            self._is_ordinary.take(ids),
-            sequences.starts_word,
-            sequences.keys,
-        )
+        starts_word, keys = sequences.starts_word, sequences.keys
+        maskable = self._is_ordinary.take(ids)
         if self._chinese_words:
             starts_word = self._chinese_words(ids, starts_word)
         if self._stop_words:
             maskable &= ~self._stop_words(ids, starts_word)
         chosen = _choose(maskable, starts_word, segments, offsets, keys, self._rules)
         positions = chosen.nonzero()[0]
-        shown = _corrupt(ids, positions, offsets, keys, self._mask_id, self._ordinary_ids)
+        corrupted = _corrupt(ids, positions, offsets, keys, self._mask_id, self._ordinary_ids)
         if self._also_shuffle:
             more = _choose(maskable & ~chosen, starts_word, segments, offsets, ~keys, self._rules)
-            _shuffle(shown, more.nonzero()[0], offsets, keys)
+            _shuffle(corrupted, more.nonzero()[0], offsets, keys)
             positions = (chosen | more).nonzero()[0]
         return Batch(
-            shown, segments, offsets, positions, ids.take(positions), sequences.pair_labels
+            corrupted, segments, offsets, positions, ids.take(positions), sequences.pair_labels
         )
 
 
@@ -85,25 +88,21 @@ def _choose(
 ) -> Flags:
     chosen = np.zeros(len(maskable), np.bool_)
     room = min(len(maskable), MAX_SEQ_LENGTH)
-    firsts, ends, order = (
-        np.empty(room, np.int64),
-        np.empty(room, np.int64),
-        np.empty(room, np.int64),
-    )
+    firsts, ends = np.empty(room, np.int64), np.empty(room, np.int64)
+    order = np.empty(room, np.int64)
     for example, key in enumerate(keys):
         start, stop = offsets[example], offsets[example + 1]
         count = _find_units(maskable, starts_word, start, stop, rules.whole_words, firsts, ends)
-        budget = min(rules.cap, max(1, round((stop - start) * rules.share)))
+        budget = min(rules.max_predictions, max(1, round((stop - start) * rules.probability)))
         for unit in range(count):
             order[unit] = unit
-        for turn in range(count):
+        for visit in range(count):
             if budget == 0:
                 break
-            pick = turn + randint(
-                fold_in(key, _ORDER), turn, count - turn
-            )  # Fisher-Yates, as needed
-            unit, order[pick] = order[pick], order[turn]
-            limit = min(unit + _span_length(key, turn, rules.span_thresholds), count)
+            # A Fisher-Yates shuffle is carried only as far as the budget needs.
+            pick = visit + randint(fold_in(key, _ORDER), visit, count - visit)
+            unit, order[pick] = order[pick], order[visit]
+            limit = min(unit + _span_length(key, visit, rules.span_thresholds), count)
 
             last, cost, overlaps = unit, 0, False
             while last < limit and segment_ids[firsts[last]] == segment_ids[firsts[unit]]:
@@ -130,11 +129,11 @@ def _find_units(
     firsts: Ints,
     ends: Ints,
 ) -> int:
-    """Fill in where each of an example's units starts and ends, and give their number."""
+    """Fill in where each of an example's units starts and ends, and return their number."""
     count = 0
-    for token in range(start + 1, stop):  # the first is [CLS]
+    for token in range(start + 1, stop):  # The first token is [CLS].
         if maskable[token]:
-            # Without a branch, since which tokens start words cannot be predicted.
+            # This has no branch, since the processor cannot predict which tokens start words.
             firsts[count] = token
             count += starts_word[token] | (not maskable[token - 1]) | (not words)
             ends[count - 1] = token + 1
@@ -142,8 +141,8 @@ def _find_units(
 
 
 @kernel
-def _span_length(key: Key, turn: int, thresholds: NDArray[np.float64]) -> int:
-    chance, length = uniform(fold_in(key, _SPAN), turn), 1
+def _span_length(key: Key, visit: int, thresholds: NDArray[np.float64]) -> int:
+    chance, length = uniform(fold_in(key, _SPAN), visit), 1
     while length <= len(thresholds) and chance >= thresholds[length - 1]:
         length += 1
     return length
@@ -153,19 +152,18 @@ def _span_length(key: Key, turn: int, thresholds: NDArray[np.float64]) -> int:
 def _corrupt(
     ids: Ints, positions: Ints, offsets: Ints, keys: Keys, mask_id: int, ordinary_ids: Ints
 ) -> Ints:
-    shown, example = ids.copy(), 0
+    corrupted, example = ids.copy(), 0
     for position in positions:
         while position >= offsets[example + 1]:
             example += 1
         key, place = keys[example], position - offsets[example]
-        fate = uniform(fold_in(key, _FATE), place)
-        if fate < _SHARE_MASKED:
-            shown[position] = mask_id
-        elif fate < _SHARE_MASKED + _SHARE_REPLACED:
-            shown[position] = ordinary_ids[
-                randint(fold_in(key, _REPLACEMENT), place, len(ordinary_ids))
-            ]
-    return shown
+        chance = uniform(fold_in(key, _CORRUPTION), place)
+        if chance < _SHARE_MASKED:
+            corrupted[position] = mask_id
+        elif chance < _SHARE_MASKED + _SHARE_REPLACED:
+            pick = randint(fold_in(key, _REPLACEMENT), place, len(ordinary_ids))
+            corrupted[position] = ordinary_ids[pick]
+    return corrupted
 
 
 @kernel
@@ -174,17 +172,14 @@ def _shuffle(ids: Ints, positions: Ints, offsets: Ints, keys: Keys) -> None:
     bounds = np.searchsorted(positions, offsets)
     for example, key in enumerate(keys):
         places = positions[bounds[example] : bounds[example + 1]]
-        for turn in range(1, len(places)):
-            here, there = places[turn], places[randint(fold_in(key, _SHUFFLE), turn, turn + 1)]
+        for visit in range(1, len(places)):
+            here, there = places[visit], places[randint(fold_in(key, _SHUFFLE), visit, visit + 1)]
             ids[here], ids[there] = ids[there], ids[here]
 
 
-_HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
-
-
 class ChineseWords:
-    """Joins tokens back into text and lets jieba cut it. A `##` piece always stays with its own
-    word, and two words in other scripts are never joined."""
+    """Chinese has no spaces, so tokens are joined back into text for jieba to segment. A `##` piece
+    always stays with its word, and two words in other scripts are never joined."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         if vocabulary.scheme != "wordpiece":
@@ -196,12 +191,12 @@ class ChineseWords:
             )
         ]
         self._is_han = np.array([bool(_HAN.match(spelling)) for spelling in spellings])
-        # Each spelling, and then each again after a space.
-        self._spellings = np.array([*spellings, *(f" {each}" for each in spellings)], object)
-        self._lengths = np.array([len(each) for each in self._spellings])
+        # The table has each spelling, and then each again after a space.
+        self._spellings = np.array([*spellings, *(f" {text}" for text in spellings)], object)
+        self._lengths = np.array([len(text) for text in self._spellings])
 
     def __call__(self, ids: Ints, starts_word: Flags) -> Flags:
-        """Of the tokens that start a WordPiece word, those that also start one of jieba's."""
+        """Mark the tokens that start both a WordPiece word and one of jieba's."""
         import rjieba
 
         is_han = self._is_han[ids]
@@ -214,26 +209,22 @@ class ChineseWords:
         return np.asarray(spaced | (starts_word & at_cut))
 
 
-MAX_FILE_CHARACTERS = 1 << 22
-MAX_TOKENS_IN_ENTRY = 64
-_CELLS = re.compile(r"\w[\"']?[,;\t]")
-
-
 class StopWords:
-    """An entry is tokenized like the corpus, and matches whole words only: `the` does not match
-    in `the ##ory`. It may be several words, as `don't` is."""
+    """Stop words are never masked. An entry is tokenized like the corpus and matches whole words
+    only: `the` does not match in `the ##ory`. An entry may be several words, as `don't` is."""
 
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
         lines = [line.strip() for line in read_text(path, limit=MAX_FILE_CHARACTERS).split("\n")]
         words = list(dict.fromkeys(filter(None, lines)))
         if not words:
             raise UserError("is empty: it holds no stop words", path)
-        if 2 * len(rows := list(filter(_CELLS.search, words))) > len(words):
+        rows = list(filter(_CELLS.search, words))
+        if 2 * len(rows) > len(words):
             cause = "is a list or a table; the file must have a word per line"
             raise UserError(cause, path, lines.index(rows[0]) + 1)
         spellings = list(words)
-        if vocabulary.scheme == "bytes":  # there a word after a space is other tokens
-            spellings += [f" {each}" for each in words]
+        if vocabulary.scheme == "bytes":  # Byte-level BPE has other tokens after a space.
+            spellings += [f" {word}" for word in words]
         ids, lengths = Encoder(vocabulary).encode(spellings)
         self._longest = int(lengths.max())
         if self._longest > MAX_TOKENS_IN_ENTRY:
@@ -242,11 +233,11 @@ class StopWords:
         if not self._longest:
             raise UserError("is empty: it holds no stop words", path)
         entries = np.split(ids.astype(np.int64), np.cumsum(lengths)[:-1])
-        self._digests = np.unique(np.array([_digest(each) for each in entries if len(each)], Key))
+        self._digests = np.unique(np.array([_digest(ids) for ids in entries if len(ids)], Key))
 
     def __call__(self, ids: Ints, starts_word: Flags) -> Flags:
-        """Which tokens are part of a stop word."""
-        return _find(ids, starts_word, self._digests, self._longest)
+        """Mark the tokens that are part of a stop word."""
+        return _find_stop_words(ids, starts_word, self._digests, self._longest)
 
 
 @kernel
@@ -258,17 +249,16 @@ def _digest(ids: Ints) -> Key:
 
 
 @kernel
-def _find(ids: Ints, starts_word: Flags, digests: Keys, longest: int) -> Flags:
+def _find_stop_words(ids: Ints, starts_word: Flags, digests: Keys, longest: int) -> Flags:
     found = np.zeros(len(ids), np.bool_)
     for start in range(len(ids)):
         if not starts_word[start]:
             continue
         digest = Key(0)
-        for end in range(start + 1, min(start + longest + 1, len(ids))):  # the last is [SEP]
+        for end in range(start + 1, min(start + longest + 1, len(ids))):  # The last is [SEP].
             digest = fold_in(digest, ids[end - 1])
-            if (
-                starts_word[end]
-                and digests[np.searchsorted(digests, digest) % len(digests)] == digest
-            ):
+            if not starts_word[end]:
+                continue
+            if digests[np.searchsorted(digests, digest) % len(digests)] == digest:
                 found[start:end] = True
     return found

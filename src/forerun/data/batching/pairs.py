@@ -1,7 +1,7 @@
 """`[CLS] A [SEP] B [SEP]` for sentence-order and next-sentence prediction.
 
 Sentences are gathered into a chunk of about a target length, and the chunk is cut into A and B.
-Half the time the pair is then spoilt, and labelled 1: A and B are swapped (sentence order), or B
+Half the time the pair is made a negative, labelled 1: A and B are swapped (sentence order), or B
 is taken from another document (next sentence).
 """
 
@@ -28,10 +28,10 @@ from forerun.files.errors import UserError
 from forerun.settings.batching import ExampleSettings
 from forerun.settings.commands import BertSettings
 
-_COLUMNS = 5  # where A starts and ends, where B does, and the label
+_COLUMNS = 5  # A row holds the start and end of A, those of B, and the label.
 _MOST_ROWS_IN_MEMORY = 1 << 16
-_SHORT, _TARGET, _CHUNKS = range(3)  # a document's draws
-_CUT, _LABEL, _PARTNER, _PARTNER_START, _TRIM = range(5)  # a chunk's
+_SHORT, _TARGET, _CHUNKS = range(3)  # These are a document's random streams.
+_CUT, _LABEL, _PARTNER, _PARTNER_START, _TRIM = range(5)  # These are a chunk's.
 
 
 class _Text(NamedTuple):
@@ -60,44 +60,45 @@ class PairExamples(TextExamples):
         self._rules = _PairRules(
             max_seq_length - 3, settings.short_seq_prob, settings.random_next_sentence
         )
-        self._own = self._partners = Selection.everything(len(store.tokens))
+        self._usable = self._partners = Selection.everything(len(store.tokens))
         self._table = lru_cache(maxsize=2)(self._make_table)
 
     def keep(self, tokens: Selection) -> None:
         """Partners still come from all the text, since what is held out may be one document."""
-        self._own = tokens
+        self._usable = tokens
 
     def leave_out(self, tokens: Selection) -> None:
-        self._own = self._partners = tokens.complement(len(self._store.tokens))
+        self._usable = self._partners = tokens.complement(len(self._store.tokens))
 
     def fix_cuts(self) -> None:
         """Fixed examples are read in any order, and so from any part."""
         super().fix_cuts()
         self._table = lru_cache(maxsize=None)(self._make_table)
 
-    def _size(self, turn: int, window: int) -> int:
-        return self._fill(turn, window, np.empty((0, _COLUMNS), np.int64))
+    def _size(self, pass_index: int, window: int) -> int:
+        return self._fill(pass_index, window, np.empty((0, _COLUMNS), np.int64))
 
-    def _spans(self, turn: int, window: int, indices: Ints) -> Spans:
-        rows = self._table(turn, window)[indices]
+    def _spans(self, pass_index: int, window: int, indices: Ints) -> Spans:
+        rows = self._table(pass_index, window)[indices]
         starts, ends = np.ascontiguousarray(rows[:, 0:4:2]), np.ascontiguousarray(rows[:, 1:4:2])
         return Spans(starts, ends, indices + (window << 40), rows[:, 4])
 
-    def _make_table(self, turn: int, window: int) -> Ints:
-        shape = self._size(turn, window), _COLUMNS
+    def _make_table(self, pass_index: int, window: int) -> Ints:
+        shape = self._size(pass_index, window), _COLUMNS
         if shape[0] <= _MOST_ROWS_IN_MEMORY:
             table = np.empty(shape, np.int64)
         else:
             with tempfile.TemporaryFile() as file:
                 table = np.asarray(np.memmap(file, np.int64, "w+", shape=shape))
-        self._fill(turn, window, table)
+        self._fill(pass_index, window, table)
         return table
 
-    def _fill(self, turn: int, window: int, table: Ints) -> int:
+    def _fill(self, pass_index: int, window: int, table: Ints) -> int:
         first, last = self._windows[window : window + 2]
-        own, partners = ((each.starts, each.ends) for each in (self._own, self._partners))
-        key = make_key(self._seed, Purpose.PAIRS, turn)
-        count = _make_pairs(self._text, self._rules, first, last, own, partners, key, table)
+        usable = self._usable.starts, self._usable.ends
+        partners = self._partners.starts, self._partners.ends
+        key = make_key(self._seed, Purpose.PAIRS, pass_index)
+        count = _make_pairs(self._text, self._rules, first, last, usable, partners, key, table)
         if count < 0:
             raise UserError(
                 "next-sentence pairs need two documents or more in each window of "
@@ -118,22 +119,22 @@ def _make_pairs(
     rules: _PairRules,
     first: int,
     last: int,
-    own: tuple[Ints, Ints],
+    usable: tuple[Ints, Ints],
     partners: tuple[Ints, Ints],
     pass_key: Key,
     table: Ints,
 ) -> int:
     """Count the pairs of documents `first` to `last`, and write those that `table` has room for.
-    Gives -1 if a document has no partner."""
+    Return -1 if a document has no partner."""
     count = 0
     for document in range(first, last):
-        start, end = _usable(text, document, own)
+        start, end = _usable_range(text, document, usable)
         key, target = fold_in(pass_key, document), rules.room
         if uniform(key, _SHORT) < rules.short_seq_prob:
             target = 2 + randint(key, _TARGET, rules.room - 1)
         while end - start >= 2:
             chunk_key = fold_in(fold_in(key, _CHUNKS), start)
-            stop = _gather(text, start, max(target, 2), end, rules.room)
+            stop = _chunk_end(text, start, max(target, 2), end, rules.room)
             cut = _choose_cut(text, start, stop, chunk_key)
             label = randint(chunk_key, _LABEL, 2)
             a_start, a_end, b_start, b_end = start, cut, cut, stop
@@ -141,8 +142,8 @@ def _make_pairs(
                 b_start, b_end = _partner(text, document, first, last, partners, chunk_key)
                 if b_start == b_end:
                     return -1
-                b_end = _gather(text, b_start, max(target - (cut - start), 1), b_end, rules.room)
-                stop = cut  # the sentences that B displaced begin the next chunk
+                b_end = _chunk_end(text, b_start, max(target - (cut - start), 1), b_end, rules.room)
+                stop = cut  # The sentences that B displaced begin the next chunk.
             elif label:
                 a_start, a_end, b_start, b_end = cut, stop, start, cut
             if count < len(table):
@@ -154,8 +155,8 @@ def _make_pairs(
 
 
 @kernel
-def _usable(text: _Text, document: int, runs: tuple[Ints, Ints]) -> tuple[int, int]:
-    """The tokens of a document that lie in one of the runs; there may be none."""
+def _usable_range(text: _Text, document: int, runs: tuple[Ints, Ints]) -> tuple[int, int]:
+    """Return the range, possibly empty, of a document's tokens that lie in one of the runs."""
     start, end = text.document_starts[document], text.document_starts[document + 1]
     run = np.searchsorted(runs[1], start, "right")
     if run == len(runs[0]) or runs[0][run] >= end:
@@ -164,9 +165,9 @@ def _usable(text: _Text, document: int, runs: tuple[Ints, Ints]) -> tuple[int, i
 
 
 @kernel
-def _gather(text: _Text, start: int, wanted: int, end: int, room: int) -> int:
-    """The end of the first sentence that reaches the wanted length. Nearly all of a sentence far
-    past the room would be trimmed away, so there the chunk ends within it, between words."""
+def _chunk_end(text: _Text, start: int, wanted: int, end: int, room: int) -> int:
+    """Find the end of the first sentence that reaches the wanted length. A sentence far past the
+    room would be nearly all trimmed away, so there the chunk ends within it, between words."""
     if start + wanted >= end:
         return end
     stop = min(text.sentence_starts[np.searchsorted(text.sentence_starts, start + wanted)], end)
@@ -175,7 +176,7 @@ def _gather(text: _Text, start: int, wanted: int, end: int, room: int) -> int:
 
 @kernel
 def _choose_cut(text: _Text, start: int, stop: int, key: Key) -> int:
-    """Between two of the chunk's sentences or, where it has only one, between words."""
+    """Cut between two of the chunk's sentences or, if it has only one, between words."""
     first = np.searchsorted(text.sentence_starts, start, "right")
     inner = int(np.searchsorted(text.sentence_starts, stop) - first)
     if inner:
@@ -185,7 +186,7 @@ def _choose_cut(text: _Text, start: int, stop: int, key: Key) -> int:
 
 @kernel
 def _word_start(text: _Text, after: int, place: int) -> int:
-    """The start of the word at `place` if that is past `after`, or else `place` itself."""
+    """Return the start of the word at `place` if that is past `after`, or else `place` itself."""
     for start in range(place, after, -1):
         if text.word_bits[start >> 3] >> (start & 7) & 1:
             return start
@@ -196,12 +197,12 @@ def _word_start(text: _Text, after: int, place: int) -> int:
 def _partner(
     text: _Text, document: int, first: int, last: int, runs: tuple[Ints, Ints], key: Key
 ) -> tuple[int, int]:
-    """From a random sentence of another document of the window to that document's end."""
+    """Pick another document of the window, and return it from a random sentence to its end."""
     others = last - first - 1
     pick = randint(key, _PARTNER, others)
     for attempt in range(others):
         other = first + (pick + attempt) % others
-        start, end = _usable(text, other + (other >= document), runs)
+        start, end = _usable_range(text, other + (other >= document), runs)
         if end > start:
             sentence = np.searchsorted(text.sentence_starts, start)
             sentences = int(np.searchsorted(text.sentence_starts, end) - sentence)

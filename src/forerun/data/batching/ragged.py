@@ -13,20 +13,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def offsets_of(lengths: Ints) -> Ints:
-    """Where each run starts, and where the last one ends."""
+    """Return where each row starts and where the last one ends, as `[rows + 1]`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: Ints | int, lengths: Ints) -> Ints:
-    """`range(start, start + length)` for each run, end to end."""
+    """Concatenate `range(start, start + length)` over the rows."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
 def padded(values: NDArray[Any], lengths: Ints, width: int, padding: int = 0) -> NDArray[Any]:
-    """A row for each run."""
+    """Turn a ragged array into a padded one of the shape `[rows, width]`."""
     rows = np.full((len(lengths), width), padding, values.dtype)
     rows[np.arange(width) < lengths[:, np.newaxis]] = values
     return rows

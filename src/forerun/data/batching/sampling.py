@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,21 +13,23 @@ from forerun.data.batching.examples import Examples
 from forerun.data.batching.ragged import Ints, offsets_of
 from forerun.data.batching.sequences import Batch
 
-_WINDOW = 1 << 14  # examples looked up at once, which has no effect on the batches
+_WINDOW = 1 << 14  # Examples are looked up this many at a time; the batches are unaffected.
 _STEPS_COUNTED, _EPOCHS_COUNTED = 2000, 100
 _ALL = slice(None)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """The place in an epoch's order of the next example to train on."""
+    """The position, in an epoch's order, of the next example. Checkpoints store these fields."""
 
     epoch: int = 0
     position: int = 0
-    # For data-efficiency schedules, and counted from the start of the run.
+    # The rest serve the data-efficiency schedules, and count from the start of the run.
     step: int = 0
     passed_over: int = 0
-    """Examples of the order that a curriculum did not admit. They count towards no epoch."""
+    """A curriculum skipped this many examples of the order. They count towards no epoch."""
     too_long: int = 0
     in_small_packs: int = 0
     layer_tokens: int = 0
@@ -37,21 +39,13 @@ class Cursor:
 
 
 BatchIndices = list[tuple[int, Ints]]
-"""A batch's examples: their numbers, for each epoch that it draws from."""
-
-
-class BatchSampler(Protocol):
-    def sample(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[BatchIndices, Cursor]]:
-        """Endless, each with the cursor after it."""
-
-    def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
-        """The steps from `cursor` until `epochs` are done."""
+"""A batch is a list of `(epoch, example numbers)`, since it may span two epochs."""
 
 
 @dataclass(frozen=True)
 class TokenBudgetSampler:
-    """As many examples as fit. They lie end to end, so only the last few places of a batch go
-    unused. A batch that reaches the end of an epoch is filled from the next."""
+    """A batch takes as many examples as fit. They are packed without padding, so only its last few
+    positions go unused. A batch that reaches the end of an epoch is filled from the next."""
 
     tokens: int
 
@@ -72,24 +66,25 @@ class TokenBudgetSampler:
                 indices, room, first = [], self.tokens, last
 
     def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
-        """Counted for a short run, and for a long one estimated from its start."""
+        """The steps of a short run are counted, and those of a long one estimated from its
+        start."""
 
         def epochs_at(cursor: Cursor) -> float:
             return cursor.epoch + cursor.position / examples.count(cursor.epoch)
 
         start = reached = epochs_at(cursor)
-        sample = self.sample(examples, cursor)
+        batches = self.sample(examples, cursor)
         for steps in range(_STEPS_COUNTED):
             if reached >= epochs:
                 return steps
-            reached = epochs_at(next(sample)[1])
+            reached = epochs_at(next(batches)[1])
         return math.ceil(_STEPS_COUNTED * (epochs - start) / (reached - start))
 
 
 @dataclass(frozen=True)
 class FixedSizeSampler:
-    """So many examples, as in the classic scripts. An epoch's last few, too few for a batch, are
-    left out; the next epoch's order is another, so they are not the same ones."""
+    """A batch has `size` examples, as in the classic scripts. An epoch's last partial batch is
+    dropped; the next epoch is shuffled anew, so it drops other examples."""
 
     size: int
 
@@ -106,8 +101,13 @@ class FixedSizeSampler:
     def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
         counted = range(cursor.epoch, min(math.ceil(epochs), cursor.epoch + _EPOCHS_COUNTED))
         steps = [examples.count(epoch) // self.size for epoch in counted]
-        beyond = (epochs - counted.stop) * steps[-1] if steps else 0  # negative for part of one
+        beyond = (epochs - counted.stop) * steps[-1] if steps else 0  # A partial epoch subtracts.
         return max(0, math.ceil(sum(steps) + beyond) - cursor.position // self.size)
+
+
+BatchSampler = TokenBudgetSampler | FixedSizeSampler
+"""`sample` yields batches without end, each with the cursor after it. `steps_until` counts the
+steps from a cursor until that many epochs are done."""
 
 
 def load_batch(examples: Examples, indices: BatchIndices) -> Batch:
@@ -115,13 +115,14 @@ def load_batch(examples: Examples, indices: BatchIndices) -> Batch:
 
 
 def shard_for_rank(indices: BatchIndices, lengths: Ints, rank: int, nranks: int) -> BatchIndices:
-    """A run of whole examples, with about as many tokens as each other rank's. It may be empty."""
+    """Give a rank consecutive examples, possibly none, with an even share of the tokens."""
     if nranks == 1:
         return indices
-    owners = (2 * np.cumsum(lengths) - lengths) * nranks // (2 * lengths.sum())  # by the middles
-    is_own = np.split(owners == rank, np.cumsum([len(numbers) for _, numbers in indices[:-1]]))
-    pairs = zip(indices, is_own, strict=True)
-    return [(epoch, numbers[own]) for (epoch, numbers), own in pairs if own.any()]
+    # An example goes to the rank whose share of the tokens holds its middle.
+    owners = (2 * np.cumsum(lengths) - lengths) * nranks // (2 * lengths.sum())
+    masks = np.split(owners == rank, np.cumsum([len(numbers) for _, numbers in indices[:-1]]))
+    pairs = zip(indices, masks, strict=True)
+    return [(epoch, numbers[mask]) for (epoch, numbers), mask in pairs if mask.any()]
 
 
 def _windows(examples: Examples, cursor: Cursor) -> Iterator[tuple[Cursor, Ints]]:
@@ -134,18 +135,15 @@ def _windows(examples: Examples, cursor: Cursor) -> Iterator[tuple[Cursor, Ints]
         epoch, first = epoch + 1, 0
 
 
-def batches_in_order(examples: Examples, rows: int, which: slice = _ALL) -> Iterator[Batch]:
-    """Every example once, `rows` at a time, for evaluation; or only some of those batches."""
+def batches_in_order(examples: Examples, batch_size: int, which: slice = _ALL) -> Iterator[Batch]:
+    """Yield every example once, for evaluation. `which` selects among the batches."""
     count = examples.count(0)
-    for first in range(0, count, rows)[which]:
-        yield examples.load(0, np.arange(first, min(first + rows, count)))
-
-
-T = TypeVar("T")
+    for first in range(0, count, batch_size)[which]:
+        yield examples.load(0, np.arange(first, min(first + batch_size, count)))
 
 
 def prefetched(items: Iterator[T], ahead: int) -> Generator[T, None, None]:
-    """The same items, made by a thread. One is enough: numpy and torch let go of the GIL."""
+    """Make the items ahead on a thread. One is enough, as numpy and torch release the GIL."""
     if not ahead:
         yield from items
         return

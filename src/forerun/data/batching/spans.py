@@ -21,8 +21,8 @@ MAX_HELD_OUT_DOCUMENTS = 10_000
 
 
 def example_starts(store: TokenStore, room: int) -> Ints:
-    """Example `i` is `tokens[starts[i] : starts[i + 1]]`: at most `room` tokens of one document,
-    cut between words."""
+    """Cut the store between words into examples of at most `room` tokens of one document. Example
+    `i` is `tokens[starts[i] : starts[i + 1]]`."""
 
     def parts() -> Iterator[Ints]:
         start = 0
@@ -36,7 +36,7 @@ def example_starts(store: TokenStore, room: int) -> Ints:
 
 @kernel
 def _cut(document_starts: Ints, word_bits: NDArray[Any], start: int, room: int) -> tuple[Ints, int]:
-    """Some examples' starts from `start` on, and where the next one starts."""
+    """Return the starts of a chunk of examples from `start` on, and the start of the next."""
     starts, count = np.empty(_CUTS_AT_ONCE, np.int64), 0
     following = np.searchsorted(document_starts, start, "right")
     while count < len(starts) and following < len(document_starts):
@@ -56,7 +56,7 @@ def _cut(document_starts: Ints, word_bits: NDArray[Any], start: int, room: int) 
 
 @dataclass(frozen=True)
 class Selection:
-    """Some of `range(n)`, held as a few runs and numbered from 0."""
+    """A subset of `range(n)` is held as a few runs, and its members are numbered from 0."""
 
     starts: Ints
     ends: Ints
@@ -73,7 +73,7 @@ class Selection:
         return self.starts[run] + numbers - self._offsets[run]
 
     def count_below(self, values: Ints) -> Ints:
-        """How many of the selected are less than each value."""
+        """Count the members that are less than each value."""
         run = np.maximum(np.searchsorted(self.starts, values, "right") - 1, 0)
         sizes = self.ends[run] - self.starts[run]
         return np.asarray(self._offsets[run] + np.clip(values - self.starts[run], 0, sizes))
@@ -86,14 +86,14 @@ class Selection:
         return Selection(np.append(0, self.ends), np.append(self.starts, size))
 
     def among(self, starts: Ints) -> "Selection":
-        """From a selection of tokens to that of the spans, given by `starts`, that touch it."""
+        """Turn a selection of tokens into that of the spans, given by `starts`, that touch it."""
         first = np.searchsorted(starts, self.starts, "right") - 1
         return Selection(first, np.searchsorted(starts, self.ends))
 
 
 def held_out_tokens(store: TokenStore) -> tuple[Selection, bool]:
-    """The tokens to evaluate on, which depend on the store alone, and whether they are whole
-    documents. They are not where every document is too large to spare, as in a single book."""
+    """Choose the tokens to evaluate on, from the store alone, and say whether they are whole
+    documents. They are not if every document is too large to spare, as in a single book."""
     total = len(store.tokens)
     target = min(MAX_HELD_OUT_TOKENS, HELD_OUT_SHARE * total)
     candidates = np.arange(min(len(store), MAX_HELD_OUT_DOCUMENTS))
@@ -103,7 +103,7 @@ def held_out_tokens(store: TokenStore) -> tuple[Selection, bool]:
     for index, length in enumerate(lengths.tolist()):
         if held < target and held + length <= min(2 * target, MAX_HELD_OUT_TOKENS):
             taken[index], held = True, held + length
-    if held < target / 2 and not taken.all():  # too little to tell by: add the smallest left
+    if held < target / 2 and not taken.all():  # That is too few, so add the smallest left.
         smallest = np.where(taken, total, lengths).argmin()
         if held + lengths[smallest] > min(total / 2, 5 * MAX_HELD_OUT_TOKENS):
             return Selection(np.array([int(total - target)]), np.array([total])), False

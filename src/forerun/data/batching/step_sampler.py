@@ -22,9 +22,9 @@ from forerun.settings.efficiency import check_function_names
 from forerun.settings.functions import Function
 from forerun.settings.unused_flags import warn_of_unused
 
-Row = TypeVar("Row", bound=Sequence[Any])
+Tokens = TypeVar("Tokens", bound=Sequence[Any])
 _BATCH_SIZES = ("global_batch_size", "micro_batch_size", "gradient_accumulation_steps")
-_FOR_THE_SAMPLER = {*_BATCH_SIZES, "max_epochs", "num_workers"}
+_USED_SETTINGS = {*_BATCH_SIZES, "max_epochs", "num_workers"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,29 +32,29 @@ class Step:
     """One optimizer update."""
 
     number: int
-    """Counted from 1."""
+    """Steps are counted from 1."""
     micro_batches: list[list[int]]
-    """This rank's examples. Every rank has as many lists, of which some are empty only if the
-    step has fewer examples than all ranks have lists."""
+    """These are this rank's examples. Every rank has equally many micro-batches; some are empty
+    only if the step has fewer examples than all ranks have micro-batches."""
     examples: int
-    """On all ranks."""
+    """This is the number of examples on all ranks together."""
     rate_factor: float
     difficulties: dict[str, int]
     truncated: int
     length: int
-    """The longest row, once the examples are cut."""
+    """No sequence is longer than this, once the examples are cut."""
     state: dict[str, int]
     """Save it with a checkpoint, and give it to a new sampler to go on after this step."""
 
-    def cut(self, tokens: Row) -> list[Row]:
-        """An example as rows: truncated and reshaped as the curriculum says."""
+    def cut(self, tokens: Tokens) -> list[Tokens]:
+        """Truncate an example and reshape it into sequences, as the curriculum says."""
         end = min(len(tokens), self.truncated)
         starts = range(0, end, self.length)
-        return [cast(Row, tokens[start : min(start + self.length, end)]) for start in starts]
+        return [cast(Tokens, tokens[start : min(start + self.length, end)]) for start in starts]
 
 
 class StepSampler:
-    """Yields a `Step` for each update, until `num_epochs` times the examples have been drawn.
+    """The sampler yields a `Step` for each optimizer update, until `num_epochs` are done.
 
     `examples[i]` is an example's token ids, without padding. `batch_size` stands in for the
     config's `train_batch_size`. Steps do not depend on `world_size`, only each rank's share does.
@@ -73,12 +73,12 @@ class StepSampler:
         state: Mapping[str, int] | None = None,
     ) -> None:
         show_messages()
-        read = read_deepspeed_config(config)
+        deepspeed = read_deepspeed_config(config)
         if not (len(examples) and 0 <= rank < world_size):
             raise UserError(
                 f"cannot give rank {rank} of {world_size} any of {len(examples)} examples"
             )
-        values = {name: each.value for name, each in read.settings.items()}
+        values = {name: setting.value for name, setting in deepspeed.settings.items()}
         size, micro_batch, accumulation = (values.get(name) for name in _BATCH_SIZES)
         if batch_size:
             size, accumulation = batch_size, None if micro_batch else accumulation
@@ -87,14 +87,13 @@ class StepSampler:
             raise UserError("the config has no train_batch_size; give batch_size")
 
         def tokens_of(numbers: Ints) -> tuple[Ints, Ints]:
-            rows = [np.asarray(examples[number], np.int64) for number in numbers.tolist()]
-            return np.concatenate(rows), offsets_of(np.array([len(row) for row in rows]))
+            sequences = [np.asarray(examples[number], np.int64) for number in numbers.tolist()]
+            return np.concatenate(sequences), offsets_of(np.array([len(ids) for ids in sequences]))
 
-        self._efficiency = efficiency = read.efficiency
+        self._efficiency = efficiency = deepspeed.efficiency
         check_function_names(efficiency, metric_functions, schedule_functions)
-        analyzer = DifficultyAnalyzer(
-            len(examples), tokens_of, threads=1
-        )  # a data set may not bear more
+        # The user's data set need not be thread-safe.
+        analyzer = DifficultyAnalyzer(len(examples), tokens_of, threads=1)
         difficulties = Difficulties(analyzer, metric_functions or {})
         sampler = packing_sampler(efficiency, difficulties, size, PackRules(max_examples=size), 0)
         schedules = Schedules(
@@ -107,10 +106,9 @@ class StepSampler:
         sampling = efficiency.data_efficiency.data_sampling
         self.num_workers, self.pin_memory = sampling.num_workers, sampling.pin_memory
         if rank == 0:
-            others = (
-                each.key for name, each in read.settings.items() if name not in _FOR_THE_SAMPLER
-            )
-            warn_of_unused([*read.unused, *others])
+            settings = deepspeed.settings.items()
+            others = [setting.key for name, setting in settings if name not in _USED_SETTINGS]
+            warn_of_unused([*deepspeed.unused, *others])
             self._scheduler.log_summary(self._cursor)
 
     def __iter__(self) -> Iterator[Step]:
@@ -122,7 +120,7 @@ class StepSampler:
                 self._scheduler.log_step(step)
             yield Step(
                 number=step.plan.step,
-                micro_batches=[each.tolist() for each in self._share(step)],
+                micro_batches=[numbers.tolist() for numbers in self._shard(step)],
                 examples=len(step.lengths),
                 rate_factor=step.rate_factor,
                 difficulties=dict(step.plan.difficulties),
@@ -133,15 +131,15 @@ class StepSampler:
             if step.cursor.epoch >= epochs:
                 return
 
-    def _share(self, step: ScheduledStep) -> list[Ints]:
-        """Packs, or else examples, are dealt out so that the ranks differ by at most one."""
+    def _shard(self, step: ScheduledStep) -> list[Ints]:
+        """Deal out packs, or else examples, so that the ranks differ by at most one."""
         is_dynamic = self._efficiency.dynamic_batching is not None
         bounds = step.pack_offsets if is_dynamic else np.arange(len(step.lengths) + 1)
-        passes = -(-(len(bounds) - 1) // (self._micro_batch * self._world_size))
-        slots = passes * self._world_size
+        micro_batches = -(-(len(bounds) - 1) // (self._micro_batch * self._world_size))
+        slots = micro_batches * self._world_size
         while len(bounds) <= slots and (sizes := np.diff(bounds)).max() > 1:
-            largest = sizes.argmax()  # an epoch's last step has too few packs to go round
+            largest = sizes.argmax()  # An epoch's last step has too few packs to go round.
             bounds = np.insert(bounds, largest + 1, bounds[largest] + sizes[largest] // 2)
-        each, extra = divmod(len(bounds) - 1, slots)
-        ends = np.cumsum(each + (np.arange(slots) < extra))
+        per_slot, extra = divmod(len(bounds) - 1, slots)
+        ends = np.cumsum(per_slot + (np.arange(slots) < extra))
         return np.split(step.numbers, bounds[ends[:-1]])[self._rank :: self._world_size]

@@ -25,7 +25,7 @@ _TOKENS_AT_ONCE = 1 << 17
 
 
 class RecordExamples:
-    """Examples that are already masked. Only their order changes from epoch to epoch."""
+    """These examples are already masked. Only their order changes from epoch to epoch."""
 
     def __init__(self, records: PretrainingRecords, seed: int) -> None:
         self._records, self._seed = records, seed
@@ -37,7 +37,7 @@ class RecordExamples:
         return permute(positions, len(self._records), make_key(self._seed, Purpose.ORDER, epoch))
 
     def lengths(self, epoch: int, numbers: Ints) -> Ints:
-        """With their padding: the true lengths are known only by reading the records."""
+        """These lengths include padding, since the true ones need the records to be read."""
         return np.full(len(numbers), self._records.summary.layout.sequence_length)
 
     def unmasked(self, numbers: Ints) -> tuple[Ints, Ints]:
@@ -62,7 +62,7 @@ class RecordExamples:
 
 
 def write_records(store: TokenStore, settings: PrepareSettings) -> dict[str, Any]:
-    """One epoch, in its shuffled order, dealt to the files in turn."""
+    """Write one epoch, in its shuffled order, round-robin to the files."""
     masker = Masker(store.vocabulary, settings)
     examples = text_examples(store, masker, settings)
     length, total, paths = settings.max_seq_length, examples.count(0), settings.record_paths
@@ -86,7 +86,7 @@ def write_records(store: TokenStore, settings: PrepareSettings) -> dict[str, Any
 
 
 def padded_features(batch: Batch, length: int, slots: int) -> dict[str, NDArray[Any]]:
-    """A row for each example, under the names that Google's BERT gives them."""
+    """Pad each feature to `[examples, width]`, under the name that Google's BERT gives it."""
     lengths, counts = np.diff(batch.offsets), batch.prediction_counts
     within = batch.masked_positions - np.repeat(batch.offsets[:-1], counts)
     features = {
@@ -103,7 +103,7 @@ def padded_features(batch: Batch, length: int, slots: int) -> dict[str, NDArray[
 
 
 def _remove_later_files(folder: Path, first: int) -> None:
-    """Left from a set of more files, they would be trained on along with the new ones."""
+    """Files left from a larger set would be trained on along with the new ones."""
     later = (folder / f"example_{number}.tfrecord" for number in count(first))
     for path in takewhile(Path.is_file, later):
         path.unlink()

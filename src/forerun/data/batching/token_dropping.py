@@ -12,13 +12,13 @@ from forerun.data.curriculum.step_plan import StepPlan
 @dataclass(frozen=True)
 class KeptTokens:
     offsets: Ints
-    """Of each sequence among the kept tokens. All layers keep as many."""
+    """Each sequence starts here among the kept tokens. All layers keep equally many."""
     by_layer: dict[int, Ints]
-    """Ascending places in the batch."""
+    """Each dropping layer has ascending indices into the batch, as `[kept tokens]`."""
 
 
 def dropping_keys(seed: int, step: int, examples: Ints, pieces: Ints) -> Keys:
-    """One for each piece of the examples with these numbers, whatever they are batched with."""
+    """Make a key for each piece of these examples, independent of the rest of the batch."""
     keys = keys_for(make_key(seed, Purpose.TOKEN_DROPPING, step), examples)
     return np.repeat(keys, pieces) + ranges(0, pieces).astype(np.uint64)
 
@@ -31,7 +31,7 @@ def choose_kept(plan: StepPlan, offsets: Ints, keys: Keys) -> KeptTokens:
 
 @kernel
 def _choose(offsets: Ints, kept_offsets: Ints, keys: Keys, layer: int) -> Ints:
-    """Selection sampling, which is uniform and keeps the order."""
+    """This is selection sampling, which is uniform and keeps the order."""
     kept, at = np.empty(kept_offsets[-1], np.int64), 0
     for sequence, sequence_key in enumerate(keys):
         key, start, end = fold_in(sequence_key, layer), offsets[sequence], offsets[sequence + 1]

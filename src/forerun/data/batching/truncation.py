@@ -30,7 +30,7 @@ def cut_batch(batch: Batch, plan: StepPlan, specials: int) -> Batch:
 
 @kernel
 def _sources(segment_ids: Ints, old: Ints, pieces: Ints, new: Ints, specials: int) -> Ints:
-    """For each token of the pieces, its place in the batch."""
+    """Return the index in the batch of each token of the pieces."""
     sources, piece = np.empty(new[-1], np.int64), 0
     for example, count in enumerate(pieces):
         start, end = old[example], old[example + 1]
@@ -43,7 +43,7 @@ def _sources(segment_ids: Ints, old: Ints, pieces: Ints, new: Ints, specials: in
             if until - taken == text:
                 _fill(sources, at, start, end)
             else:
-                first, last = _share(taken, in_a, text), _share(until, in_a, text)
+                first, last = _tokens_from_a(taken, in_a, text), _tokens_from_a(until, in_a, text)
                 at = _fill(sources, at, start, start + 1)
                 at = _fill(sources, at, start + 1 + first, start + 1 + last)
                 at = _fill(sources, at, separator, separator + 1)
@@ -61,6 +61,6 @@ def _fill(sources: Ints, at: int, start: int, end: int) -> int:
 
 
 @kernel
-def _share(taken: int, in_a: int, text: int) -> int:
-    """How many of the first `taken` tokens come from segment A."""
+def _tokens_from_a(taken: int, in_a: int, text: int) -> int:
+    """Count how many of the first `taken` tokens come from segment A."""
     return (2 * taken * in_a + text) // (2 * text)

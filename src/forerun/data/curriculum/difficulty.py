@@ -36,7 +36,7 @@ BUILT_IN = {
     **dict.fromkeys(("seqlenvocabrarity", "seqlen_vocab_rarity"), BOTH),
 }
 _EXAMPLES_AT_ONCE = 2048
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 T = TypeVar("T")
 
@@ -47,11 +47,11 @@ _EXAMPLES_PROBED = 256
 @dataclass(frozen=True)
 class Ranking:
     order: Ints
-    """The examples' numbers, by difficulty and then by number."""
+    """These are the examples' numbers, sorted by difficulty and then by number."""
     ranks: Ints
-    """Each example's place in `order`."""
+    """This is each example's index in `order`."""
     values: Ints
-    """Along `order`. Rounded up, which changes no comparison with a whole difficulty."""
+    """The difficulties follow `order`. Rounding them up changes no comparison with an integer."""
 
     @classmethod
     def by(cls, values: NDArray[Any], ties: NDArray[Any] | None = None) -> "Ranking":
@@ -62,15 +62,14 @@ class Ranking:
     def in_order(cls, order: Ints, values: NDArray[Any]) -> "Ranking":
         ranks = np.empty_like(order)
         ranks[order] = np.arange(len(order))
-        return cls(
-            order, ranks, np.ceil(values, dtype=float).clip(-LARGEST, 2 * LARGEST).astype(np.int64)
-        )
+        rounded = np.ceil(values, dtype=float).clip(-LARGEST, 2 * LARGEST)
+        return cls(order, ranks, rounded.astype(np.int64))
 
     def values_of(self, numbers: Ints) -> Ints:
         return self.values[self.ranks[numbers]]
 
     def admitted(self, metric: Metric, difficulty: int) -> int:
-        """How many, from the start of the order."""
+        """Count the examples, from the start of the order, that this difficulty admits."""
         count = len(self.order)
         if metric.difficulty_type == "percentile":
             return min(max(count * difficulty // metric.max_difficulty, 0), count)
@@ -81,12 +80,12 @@ class Ranking:
 class DifficultyAnalyzer:
     count: int
     read: Callable[[Ints], tuple[Ints, Ints]]
-    """From examples' numbers to their unmasked ids, end to end, and the offsets of each."""
+    """This maps example numbers to their unmasked ids `[tokens]` and offsets `[examples + 1]`."""
     vocab_size: int = 0
-    """Without it, the largest id that occurs is the last."""
+    """If this is 0, the vocabulary ends at the largest id that occurs."""
     read_lengths: Callable[[Ints], Ints] | None = None
-    """Where they are known without the tokens."""
-    threads: int = min(os.cpu_count() or 1, _MOST_THREADS)
+    """This is given where the lengths are known without reading the tokens."""
+    threads: int = min(os.cpu_count() or 1, _MAX_THREADS)
 
     def built_in(self, kind: str) -> Ranking:
         if kind == BOTH:
@@ -96,35 +95,35 @@ class DifficultyAnalyzer:
     @cached_property
     def lengths(self) -> Ints:
         measure = self.read_lengths or (lambda numbers: np.diff(self.read(numbers)[1]))
-        return np.concatenate(list(self._each_chunk(measure)))
+        return np.concatenate(list(self._map_chunks(measure)))
 
     @cached_property
     def rarities(self) -> Ints:
-        """The whole part of the sum of -ln(frequency) over an example's tokens."""
+        """An example's rarity is the floor of the sum of -ln(frequency) over its tokens."""
         counts = np.zeros(self.vocab_size, np.int64)
-        for more in self._each_chunk(lambda numbers: np.bincount(self.read(numbers)[0])):
+        for more in self._map_chunks(lambda numbers: np.bincount(self.read(numbers)[0])):
             counts = np.pad(counts, (0, max(len(more) - len(counts), 0)))
             counts[: len(more)] += more
         counts = np.maximum(counts, 1)
-        surprises = -np.log(counts / counts.sum())
+        surprisals = -np.log(counts / counts.sum())
 
         def summed(numbers: Ints) -> Ints:
             ids, offsets = self.read(numbers)
-            sums = np.add.reduceat(np.append(surprises.take(ids), 0), offsets[:-1])
+            sums = np.add.reduceat(np.append(surprisals.take(ids), 0), offsets[:-1])
             return np.where(np.diff(offsets), sums, 0).astype(np.int64)
 
-        return np.concatenate(list(self._each_chunk(summed)))
+        return np.concatenate(list(self._map_chunks(summed)))
 
     def with_function(self, name: str, function: Function, numbers: Ints) -> NDArray[np.float64]:
-        """On this thread alone, since a user's function need not be safe on several."""
+        """Apply a user's metric on this thread alone, since it need not be thread-safe."""
         values = np.empty(len(numbers))
         for first in range(0, len(numbers), _EXAMPLES_AT_ONCE):
             ids, offsets = self.read(numbers[first : first + _EXAMPLES_AT_ONCE])
             for index, (start, end) in enumerate(pairwise(offsets.tolist()), first):
-                values[index] = _called(name, function, ids[start:end], numbers[index])
+                values[index] = _call_metric(name, function, ids[start:end], numbers[index])
         return values
 
-    def _each_chunk(self, measure: Callable[[Ints], T]) -> Iterator[T]:
+    def _map_chunks(self, measure: Callable[[Ints], T]) -> Iterator[T]:
         def run(first: int) -> T:
             return measure(np.arange(first, min(first + _EXAMPLES_AT_ONCE, self.count)))
 
@@ -139,9 +138,9 @@ class Difficulties:
     analyzer: DifficultyAnalyzer
     functions: Mapping[str, Function]
     cache: Callable[[str, Build], Ranking] = lambda source, build: build()
-    """Gives the ranking that it has from this source, and otherwise builds it."""
+    """The cache returns the ranking that it has from a source, and otherwise builds it."""
     sources: dict[str, str] = field(default_factory=dict)
-    """For each metric, a name that differs if its ranking does. It is found when first needed."""
+    """Each metric gets, on first use, a fingerprint that differs if its ranking does."""
 
     def by_length(self) -> Ranking:
         return self.cache(LENGTH, partial(self.analyzer.built_in, LENGTH))
@@ -152,7 +151,7 @@ class Difficulties:
         return self.cache(self.sources[name], partial(self._build, name, metric))
 
     def _source(self, name: str, metric: Metric) -> str:
-        if name in self.functions:  # it is known again by what it says of a few examples
+        if name in self.functions:  # A function is recognised by its values on a few examples.
             probes = np.arange(0, self.analyzer.count, -(-self.analyzer.count // _EXAMPLES_PROBED))
             values = self.analyzer.with_function(name, self.functions[name], probes)
             return f"function-{xxhash.xxh3_64_hexdigest(name.encode() + values.tobytes())}"
@@ -167,10 +166,8 @@ class Difficulties:
                 f"For your own, give --metric_functions {name}=FILE.py:FUNCTION"
             )
         missing = metric.index_to_sample_path
-        logger.info(
-            "The metric %s is computed from the examples%s.",
-            *(name, f", as there is no {missing}.idx" if missing else ""),
-        )
+        reason = f", as there is no {missing}.idx" if missing else ""
+        logger.info("The metric %s is computed from the examples%s.", name, reason)
         return BUILT_IN[name]
 
     def _build(self, name: str, metric: Metric) -> Ranking:
@@ -183,7 +180,7 @@ class Difficulties:
 
 
 def index_tables(metric: Metric) -> list[str]:
-    """The analyzer's tables that the metric reads, or none if it names none that exists."""
+    """List the analyzer's tables that the metric reads, or none if it names none that exists."""
     by_value = metric.difficulty_type == "value"
     names = [metric.index_to_sample_path, *([metric.index_to_metric_path] if by_value else [])]
     if not any(path.exists() for name in names if name for path in table_files(name)):
@@ -195,7 +192,7 @@ def index_tables(metric: Metric) -> list[str]:
 
 
 def read_ranking(tables: list[str], examples: int) -> Ranking:
-    """From `index_to_sample` and, for a metric by value, `index_to_metric`."""
+    """Read the table `index_to_sample` and, for a metric by value, `index_to_metric`."""
     samples = read_indexed_rows(tables[0])
     if len(samples.values) != examples:
         raise UserError(
@@ -208,9 +205,8 @@ def read_ranking(tables: list[str], examples: int) -> Ranking:
         cause = f"is no index_to_sample: it does not list each of the {examples:,} examples once"
         raise UserError(cause, tables[0])
     rows = np.repeat(np.arange(len(samples.lengths)), samples.lengths)
-    if (
-        "percentile_merged" not in Path(tables[0]).name
-    ):  # in which a row holds several values, in order
+    # A row of a merged table holds several values, and is already in their order.
+    if "percentile_merged" not in Path(tables[0]).name:
         order = order[np.lexsort((order, rows))]
     if len(tables) == 1:
         return Ranking.in_order(order, rows)
@@ -227,7 +223,7 @@ def read_ranking(tables: list[str], examples: int) -> Ranking:
     return Ranking.in_order(order, metric.values[rows])
 
 
-def _called(name: str, function: Function, ids: Ints, number: Any) -> float:
+def _call_metric(name: str, function: Function, ids: Ints, number: Any) -> float:
     try:
         value = float(function(ids))
     except Exception as error:

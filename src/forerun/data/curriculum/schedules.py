@@ -1,4 +1,4 @@
-"""What the schedules say at a step. Here steps count from 1, as DeepSpeed's do."""
+"""Schedules of difficulty, kept tokens and learning rate. Steps count from 1, as in DeepSpeed."""
 
 import logging
 import math
@@ -21,7 +21,10 @@ from forerun.settings.data_efficiency import (
 )
 from forerun.settings.functions import Function
 
+logger = logging.getLogger(__name__)
+
 Schedule = Callable[[int], int]
+_LARGE_LEARNING_RATE_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Ramp:
 
     def __call__(self, step: int) -> int:
         try:
-            # In doubles and in this order, so that it rounds as DeepSpeed does.
+            # Doubles and this order of operations make it round as DeepSpeed does.
             share = (step / self.steps) ** (1 / self.root)
             value = math.floor(share * (self.highest - self.lowest) + self.lowest)
         except OverflowError:
@@ -44,7 +47,7 @@ class Ramp:
 
 
 @dataclass(frozen=True)
-class Stairs:
+class DiscreteSchedule:
     values: tuple[int, ...]
     last_steps: tuple[int, ...]
 
@@ -53,7 +56,7 @@ class Stairs:
 
 
 @dataclass(frozen=True)
-class Custom:
+class CustomSchedule:
     name: str
     function: Function
 
@@ -66,7 +69,8 @@ class Custom:
 
 
 def dropping_plan(config: RandomLtd | None, step: int, length: int) -> StepPlan:
-    """With no curriculum. Kept tokens start at their minimum, one step behind a difficulty."""
+    """Plan a step without a curriculum. Kept tokens lag a difficulty by one step, so that they
+    start at their minimum."""
     plan = StepPlan(step=step, truncated=length, length=length)
     if config is None:
         return plan
@@ -79,7 +83,7 @@ def dropping_plan(config: RandomLtd | None, step: int, length: int) -> StepPlan:
 def learning_rate_factor(
     config: DynamicBatching | None, examples: int, packs_per_step: int
 ) -> float:
-    """What the learning rate is multiplied by in a step of so many examples."""
+    """Return what dynamic batching multiplies the learning rate by in this step."""
     if config is None or config.lr_scaling_method == "none":
         return 1.0
     per_pack = examples / packs_per_step
@@ -118,11 +122,11 @@ class Schedules:
         return replace(plan, difficulties=difficulties, truncated=truncated, depth=depth)
 
     def custom_values(self, last_step: int) -> dict[str, list[int]]:
-        """Enough of each user's schedule to know it again."""
+        """Sample enough of each user's schedule to recognise it on a resume."""
         return {
             name: [schedule(step) for step in sampled_steps(last_step)]
             for name, schedule in self._difficulties.items()
-            if isinstance(schedule, Custom)
+            if isinstance(schedule, CustomSchedule)
         }
 
     def _schedule(
@@ -135,24 +139,27 @@ class Schedules:
                     f"{self.efficiency.path_of(name)}.schedule_type: custom needs a function of "
                     f"the step; give --schedule_functions {name}=FILE.py:FUNCTION"
                 )
-            return Custom(name, function)
+            return CustomSchedule(name, function)
         if config.schedule_type == "fixed_discrete":
-            return Stairs(keys.difficulty or (), keys.max_step or ())
+            return DiscreteSchedule(keys.difficulty or (), keys.max_step or ())
         assert keys.total_curriculum_step and keys.difficulty_step
         root = keys.root_degree if config.schedule_type == "fixed_root" else None
-        limits = config.min_difficulty, config.max_difficulty
-        return Ramp(*limits, keys.total_curriculum_step, keys.difficulty_step, root or 1)
+        low, high = config.min_difficulty, config.max_difficulty
+        return Ramp(low, high, keys.total_curriculum_step, keys.difficulty_step, root or 1)
 
 
 @dataclass(frozen=True)
 class LayerTokenDecay:
+    """The learning rate follows the tokens processed by all layers (arXiv 2211.11586), so that
+    cheap steps use up less of the schedule."""
+
     config: LayerTokenSchedule
     forecast: Forecast
     decay: Callable[[float], float]
-    """From the progress after the warm-up to the share of the peak rate."""
+    """This maps the progress after the warm-up to a share of the peak learning rate."""
 
     def share(self, layer_tokens: float, step: int, warmup_steps: int, total_steps: int) -> float:
-        """Of the peak rate. `layer_tokens` are those up to and including `step`."""
+        """Return the share of the peak learning rate. `layer_tokens` includes those of `step`."""
         warmup, total = self.config.warmup_layer_tokens, self.config.total_layer_tokens
         if warmup is None:
             warmup = self.forecast.total(warmup_steps).undropped_layer_tokens
@@ -160,32 +167,26 @@ class LayerTokenDecay:
             if self.config.warmup_type == "log":
                 return math.log1p(layer_tokens) / math.log1p(warmup)
             return layer_tokens / warmup
-        if total is None:  # only the rest is forecast, so an error in it shrinks to nothing
-            done, in_all = (self.forecast.total(each).layer_tokens for each in (step, total_steps))
-            total = layer_tokens + in_all - done
-        return self.decay(
-            min((layer_tokens - warmup) / (total - warmup), 1) if total > warmup else 1
-        )
-
-
-logger = logging.getLogger(__name__)
-
-_LARGE_RATE_FACTOR = 4
+        if total is None:  # Only the rest is forecast, so its error shrinks to nothing.
+            done = self.forecast.total(step).layer_tokens
+            total = layer_tokens + self.forecast.total(total_steps).layer_tokens - done
+        progress = (layer_tokens - warmup) / (total - warmup) if total > warmup else 1
+        return self.decay(min(progress, 1))
 
 
 def log_learning_rate_factors(config: DynamicBatching, fewest: int, most: int, packs: int) -> None:
-    """For steps of so many packs, with from `fewest` to `most` examples."""
-    low, high = (learning_rate_factor(config, examples, packs) for examples in (fewest, most))
+    """Log the factor's range over steps of `packs` packs and `fewest` to `most` examples."""
+    low = learning_rate_factor(config, fewest, packs)
+    high = learning_rate_factor(config, most, packs)
     logger.info(
-        "Dynamic batches: %d packs of up to %d tokens a step, with %s examples a pack; "
-        "the learning rate is multiplied by %s.",
-        *(packs, config.max_tokens, _span(fewest / packs, most / packs), _span(low, high)),
+        f"Dynamic batches: {packs} packs of up to {config.max_tokens} tokens a step, "
+        f"with {_span(fewest / packs, most / packs)} examples a pack; "
+        f"the learning rate is multiplied by {_span(low, high)}."
     )
-    if high >= _LARGE_RATE_FACTOR:
+    if high >= _LARGE_LEARNING_RATE_FACTOR:
         logger.warning(
-            "%s.lr_scaling_method is %s, which multiplies the learning rate by up to %.3g; "
-            'unless the rate was tuned for that, say "none"',
-            *(BATCHING_PATH, config.lr_scaling_method, high),
+            f"{BATCHING_PATH}.lr_scaling_method is {config.lr_scaling_method}, which multiplies "
+            f'the learning rate by up to {high:.3g}; unless it was tuned for that, say "none"'
         )
 
 
@@ -194,13 +195,10 @@ def warn_of_left_out(config: DynamicBatching, too_long: int, in_small_packs: int
         f"longer than max_tokens, {config.max_tokens}": too_long,
         f"in packs under min_batch_size, {config.min_batch_size}": in_small_packs,
     }
-    if too_long or in_small_packs:
-        logger.warning(
-            "dynamic batching leaves out %s of %s: %s",
-            *(f"{too_long + in_small_packs:,}", of),
-            "; ".join(f"{count:,} {cause}" for cause, count in causes.items() if count),
-        )
+    if total := too_long + in_small_packs:
+        details = "; ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
+        logger.warning(f"dynamic batching leaves out {total:,} of {of}: {details}")
 
 
 def _span(low: float, high: float) -> str:
-    return " to ".join(dict.fromkeys(f"{each:.3g}" for each in (low, high)))
+    return " to ".join(dict.fromkeys(f"{bound:.3g}" for bound in (low, high)))

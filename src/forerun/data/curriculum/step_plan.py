@@ -19,18 +19,18 @@ def special_tokens(has_pairs: bool) -> int:
 
 
 class Work(NamedTuple):
-    """In a step, or in many."""
+    """This is the work of one step, or the sum over many."""
 
     examples: float
     tokens: float
     layer_tokens: float
-    """Tokens, summed over the layers that they go through."""
+    """Each token counts once for every layer that it goes through."""
     undropped_layer_tokens: float
     uncut_layer_tokens: float
-    """Had they been neither dropped nor truncated."""
+    """These are the layer tokens without dropping or truncation."""
 
     def times(self, count: float) -> "Work":
-        return Work(*(count * each for each in self))
+        return Work(*(count * amount for amount in self))
 
     @property
     def compute_saved(self) -> float:
@@ -42,14 +42,14 @@ class StepPlan:
     """Lengths include special tokens, of which every piece of an example gets its own."""
 
     step: int
-    """Counted from 1."""
+    """Steps are counted from 1."""
     difficulties: Mapping[str, int] = field(default_factory=dict)
     truncated: int
     """An example is cut off here."""
     length: int
-    """What is left of it is cut into pieces of at most this."""
+    """What truncation leaves is cut into pieces of at most this length."""
     kept: int | None = None
-    """How many of `length` tokens go through a dropping layer."""
+    """This many of `length` tokens go through a dropping layer."""
     dropping_layers: tuple[int, ...] = ()
     depth: int = 1
 
@@ -63,7 +63,7 @@ class StepPlan:
         return pieces
 
     def cut_lengths(self, lengths: Ints, special_tokens: int) -> Ints:
-        """Of each example's pieces together."""
+        """Return the total length of each example's pieces."""
         added = special_tokens * (self.piece_counts(lengths, special_tokens) - 1)
         cut: Ints = np.minimum(lengths, self.truncated) + added
         return cut
@@ -75,7 +75,7 @@ class StepPlan:
         return packed
 
     def kept_counts(self, lengths: Ints | int) -> Any:
-        """For pieces of these lengths."""
+        """Count the tokens that a dropping layer keeps of pieces with these lengths."""
         return -(-lengths * min(self.kept or self.length, self.length) // self.length)
 
     def work(self, lengths: Ints, special_tokens: int) -> Work:
@@ -89,10 +89,10 @@ class StepPlan:
         return Work(len(lengths), tokens, undropped - skipped, undropped, uncut)
 
     def metrics(self, work: Work) -> dict[str, Any]:
-        """As `metrics.jsonl` and the preview have them."""
-        metrics: dict[str, Any] = (
-            {"curriculum": dict(self.difficulties)} if self.difficulties else {}
-        )
+        """Return the step's entries for `metrics.jsonl` and the preview."""
+        metrics: dict[str, Any] = {}
+        if self.difficulties:
+            metrics["curriculum"] = dict(self.difficulties)
         if self.kept is not None:
             metrics["random_ltd"] = self.kept
         return metrics | {
@@ -103,7 +103,7 @@ class StepPlan:
 
 
 def sampled_steps(last: int | None = None) -> Iterator[int]:
-    """Each of the first thousand, and then ever fewer: each is a hundredth past the one before."""
+    """Yield each of the first thousand steps, and after that steps that are 1% apart."""
     step = 0
     while last is None or step < last:
         step += 1 if step < _STEPS_COUNTED else step // _SAMPLES_PER_RUN_SO_FAR
@@ -111,7 +111,7 @@ def sampled_steps(last: int | None = None) -> Iterator[int]:
 
 
 class Forecast:
-    """From the work of each of `sampled_steps`, which is read only as far as it is asked about."""
+    """A run's total work is interpolated from that of `sampled_steps`, which is read lazily."""
 
     def __init__(self, samples: Iterable[Work]) -> None:
         self._samples = zip(sampled_steps(), samples, strict=False)

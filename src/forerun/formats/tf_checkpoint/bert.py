@@ -45,9 +45,9 @@ _OTHER_MODELS = {
 
 @dataclass(frozen=True)
 class BertWeights:
-    tensors: dict[str, NDArray[np.float32]]  # without the decoder, which is the word embeddings
-    skipped: list[str]  # the optimizer's state and the step
-    unknown: list[str]  # such as a fine-tuned classifier
+    tensors: dict[str, NDArray[np.float32]]  # The decoder is absent, being tied to the embeddings.
+    skipped: list[str]  # These are the optimizer's state and the step.
+    unknown: list[str]  # A fine-tuned classifier would be among these.
 
 
 def read_bert_weights(prefix: Path) -> BertWeights:

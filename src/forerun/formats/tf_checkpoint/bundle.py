@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from forerun.files.errors import UserError, from_os_error, suggestion
+from forerun.files.errors import UserError, reporting_os_errors, suggestion
 from forerun.formats.tensorflow import Field, masked_crc, message_classes
 from forerun.formats.tf_checkpoint.table import read_table
 
@@ -47,7 +47,7 @@ _SLICE_KEY_START = b"\0"
 
 @dataclass(frozen=True)
 class Variable:
-    dtype: str | None  # None for what is not a plain number, such as a string
+    dtype: str | None  # This is None for what is not a plain number, such as a string.
     shape: tuple[int, ...]
     shard: int
     offset: int
@@ -57,7 +57,7 @@ class Variable:
 
 
 class TFCheckpoint:
-    """Opening one reads only the index; `read` fetches a variable."""
+    """Opening a checkpoint reads only its index; `read` fetches a variable."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
@@ -71,22 +71,22 @@ class TFCheckpoint:
                 if not key.startswith(_SLICE_KEY_START)
             }
         except (DecodeError, UnicodeDecodeError):
-            raise self._refusal("is damaged: an entry does not describe a variable") from None
+            raise self._error("is damaged: an entry does not describe a variable") from None
         if header.shards < 1:
-            raise self._refusal("has no header, so it is not the index of a TensorFlow checkpoint")
+            raise self._error("has no header, so it is not the index of a TensorFlow checkpoint")
         if header.big_endian:
-            raise self._refusal("is big-endian, and only little-endian checkpoints can be read")
+            raise self._error("is big-endian, and only little-endian checkpoints can be read")
         self._shards: int = header.shards
 
     def read(self, name: str) -> NDArray[Any]:
-        """A new, writable array. numpy has no bfloat16, so that is widened to float32."""
+        """Return a new, writable array. numpy has no bfloat16, so that is widened to float32."""
         variable = self.variables.get(name)
         if variable is None:
-            raise self._refusal(f"has no variable {name}{suggestion(name, self.variables)}")
+            raise self._error(f"has no variable {name}{suggestion(name, self.variables)}")
         if variable.is_partitioned:
-            raise self._refusal(f"{name} is partitioned; save it as one variable first")
+            raise self._error(f"{name} is partitioned; save it as one variable first")
         if variable.dtype is None:
-            raise self._refusal(f"{name} does not hold plain numbers")
+            raise self._error(f"{name} does not hold plain numbers")
         is_bfloat16 = variable.dtype == "bfloat16"
         stored = np.dtype("uint16" if is_bfloat16 else variable.dtype).newbyteorder("<")
         if (
@@ -94,30 +94,27 @@ class TFCheckpoint:
             or variable.shard >= self._shards
             or variable.size != math.prod(variable.shape) * stored.itemsize
         ):
-            raise self._refusal(f"is damaged: the shape, size or place of {name} is impossible")
+            raise self._error(f"is damaged: the shape, size or place of {name} is impossible")
         values = np.frombuffer(self._read_bytes(name, variable), stored)
         values = (values.astype(np.uint32) << 16).view(np.float32) if is_bfloat16 else values.copy()
         try:
             return values.reshape(variable.shape)
         except ValueError:
-            raise self._refusal(f"is damaged: no array has the shape of {name}") from None
+            raise self._error(f"is damaged: no array has the shape of {name}") from None
 
     def _read_bytes(self, name: str, variable: Variable) -> bytes:
         path = Path(f"{self.prefix}.data-{variable.shard:05}-of-{self._shards:05}")
-        try:
-            with path.open("rb") as file:
-                if variable.offset + variable.size > os.fstat(file.fileno()).st_size:
-                    raise UserError(f"is cut off: it ends before {name} does", path)
-                file.seek(variable.offset)
-                data = file.read(variable.size)
-        except OSError as error:
-            raise from_os_error(error, path) from error
+        with reporting_os_errors(path), path.open("rb") as file:
+            if variable.offset + variable.size > os.fstat(file.fileno()).st_size:
+                raise UserError(f"is cut off: it ends before {name} does", path)
+            file.seek(variable.offset)
+            data = file.read(variable.size)
         if masked_crc(data) != variable.checksum:
             cause = f"the checksum of {name} does not match: damaged, or of another checkpoint"
             raise UserError(cause, path)
         return data
 
-    def _refusal(self, cause: str) -> UserError:
+    def _error(self, cause: str) -> UserError:
         return UserError(cause, self._index_path)
 
 

@@ -1,4 +1,4 @@
-"""From what a user types to a checkpoint's prefix, which is not itself a file."""
+"""Finding a checkpoint's prefix, which is not itself a file, from the path that a user gives."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from google.protobuf import text_format
 
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 from forerun.files.text import read_text
 from forerun.formats.tensorflow import Field, message_classes
 from forerun.formats.tf_checkpoint.table import is_table
@@ -21,11 +21,11 @@ _PART = re.compile(r"(.+)\.(?:index|meta|data-\d{5}-of-\d{5})")
 
 
 def find_checkpoint(path: Path) -> Path | None:
-    """The prefix for a prefix, one of a checkpoint's files, or its folder; else None.
+    """Return the prefix, given it, one of the checkpoint's files or its folder; otherwise None.
 
     What is plainly meant as a checkpoint but is incomplete or ambiguous is an error.
     """
-    try:
+    with reporting_os_errors(path):
         if _has_index(path):
             return path
         if path.is_dir():
@@ -36,8 +36,6 @@ def find_checkpoint(path: Path) -> Path | None:
         prefix = path.parent / part[1] if part else path
         if _has_index(prefix) or _has_data(prefix) or (part and path.is_file()):
             return _complete(prefix)
-    except OSError as error:
-        raise from_os_error(error, path) from error
     return None
 
 
@@ -84,7 +82,7 @@ def _complete(prefix: Path) -> Path:
 
 
 def _newest(state_path: Path) -> str | None:
-    """None if some other program's file has the same name."""
+    """Read the newest checkpoint's path, or return None if the file is some other program's."""
     state = _State()
     try:
         text = read_text(state_path, limit=LIMIT_STATE_CHARACTERS)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 from forerun.formats.tensorflow import masked_crc
 
 LIMIT_BYTES = 1 << 26
-"""Holds for the file, and again for its blocks and its keys once they are expanded."""
+"""This limit holds for the file, and again for its blocks and its keys once they are expanded."""
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -21,17 +21,14 @@ def is_table(path: Path) -> bool:
 
 
 def read_table(path: Path) -> dict[bytes, bytes]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(LIMIT_BYTES + 1)
-    except OSError as error:
-        raise from_os_error(error, path) from error
+    with reporting_os_errors(path), path.open("rb") as file:
+        data = file.read(LIMIT_BYTES + 1)
     if len(data) > LIMIT_BYTES:
         raise UserError(f"is larger than the limit of {LIMIT_BYTES:,} bytes", path)
     if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
         raise UserError("is cut off, or is not the index of a TensorFlow checkpoint", path)
     try:
-        return dict(_Table(data).items())
+        return dict(_TableReader(data).items())
     except _Unreadable as error:
         raise UserError(f"is damaged: {error}", path) from None
 
@@ -63,23 +60,23 @@ class _ByteReader:
         raise _Unreadable("a number has more than 64 bits")
 
 
-class _Table:
+class _TableReader:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._expanded_bytes = 0
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         footer = _ByteReader(self._data[-_FOOTER_BYTES:])
-        footer.varint(), footer.varint()  # the meta-index, which checkpoints leave empty
+        footer.varint(), footer.varint()  # Skip the meta-index, which checkpoints leave empty.
         for _, handle in self._entries(self._block(footer)):
             yield from self._entries(self._block(_ByteReader(handle)))
 
     def _block(self, handle: _ByteReader) -> bytes:
         offset, size = handle.varint(), handle.varint()
-        self._spend(size)
-        cursor = _ByteReader(self._data, offset)
-        stored = cursor.take(size + 1)
-        if masked_crc(stored) != int.from_bytes(cursor.take(4), "little"):
+        self._count_expanded(size)
+        reader = _ByteReader(self._data, offset)
+        stored = reader.take(size + 1)
+        if masked_crc(stored) != int.from_bytes(reader.take(4), "little"):
             raise _Unreadable(f"the checksum of the block at byte {offset:,} does not match")
         block, compression = stored[:-1], stored[-1]
         if compression == _SNAPPY:
@@ -92,27 +89,27 @@ class _Table:
         import pyarrow
 
         size = _ByteReader(block).varint()
-        self._spend(size)
+        self._count_expanded(size)
         try:
             return bytes(pyarrow.decompress(block, size, codec="snappy", asbytes=True))
         except (OSError, pyarrow.ArrowException):
             raise _Unreadable("a Snappy block does not decompress") from None
 
     def _entries(self, block: bytes) -> Iterator[tuple[bytes, bytes]]:
-        restarts = int.from_bytes(block[-4:], "little")  # places to seek to, which a scan skips
+        restarts = int.from_bytes(block[-4:], "little")  # A scan needs no restart points.
         end = len(block) - 4 * (restarts + 1)
         if end < 0:
             raise _Unreadable("a block is shorter than its list of restart points")
-        cursor, key = _ByteReader(block[:end]), b""
-        while not cursor.at_end():
-            shared, new, value_size = cursor.varint(), cursor.varint(), cursor.varint()
+        reader, key = _ByteReader(block[:end]), b""
+        while not reader.at_end():
+            shared, new, value_size = reader.varint(), reader.varint(), reader.varint()
             if shared > len(key):
                 raise _Unreadable("a key shares more bytes than the one before it has")
-            self._spend(shared)
-            key = key[:shared] + cursor.take(new)
-            yield key, cursor.take(value_size)
+            self._count_expanded(shared)
+            key = key[:shared] + reader.take(new)
+            yield key, reader.take(value_size)
 
-    def _spend(self, size: int) -> None:
+    def _count_expanded(self, size: int) -> None:
         self._expanded_bytes += size
         if self._expanded_bytes > LIMIT_BYTES:
             raise _Unreadable(f"it expands past the limit of {LIMIT_BYTES:,} bytes")

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from forerun.console.progress import progress
 from forerun.files.atomic import atomic_file, write_json
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 from forerun.files.lock import in_turn
 from forerun.files.structured import read_versioned_json
 from forerun.formats.tfrecord.framing import BadRecord, is_intact, read_records
@@ -37,20 +37,23 @@ _BLOCK_BYTES = 1 << 18
 class RecordFile:
     path: Path
     records: int
-    digest: str  # XXH3-128 of the file's bytes
+    digest: str  # This is the XXH3-128 of the file's bytes.
 
 
 @dataclass(frozen=True)
 class RecordSummary:
     files: tuple[RecordFile, ...]
     layout: RecordLayout
-    largest_token_id: int
     largest_segment_id: int
-    token_counts: NDArray[np.int64]  # by id, before masking; with special tokens, without padding
+    token_counts: NDArray[np.int64]  # [ids], before masking; special tokens count, padding does not
+
+    @property
+    def largest_token_id(self) -> int:
+        return len(self.token_counts) - 1
 
 
 class PretrainingRecords:
-    """The records of `paths`, numbered from 0 through the files in the order given.
+    """The records of `paths` are numbered from 0 through the files in the order given.
 
     The first use of a set of files checks every record and leaves an index in `index_folder`.
     No data file stays open between reads, so threads can share the object.
@@ -64,7 +67,7 @@ class PretrainingRecords:
         return int(self._first_numbers[-1])
 
     def read(self, record_numbers: Sequence[int] | NDArray[np.integer[Any]]) -> PretrainingBatch:
-        """A row for each number, in the order given."""
+        """Decode the records with these numbers, in the order given."""
         numbers = np.asarray(record_numbers, np.int64)
         if ((numbers < 0) | (numbers >= len(self))).any():
             raise IndexError(f"record numbers must be from 0 to {len(self) - 1}")
@@ -83,30 +86,25 @@ class PretrainingRecords:
 
     @cached_property
     def _offsets(self) -> NDArray[np.int64]:
-        try:
+        with reporting_os_errors(self._offsets_path):
             return np.asarray(np.memmap(self._offsets_path, OFFSET, mode="r"))
-        except OSError as error:
-            raise from_os_error(error, self._offsets_path) from error
 
     def _fetch(
         self, numbers: NDArray[np.int64], files: NDArray[np.intp]
     ) -> Iterator[tuple[int, bytes]]:
-        """Each row with its record, in the order on disk, so that a file is opened once."""
+        """Yield each row with its record, in the order on disk, so that a file is opened once."""
         starts = (self._offsets[numbers] - self._offsets[self._first_numbers[files]]).tolist()
         sizes = (self._offsets[numbers + 1] - self._offsets[numbers]).tolist()
         for file, rows in groupby(np.argsort(numbers).tolist(), key=files.item):
             path = self.summary.files[file].path
-            try:
-                with path.open("rb", buffering=0) as stream:
-                    for row in rows:
-                        stream.seek(starts[row])
-                        yield row, stream.read(sizes[row])
-            except OSError as error:
-                raise from_os_error(error, path) from error
+            with reporting_os_errors(path), path.open("rb", buffering=0) as stream:
+                for row in rows:
+                    stream.seek(starts[row])
+                    yield row, stream.read(sizes[row])
 
 
 def ensure_index(paths: Sequence[Path], folder: Path) -> tuple[RecordSummary, Path]:
-    """The summary and the offsets file. Of several processes one builds them, and the rest wait."""
+    """Return the summary and the offsets file. One process builds them, and the others wait."""
     if not 1 <= len(paths) <= LIMIT_FILES:
         raise UserError(f"can read 1 to {LIMIT_FILES:,} TFRecord files, not {len(paths):,}")
     identities = [_identity(path) for path in paths]
@@ -121,10 +119,8 @@ def ensure_index(paths: Sequence[Path], folder: Path) -> tuple[RecordSummary, Pa
 
 
 def _identity(path: Path) -> tuple[str, int, int]:
-    try:
+    with reporting_os_errors(path):
         status = path.stat()
-    except OSError as error:
-        raise from_os_error(error, path) from error
     if not stat.S_ISREG(status.st_mode):
         raise UserError("is a folder or a pipe, where a TFRecord file is needed", path)
     return str(path.resolve()), status.st_size, status.st_mtime_ns
@@ -155,7 +151,7 @@ def _build(paths: Sequence[Path], offsets_path: Path, total_bytes: int) -> Recor
 
 
 def _load(paths: Sequence[Path], offsets_path: Path) -> RecordSummary | None:
-    """None if the index is absent or damaged: it can always be built again."""
+    """Return None if the index is absent or damaged, since it can always be built again."""
     try:
         content = read_versioned_json(offsets_path.with_suffix(".json"), FORMAT_VERSION)
         files = tuple(
@@ -167,21 +163,21 @@ def _load(paths: Sequence[Path], offsets_path: Path) -> RecordSummary | None:
             return None
         counts = np.array(content["token_counts"], np.int64)
         layout = RecordLayout(**content["layout"])
-        return RecordSummary(files, layout, len(counts) - 1, content["largest_segment_id"], counts)
+        return RecordSummary(files, layout, content["largest_segment_id"], counts)
     except (UserError, OSError, KeyError, TypeError, ValueError):
         return None
 
 
 def check(paths: Sequence[Path], on_records: Callable[[list[bytes]], None]) -> RecordSummary:
-    """Decode every record, and show each sound block of them to `on_records`, in order."""
-    files, tally = [], _RecordStatistics()
+    """Decode every record, and pass each valid block of them to `on_records`, in order."""
+    files, statistics = [], _RecordStatistics()
     layout: RecordLayout | None = None
     for path in paths:
         records, digest = 0, xxhash.xxh3_128()
         for block in _blocks(path):
             try:
                 layout = layout or RecordLayout.of(block[0])
-                tally.add(decode_batch(block, layout))
+                statistics.add(decode_batch(block, layout))
             except BadRecord as error:
                 raise error.at(path, records + error.row) from None
             records += len(block)
@@ -191,12 +187,9 @@ def check(paths: Sequence[Path], on_records: Callable[[list[bytes]], None]) -> R
     if layout is None:
         others = ", nor do the other TFRecord files" if len(paths) > 1 else ""
         raise UserError(f"holds no records{others}", paths[0])
+    layout = replace(layout, prediction_slots=statistics.prediction_slots)
     return RecordSummary(
-        tuple(files),
-        replace(layout, prediction_slots=tally.prediction_slots),
-        len(tally.token_counts) - 1,
-        tally.largest_segment_id,
-        tally.token_counts,
+        tuple(files), layout, statistics.largest_segment_id, statistics.token_counts
     )
 
 

@@ -45,13 +45,13 @@ _LONGEST_VARINT = 10
 
 Kind = Literal["int64", "float32"]
 
-_HEADER_VARINTS = 4  # the tag and size of the list, then those of its packed values
+_HEADER_VARINTS = 4  # The list has a tag and a size, and so have its packed values.
 
-_VALUES_PER_BLOCK = 1 << 17  # keeps the working arrays in the processor's cache
+_VALUES_PER_BLOCK = 1 << 17  # This keeps the working arrays in the processor's cache.
 
 
 def read_examples(path: Path) -> Iterator[dict[str, Values]]:
-    """A file's examples in order, each with its features sorted by name."""
+    """Yield a file's examples in order, each with its features sorted by name."""
     for number, record in enumerate(read_records(path)):
         try:
             features = sorted(split_features(record).items())
@@ -62,13 +62,13 @@ def read_examples(path: Path) -> Iterator[dict[str, Values]]:
 
 
 def split_features(record: bytes, row: int = 0) -> dict[str, bytes]:
-    """A framed record's features by name, each still encoded."""
+    """Split a framed record into its features by name, each still encoded."""
     entries = _parse("Example", record[PAYLOAD], row).features.entries
     return {entry.name: entry.feature for entry in entries}
 
 
 def parse_feature(feature: bytes, row: int = 0) -> tuple[str | None, Values]:
-    """The type (`int64`, `float32`, `bytes`, or None if it is unset) and the values."""
+    """Return the type (`int64`, `float32`, `bytes`, or None if it is unset) and the values."""
     message = _parse("Feature", feature, row)
     kind = message.WhichOneof("kind")
     return kind, getattr(message, kind).values[:] if kind else []
@@ -84,7 +84,7 @@ def _parse(message_name: str, data: bytes, row: int) -> Any:
 def decode_column(
     examples: Sequence[Mapping[str, bytes]], name: str, kind: Kind, width: int
 ) -> NDArray[Any]:
-    """The feature `name` as [examples, width]."""
+    """Decode the feature `name` as `[examples, width]`."""
     try:
         features = [example[name] for example in examples]
     except KeyError:
@@ -139,7 +139,7 @@ def _unpack_integers(features: list[bytes], width: int) -> NDArray[np.int64] | N
 
 
 def _equal_sized(features: list[bytes], list_field: int, size: int) -> NDArray[np.uint8] | None:
-    """The packed values as [features, size] bytes, if each feature holds just that."""
+    """Return the packed values as `[features, size]` bytes, if each feature holds just that."""
     header = feature_header(list_field, size)
     if set(map(len, features)) != {len(header) + size}:
         return None
@@ -152,7 +152,7 @@ def _equal_sized(features: list[bytes], list_field: int, size: int) -> NDArray[n
 def unpack_varints(
     data: NDArray[np.uint8], last_bytes: NDArray[np.intp]
 ) -> NDArray[np.int64] | None:
-    """The varints that end at `last_bytes`, or None if one is too long.
+    """Decode the varints that end at `last_bytes`, or return None if one is too long.
 
     They are decoded backwards, so that each round visits only those with more bytes.
     """
@@ -169,7 +169,7 @@ def unpack_varints(
 
 
 def encode_records(features: Mapping[str, NDArray[Any]]) -> list[bytes]:
-    """A framed `Example` per row. Integers and booleans become int64, and floats float32."""
+    """Encode each row as a framed `Example`. Integers and booleans become int64, floats float32."""
     shapes = {name: values.shape for name, values in features.items()}
     if {len(shape) for shape in shapes.values()} != {2} or len({s[0] for s in shapes.values()}) > 1:
         raise ValueError(f"features must be 2-D with the same number of rows, not {shapes}")
@@ -186,7 +186,7 @@ def encode_records(features: Mapping[str, NDArray[Any]]) -> list[bytes]:
 
 
 def _headers_and_values(name: str, values: NDArray[Any]) -> tuple[list[bytes], list[bytes]]:
-    """The two pieces of each row's entry for one feature."""
+    """Return the two pieces of each row's entry for one feature."""
     if values.dtype.kind == "f":
         list_field = FLOAT_LIST_FIELD
         data, sizes = values.astype("<f4").tobytes(), [4 * values.shape[1]] * len(values)
@@ -199,7 +199,7 @@ def _headers_and_values(name: str, values: NDArray[Any]) -> tuple[list[bytes], l
 
 
 def pack_varints(values: NDArray[np.int64]) -> tuple[bytes, list[int]]:
-    """A matrix's rows back to back, and the size of each."""
+    """Encode a matrix's rows back to back, and return the size of each too."""
     rows, width = values.shape
     largest = int(values.view(np.uint64).max(initial=0))
     rest = values.astype(np.min_scalar_type(largest))
@@ -220,7 +220,7 @@ def pack_varints(values: NDArray[np.int64]) -> tuple[bytes, list[int]]:
 
 
 def field_tag(number: int) -> int:
-    """The byte that opens a length-delimited field."""
+    """Return the byte that opens a length-delimited field."""
     return number << 3 | 2
 
 
@@ -234,7 +234,7 @@ def field_header(number: int, size: int) -> bytes:
 
 
 def feature_header(list_field: int, size: int) -> bytes:
-    """What comes before `size` bytes of packed values in a `Feature`."""
+    """Return what comes before `size` bytes of packed values in a `Feature`."""
     inner = field_header(1, size)
     return field_header(list_field, len(inner) + size) + inner
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from forerun.files.atomic import staging_path, sync
 from forerun.files.compression import open_decompressed
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 from forerun.formats.tensorflow import masked_crc
 
 LIMIT_PAYLOAD_BYTES = 1 << 28
@@ -27,7 +27,7 @@ BUFFER_BYTES = 1 << 25
 
 
 class BadRecord(Exception):
-    """What is wrong with one record of a batch, from code that does not know the file."""
+    """One record of a batch is faulty. Code that does not know the file raises this."""
 
     def __init__(self, cause: str, row: int = 0) -> None:
         super().__init__(cause)
@@ -47,21 +47,19 @@ def is_intact(record: bytes) -> bool:
 
 
 def is_tfrecord(path: Path) -> bool:
-    """Judged by content. A compressed one counts, so that its reader can say what to do."""
-    try:
+    """Judge by the content. A compressed file counts, so that its reader can say what to do."""
+    with reporting_os_errors(path):
         if not path.is_file():
             return False
         with path.open("rb") as file:
             return _is_header(file.read(_HEADER.size)) or _compression(path) is not None
-    except OSError as error:
-        raise from_os_error(error, path) from error
 
 
 def read_records(path: Path) -> Iterator[bytes]:
-    """Each record with its framing, checksums verified."""
+    """Yield each record with its framing, after verifying its checksums."""
     number = 0
     try:
-        with path.open("rb", buffering=1 << 20) as file:
+        with reporting_os_errors(path), path.open("rb", buffering=1 << 20) as file:
             while header := file.read(_HEADER.size):
                 if number == 0 and not _is_header(header):
                     raise UserError(_why_unreadable(path), path)
@@ -75,11 +73,9 @@ def read_records(path: Path) -> Iterator[bytes]:
                 number += 1
     except BadRecord as error:
         raise error.at(path, number) from None
-    except OSError as error:
-        raise from_os_error(error, path) from error
 
 
-@functools.lru_cache(maxsize=4096)  # the records of a file have few different lengths
+@functools.lru_cache(maxsize=4096)  # A file's records have few different lengths.
 def _header(length: int) -> bytes:
     return _HEADER.pack(length, masked_crc(length.to_bytes(8, "little")))
 
@@ -109,8 +105,8 @@ def _why_unreadable(path: Path) -> str:
 
 
 def _compression(path: Path) -> str | None:
-    """How a file that does not start with a record is compressed, if it holds records."""
-    if not path.is_file():  # a pipe cannot be read a second time
+    """Name the compression of a file that holds records but does not start with one."""
+    if not path.is_file():  # A pipe cannot be read a second time.
         return None
     try:
         with open_decompressed(path) as (stream, raw):
@@ -126,14 +122,14 @@ def _compression(path: Path) -> str | None:
 
 @contextmanager
 def record_writer(paths: Sequence[Path]) -> Iterator[Callable[[Iterable[bytes]], None]]:
-    """A function that takes framed records and gives record n to file n % len(paths).
+    """Yield a function that writes framed records, record n to file `n % len(paths)`.
 
     No path is touched until the block has ended without an error and every file is on disk.
     """
     _check_targets(paths)
     writer = _RoundRobinWriter(paths)
     try:
-        writer.flush()  # a folder that cannot be written fails now, before any work is done
+        writer.flush()  # A folder that cannot be written fails now, before any work is done.
         yield writer.write
         writer.publish()
     finally:
@@ -141,6 +137,8 @@ def record_writer(paths: Sequence[Path]) -> Iterator[Callable[[Iterable[bytes]],
 
 
 class _RoundRobinWriter:
+    """Records are buffered, so that only one of the files is open at a time."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self._staging = {path: staging_path(path) for path in paths}
         self._pending: list[bytes] = []
@@ -157,7 +155,7 @@ class _RoundRobinWriter:
     def flush(self) -> None:
         files = len(self._staging)
         for number, (path, staging) in enumerate(self._staging.items()):
-            with _blamed_on(path):
+            with reporting_os_errors(path):
                 if not self._written:
                     path.parent.mkdir(parents=True, exist_ok=True)
                 with staging.open("r+b" if self._written else "wb") as file:
@@ -169,13 +167,13 @@ class _RoundRobinWriter:
     def publish(self) -> None:
         self.flush()
         for path, staging in self._staging.items():
-            with _blamed_on(path):
+            with reporting_os_errors(path):
                 sync(staging)
         for path, staging in self._staging.items():
-            with _blamed_on(path):
+            with reporting_os_errors(path):
                 staging.replace(path)
         for folder in {path.parent for path in self._staging}:
-            with _blamed_on(folder):
+            with reporting_os_errors(folder):
                 sync(folder)
 
     def discard(self) -> None:
@@ -189,17 +187,9 @@ def _check_targets(paths: Sequence[Path]) -> None:
         raise UserError(f"can write 1 to {LIMIT_FILES:,} TFRecord files, not {len(paths):,}")
     seen = set()
     for path in paths:
-        with _blamed_on(path):
+        with reporting_os_errors(path):
             if path.exists() and not path.is_file():
                 raise UserError("is a folder or a device, where a file is to be written", path)
         if (real := os.path.realpath(path)) in seen:
             raise UserError("is named twice among the files to write", path)
         seen.add(real)
-
-
-@contextmanager
-def _blamed_on(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise from_os_error(error, path) from error

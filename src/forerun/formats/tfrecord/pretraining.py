@@ -18,13 +18,18 @@ LIMIT_ID = 1 << 22
 LIMIT_SEQUENCE_LENGTH = 1 << 20
 
 _NOT_PREDICTED = -100
+# These name the mask, the segments and the pair label, by whether every position has a label.
+_NAMES = {
+    False: ("input_mask", "segment_ids", "next_sentence_labels"),
+    True: ("attention_mask", "token_type_ids", "next_sentence_label"),
+}
 
 _Predictions = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
 class PretrainingBatch:
-    """Padded examples. A slot without a prediction has position, id and weight 0."""
+    """The examples are padded. A slot without a prediction has position, id and weight 0."""
 
     input_ids: NDArray[np.int64]  # [examples, sequence length], already masked
     lengths: NDArray[np.int64]  # [examples]
@@ -35,7 +40,7 @@ class PretrainingBatch:
     pair_labels: NDArray[np.int64] | None  # [examples]; 1 is swapped or random
 
     def original_tokens(self) -> NDArray[np.int64]:
-        """The tokens before masking, without padding, in one flat array."""
+        """Return the tokens before masking, without padding, as `[tokens]`."""
         tokens = self.input_ids.copy()
         rows, slots = np.nonzero(self.masked_weights)
         tokens[rows, self.masked_positions[rows, slots]] = self.masked_ids[rows, slots]
@@ -44,10 +49,10 @@ class PretrainingBatch:
 
 @dataclass(frozen=True)
 class RecordLayout:
-    """What all records of a data set have in common."""
+    """All records of a data set have these in common."""
 
     sequence_length: int
-    prediction_slots: int  # with labels per position: the fewest that a batch is padded to
+    prediction_slots: int  # With labels per position, a batch is padded to at least this many.
     has_pairs: bool
     labels_per_position: bool
 
@@ -66,33 +71,22 @@ class RecordLayout:
         if max(length, slots or 0) > LIMIT_SEQUENCE_LENGTH:
             raise BadRecord(f"is longer than the limit of {LIMIT_SEQUENCE_LENGTH:,} tokens")
         per_position = slots is None
-        return cls(length, slots or 0, _Names.of(per_position).pair_label in widths, per_position)
-
-
-@dataclass(frozen=True)
-class _Names:
-    mask: str
-    segments: str
-    pair_label: str
-
-    @classmethod
-    def of(cls, labels_per_position: bool) -> "_Names":
-        if labels_per_position:
-            return cls("attention_mask", "token_type_ids", "next_sentence_label")
-        return cls("input_mask", "segment_ids", "next_sentence_labels")
+        _, _, label_name = _NAMES[per_position]
+        return cls(length, slots or 0, label_name in widths, per_position)
 
 
 def decode_batch(records: Sequence[bytes], layout: RecordLayout) -> PretrainingBatch:
     """Decode framed records, refusing any value that training could not use."""
     examples = [split_features(record, row) for row, record in enumerate(records)]
-    names, length = _Names.of(layout.labels_per_position), layout.sequence_length
+    mask_name, segments_name, label_name = _NAMES[layout.labels_per_position]
+    length = layout.sequence_length
 
     input_ids = _integers(examples, "input_ids", length, below=LIMIT_ID)
-    mask = _integers(examples, names.mask, length, below=2)
-    _refuse(mask[:, 1:] > mask[:, :-1], f"has padding before a token in {names.mask}")
+    mask = _integers(examples, mask_name, length, below=2)
+    _refuse(mask[:, 1:] > mask[:, :-1], f"has padding before a token in {mask_name}")
     lengths = mask.sum(axis=1)
-    _refuse(lengths == 0, f"has no tokens: {names.mask} is all 0")
-    segment_ids = _integers(examples, names.segments, length, below=LIMIT_ID)
+    _refuse(lengths == 0, f"has no tokens: {mask_name} is all 0")
+    segment_ids = _integers(examples, segments_name, length, below=LIMIT_ID)
 
     predictions = _from_labels if layout.labels_per_position else _from_slots
     positions, ids, weights = predictions(examples, layout)
@@ -101,10 +95,10 @@ def decode_batch(records: Sequence[bytes], layout: RecordLayout) -> PretrainingB
 
     pair_labels = None
     if layout.has_pairs:
-        pair_labels = _integers(examples, names.pair_label, 1, below=2)[:, 0]
+        pair_labels = _integers(examples, label_name, 1, below=2)[:, 0]
     else:
-        labelled = np.array([names.pair_label in example for example in examples], bool)
-        _refuse(labelled, f"has {names.pair_label}, which the first record lacks")
+        labelled = np.array([label_name in example for example in examples], bool)
+        _refuse(labelled, f"has {label_name}, which the first record lacks")
     return PretrainingBatch(input_ids, lengths, segment_ids, positions, ids, weights, pair_labels)
 
 

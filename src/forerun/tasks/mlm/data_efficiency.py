@@ -39,13 +39,14 @@ from forerun.tasks.mlm.dataset import TrainingData
 
 logger = logging.getLogger(__name__)
 
-RANKINGS = "rankings"  # the folder, among a run's stores
+RANKINGS = "rankings"  # This is a folder among a run's stores.
 _FORMAT_VERSION = 1
 _STEPS_COMPARED = 100_000
 
 
 class DataEfficiency:
-    """With no technique on, it plans ordinary steps. `sources` are those that rank 0 has found."""
+    """This builds a run's batch scheduler, which gives ordinary batches if no technique is on.
+    `sources` are the rankings' fingerprints, where rank 0 has already found them."""
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class DataEfficiency:
             efficiency,
             settings.load_schedule_functions(),
             settings.max_seq_length,
-            shortest=2 * self._specials - 1,  # a token of each segment
+            shortest=2 * self._specials - 1,  # Each segment needs a token.
             layers=config.num_hidden_layers,
         )
         examples = data.examples
@@ -75,10 +76,12 @@ class DataEfficiency:
             len(data.vocabulary) if data.vocabulary else config.vocab_size,
             partial(examples.lengths, 0) if data.store else None,
         )
-        functions = (
-            settings.metric_functions.load() if settings.metric_functions and not sources else {}
+        functions = {}
+        if settings.metric_functions and not sources:
+            functions = settings.metric_functions.load()
+        self._difficulties = Difficulties(
+            analyzer, functions, self._cached_ranking, dict(sources or {})
         )
-        self._difficulties = Difficulties(analyzer, functions, self._kept, dict(sources or {}))
         for name, metric in efficiency.selecting_metrics.items():
             self._difficulties.ranking(name, metric)
 
@@ -87,13 +90,13 @@ class DataEfficiency:
         return self._difficulties.sources
 
     def identity(self) -> dict[str, str]:
-        """For each metric, what it rests on besides the settings: files, or a user's functions."""
+        """Fingerprint the files and user functions that the metrics and schedules depend on."""
         custom = self._schedules.custom_values(self._settings.num_train_steps or _STEPS_COMPARED)
         digests = {f"the schedule of {name}": _digest(values) for name, values in custom.items()}
         return {f"the metric {name}": source for name, source in self.sources.items()} | digests
 
     def batch_scheduler(self, size: int, *, counts_examples: bool) -> BatchScheduler:
-        """A step has `size` dynamic packs, examples, or rows' worth of tokens."""
+        """A step has `size` dynamic packs, `size` examples, or the tokens of `size` sequences."""
         tokens = size * self._settings.max_seq_length
         sampler: ScheduledSampler
         if self._efficiency.selects_examples:
@@ -110,29 +113,29 @@ class DataEfficiency:
         return BatchScheduler(self._schedules, sampler, self._specials)
 
     def warn_of_lengths(self) -> None:
-        """Of schedules that were written for another length."""
+        """Warn of schedules that were written for another sequence length."""
         efficiency, length = self._efficiency, self._settings.max_seq_length
         for path, (low, high) in efficiency.length_ranges().items():
             if high != length:
+                effect = ", so it has no effect" if low >= length else ""
                 logger.warning(
-                    "%s goes from %d to %d, but --max_seq_length is %d%s",
-                    *(path, low, high, length, ", so it has no effect" * (low >= length)),
+                    f"{path} goes from {low} to {high}, but --max_seq_length is {length}{effect}"
                 )
 
     def warn_of_ending(self, batch_scheduler: BatchScheduler, last_step: int) -> None:
-        """Of schedules that were written for a longer or shorter run."""
+        """Warn of schedules that were written for a longer or shorter run."""
         efficiency, length = self._efficiency, self._settings.max_seq_length
         last, sampler = self._schedules.at(last_step), batch_scheduler.sampler
-        if isinstance(sampler, CurriculumSampler) and sampler.pool(last).most < sampler.count:
+        if isinstance(sampler, CurriculumSampler) and sampler.pool(last).max_size < sampler.count:
             logger.warning(
-                "the last step, %d, admits at most %s of the %s examples",
-                *(last_step, f"{sampler.pool(last).most:,}", f"{sampler.count:,}"),
+                f"the last step, {last_step}, admits at most {sampler.pool(last).max_size:,} "
+                f"of the {sampler.count:,} examples"
             )
-        batching = efficiency.dynamic_batching
-        if batching and efficiency.schedules and next(sampler.sample(Cursor(), [last])).too_long:
+        batching = efficiency.dynamic_batching if efficiency.schedules else None
+        if batching and next(sampler.sample(Cursor(), [last])).after.too_long:
             logger.warning(
-                "by the last step, %d, examples are left out for having more than max_tokens, %d",
-                *(last_step, batching.max_tokens),
+                f"by the last step, {last_step}, examples are left out for having more than "
+                f"max_tokens, {batching.max_tokens}"
             )
         if last.length < length or last.drops:
             logger.warning(
@@ -141,21 +144,20 @@ class DataEfficiency:
             )
         if not (config := efficiency.layer_token_schedule):
             return
-        own, total = (
-            batch_scheduler.forecast().total(last_step).layer_tokens,
-            config.total_layer_tokens,
-        )
-        if total and own > 1.05 * total:
+        actual = batch_scheduler.forecast().total(last_step).layer_tokens
+        total = config.total_layer_tokens
+        if total and actual > 1.05 * total:
             logger.warning(
-                "the rate is 0 after total_layer_tokens, %.3g, but this run has %.3g", total, own
+                f"the learning rate is 0 after total_layer_tokens, {total:.3g}, "
+                f"but this run has {actual:.3g}"
             )
-        elif (unreached := max(total or 0, config.warmup_layer_tokens or 0)) > 1.05 * own:
+        elif (unreached := max(total or 0, config.warmup_layer_tokens or 0)) > 1.05 * actual:
             logger.warning(
-                "the rate's schedule runs to %.3g layer tokens, but this run has only %.3g",
-                *(unreached, own),
+                f"the learning-rate schedule runs to {unreached:.3g} layer tokens, "
+                f"but this run has only {actual:.3g}"
             )
 
-    def _kept(self, source: str, build: Build) -> Ranking:
+    def _cached_ranking(self, source: str, build: Build) -> Ranking:
         """Built-in metrics are kept with the token store. A function or a file may change while
         the store does not, so those are kept with the run."""
         settings, store = self._settings, self._data.store
