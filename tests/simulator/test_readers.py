@@ -17,9 +17,7 @@ from forerun.simulator import (
     read_network,
     read_system,
 )
-from forerun.simulator.readers.busbw_file import parse_busbw
-from forerun.simulator.readers.network_file import parse_network
-from forerun.simulator.readers.system_file import parse_system
+from forerun.simulator.readers.cluster_files import parse_busbw, parse_network, parse_system
 from forerun.simulator.readers.workload_file import parse_model
 from forerun.simulator.schedules import SCHEDULES
 from forerun.simulator.units import Amount, parse_bandwidth, parse_latency

@@ -56,9 +56,8 @@ def _from_data_sheet(settings: ProfileSettings) -> Profile:
     tests = [test for path in settings.nccl_tests for test in read_tests(path)]
     gpu = settings.hardware or hardware.gpu_named(" ".join(test.device for test in tests))
     if gpu is None:
-        cause = (
-            f"names no GPU that forerun has figures for; add --hardware {'|'.join(hardware.GPUS)}"
-        )
+        known = "|".join(hardware.GPUS)
+        cause = f"names no GPU that forerun has figures for; add --hardware {known}"
         raise UserError(cause, settings.nccl_tests[0])
     for test in tests:
         logger.info("%s: %s on %d ranks of %d nodes.", test.path, test.kind, test.ranks, test.nodes)

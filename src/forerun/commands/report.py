@@ -19,9 +19,8 @@ def report(settings: ReportSettings) -> dict[str, Any]:
     """
     try:
         runs = read_runs(settings.runs)
-        path = (
-            settings.output or RunFolder(runs[0].folder if len(runs) == 1 else Path()).report_file
-        )
+        folder = runs[0].folder if len(runs) == 1 else Path()
+        path = settings.output or RunFolder(folder).report_file
         is_forerun_page = path.is_file() and is_own_page(path)
         check_outputs([path], overwrite=settings.overwrite or is_forerun_page)
     except OSError as error:

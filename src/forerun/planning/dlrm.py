@@ -17,12 +17,7 @@ from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement
 from forerun.models.dlrm import DlrmConfig
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import LinkCosts
-from forerun.planning.plans import (
-    Candidate,
-    Plan,
-    with_command,
-    within_time_limit,
-)
+from forerun.planning.plans import Candidate, Plan, with_command, within_time_limit
 from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.planning.target import Target
 from forerun.settings.planning import DlrmPlanSettings
@@ -35,7 +30,7 @@ from forerun.training.state import TrainingState
 
 _STEP_CALLS, _CALLS_PER_RANK = 60, 6  # These count the host's work outside any kernel.
 _COUNTS_BYTES = 64
-_ALLOCATOR_SLACK = 1.3  # The allocator wastes this much on a step's temporary tensors.
+_SLACK = 1.3  # The allocator wastes this much on a step's temporary tensors.
 _BATCHES_AHEAD = 3
 _RINGS = 4, 1, 2
 
@@ -85,9 +80,8 @@ class DlrmJob:
         placement = self.placement
         sharded = placement.shards[max(range(self.ranks), key=placement.lookups_on)]
         replicated = self._table_group(placement.replicated, self.local_batch_size)
-        return self._table_group(sharded, self.batch_size), replicated._replace(
-            distinct=replicated.rows
-        )
+        replicated = replicated._replace(distinct=replicated.rows)
+        return self._table_group(sharded, self.batch_size), replicated
 
     def _table_group(self, shards: Sequence[Shard], samples: int) -> _TableGroup:
         tables = self.placement.tables
@@ -110,9 +104,7 @@ class DlrmJob:
         ids = 32 * _BATCHES_AHEAD * (sharded.lookups + replicated.lookups)
         is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY
         checkpoint = tables + 8 * config.dense_weights if is_copied else 0
-        return round(
-            tables + 12 * config.dense_weights + checkpoint + _ALLOCATOR_SLACK * (4 * floats + ids)
-        )
+        return round(tables + 12 * config.dense_weights + checkpoint + _SLACK * (4 * floats + ids))
 
 
 class DlrmStep:
@@ -121,20 +113,11 @@ class DlrmStep:
 
     def write(self, program: Program) -> None:
         job, costs, config = self._job, self._costs, self._job.config
-        dim, samples, first_top = (
-            config.embedding_dim,
-            job.local_batch_size,
-            len(config.bottom_widths),
-        )
-        table_groups = [
-            _TableGroup._make(max(1, each) for each in group) for group in job.table_groups()
-        ]
-        pooling = [
-            costs("pooling", each.bags, each.lookups, dim, each.rows) for each in table_groups
-        ]
-        updates = [
-            costs("row_update", each.distinct, dim, each.rows).forward for each in table_groups
-        ]
+        dim, samples = config.embedding_dim, job.local_batch_size
+        first_top = len(config.bottom_widths)
+        groups = [_TableGroup._make(max(1, size) for size in group) for group in job.table_groups()]
+        pooling = [costs("pooling", bags, lookups, dim, rows) for bags, lookups, _, rows in groups]
+        updates = [costs("row_update", group.distinct, dim, group.rows).forward for group in groups]
         routing = costs("routing", samples, config.vectors - 1, dim)
         interaction = costs("interaction", samples, config.vectors, dim)
         linears = dict(enumerate(job.linears(), 1))
@@ -198,9 +181,9 @@ class DlrmCandidates:
         settings, target, config = self._settings, self._target, self._config
         ranks, size = nodes * target.ranks_per_node, self._choices.global_batch_size
         # Tables that do not fit are placed all the same, to tell how much they would need.
-        min_table_bytes = row_bytes(settings) * (sum(config.table_rows) // ranks + 1)
+        needed = row_bytes(settings) * (sum(config.table_rows) // ranks + 1)
         allowed = int(1e9 * (settings.table_memory_gb or 0))
-        room = max(allowed or target.room_bytes * 3 // 4, min_table_bytes)
+        room = max(allowed or target.room_bytes * 3 // 4, needed)
         unlimited = settings.replace(table_memory_gb=None)
         job = DlrmJob(
             config=config,
@@ -215,11 +198,7 @@ class DlrmCandidates:
             [getattr(settings, name)] if name in settings.given or ranks == 1 else values
             for name, values in searched.items()
         ]
-        sizes = (
-            (min_table_bytes, allowed)
-            if 0 < allowed < min_table_bytes
-            else (memory, target.room_bytes)
-        )
+        sizes = (needed, allowed) if 0 < allowed < needed else (memory, target.room_bytes)
         for flags in map(DlrmFlags._make, product(*options)):
             yield Candidate(*sizes, partial(self._plan, job, flags, nodes, room))
 

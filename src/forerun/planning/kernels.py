@@ -36,10 +36,8 @@ def _linear(rows: float, inputs: float, outputs: float) -> Work:
 
 
 def _mixer(tokens: float, width: float, inner: float) -> Work:
-    parameters = width * (width + 2 * inner)
-    return Work(
-        30, 6 * tokens * parameters, 4 * tokens * (30 * width + 11 * inner), 12 * parameters
-    )
+    size = width * (width + 2 * inner)
+    return Work(30, 6 * tokens * size, 4 * tokens * (30 * width + 11 * inner), 12 * size)
 
 
 def _attention(groups: float, queries: float, keys: float, scores: float, width: float) -> Work:
@@ -68,10 +66,8 @@ def _optimizer(calls_per_tensor: int, bytes_per_parameter: int) -> Kernel:
 
 
 def _muon(matrices: float, rows: float, columns: float) -> Work:
-    short, parameters = min(rows, columns), matrices * rows * columns
-    return Work(
-        40 + 5 * matrices, 10 * short * (2 * parameters + matrices * short**2), 160 * parameters
-    )
+    short, size = min(rows, columns), matrices * rows * columns
+    return Work(40 + 5 * matrices, 10 * short * (2 * size + matrices * short**2), 160 * size)
 
 
 def _interaction(rows: float, vectors: float, dim: float) -> Work:
@@ -83,15 +79,15 @@ def _interaction(rows: float, vectors: float, dim: float) -> Work:
 def _pooling(bags: float, lookups: float, dim: float, table_rows: float) -> Work:
     """The FLOPs stand for all the work that is done once for each id."""
     return Work(
-        4, bags + lookups, 8 * dim * (bags + lookups), _cache_miss_bytes(lookups, dim, table_rows)
+        4, bags + lookups, 8 * dim * (bags + lookups), _miss_bytes(lookups, dim, table_rows)
     )
 
 
 def _row_update(rows: float, dim: float, table_rows: float) -> Work:
-    return Work(12, 8 * rows, 44 * rows * dim, _cache_miss_bytes(rows, dim, table_rows))
+    return Work(12, 8 * rows, 44 * rows * dim, _miss_bytes(rows, dim, table_rows))
 
 
-def _cache_miss_bytes(rows: float, dim: float, table_rows: float) -> float:
+def _miss_bytes(rows: float, dim: float, table_rows: float) -> float:
     """Estimate the bytes that reading `rows` rows of a table fetches from outside the cache."""
     size = 4 * dim * table_rows
     return rows * (64 + 4 * dim) * size / (size + _CACHE_BYTES)

@@ -40,12 +40,7 @@ def wire_bytes(kind: str, size_bytes: float, ranks: int) -> float:
 
 class LinkCosts:
     def __init__(
-        self,
-        profile: Profile,
-        ranks_per_node: int,
-        *,
-        rings: int = 1,
-        compressed: bool = False,
+        self, profile: Profile, ranks_per_node: int, *, rings: int = 1, compressed: bool = False
     ) -> None:
         self._profile, self.ranks_per_node = profile, ranks_per_node
         self._rings, self._compressed, self._hidden_share = rings, compressed, 0.0

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 from forerun.console.quantities import duration, format_memory
@@ -206,11 +207,7 @@ def with_command(
     accumulates = getattr(settings, "gradient_accumulation_steps", None)
     if accumulates and "micro_batch_size" not in settings.given:
         flags.pop("micro_batch_size", None)  # The accumulation steps imply it, perhaps rounded up.
-    arguments = [
-        "forerun",
-        name,
-        *(argument for item in flags.items() for argument in _arguments(*item)),
-    ]
+    arguments = ["forerun", name, *chain.from_iterable(starmap(_arguments, flags.items()))]
     if plan.nodes > 1 and not has_nodes:
         arguments = ["srun", f"--nodes={plan.nodes}", "--ntasks-per-node=1", *arguments]
     return replace(plan, command=shlex.join(arguments))
@@ -232,11 +229,10 @@ def _arguments(name: str, value: Any) -> list[str]:
     texts = [_text(name, item) for item in items]
     if not any("," in text for text in texts):
         texts = [",".join(texts)]
-    return [
-        argument
-        for text in texts
-        for argument in ([f"--{name}={text}"] if text[:1] in ("-", "") else [f"--{name}", text])
-    ]
+    arguments = []
+    for text in texts:
+        arguments += [f"--{name}={text}"] if text[:1] in ("-", "") else [f"--{name}", text]
+    return arguments
 
 
 def _text(name: str, value: Any) -> str:

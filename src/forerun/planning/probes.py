@@ -36,7 +36,7 @@ _MOST_TABLE_VALUES = 1 << 24
 Shape = tuple[float, ...]
 
 
-class KernelCall(NamedTuple):
+class ProbeRun(NamedTuple):
     forward: Callable[[], Any]
     backward: Callable[[Any], object] | None = None
     """The backward pass takes what `forward` returned."""
@@ -44,7 +44,7 @@ class KernelCall(NamedTuple):
 
 class Probe(NamedTuple):
     shape: Shape
-    make: Callable[[], KernelCall]
+    make: Callable[[], ProbeRun]
 
 
 def _powers(first: int, last: int, step: int = 1) -> list[int]:
@@ -68,11 +68,11 @@ class Probes:
         self._table = torch.zeros(_MOST_TABLE_VALUES, device=device)
 
     def offered(self) -> dict[str, list[Probe]]:
-        def grid(make: Callable[..., KernelCall], *axes: Sequence[int]) -> list[Probe]:
+        def grid(make: Callable[..., ProbeRun], *axes: Sequence[int]) -> list[Probe]:
             return [Probe(shape, partial(make, *shape)) for shape in product(*axes)]
 
         def by_width(
-            make: Callable[..., KernelCall], first: Sequence[int], *times: int
+            make: Callable[..., ProbeRun], first: Sequence[int], *times: int
         ) -> list[Probe]:
             shapes = ((a, width, n * width) for a, width, n in product(first, _WIDTHS, times))
             return [Probe(shape, partial(make, *shape)) for shape in shapes]
@@ -112,10 +112,10 @@ class Probes:
             "routing": grid(self._routing, _powers(6, 15), (5, 13, 26), _DIMS),
             "click_batch": [
                 Probe(
-                    (rows, columns, rows * local), partial(self._click_batch, rows, columns, local)
+                    (rows, columns, rows * count), partial(self._click_batch, rows, columns, count)
                 )
                 for rows, columns in product(_powers(6, 15), (8, 26))
-                for local in (columns // 3, columns)
+                for count in (columns // 3, columns)
             ],
         }
 
@@ -127,7 +127,7 @@ class Probes:
         ranks = (below ** self._random.random(count)).astype(np.int64) - 1
         return ranks * 2654435761 % below
 
-    def _with_backward(self, function: Callable[..., Tensor], *inputs: Tensor) -> KernelCall:
+    def _with_backward(self, function: Callable[..., Tensor], *inputs: Tensor) -> ProbeRun:
         parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
         leaves = [each.requires_grad_() for each in inputs if each.is_floating_point()]
         gradients: list[Tensor] = []
@@ -141,22 +141,22 @@ class Probes:
                 gradients.append(torch.rand_like(result))
             torch.autograd.grad(result, parameters + leaves, gradients)
 
-        return KernelCall(forward, backward)
+        return ProbeRun(forward, backward)
 
-    def _stream(self, size_bytes: int) -> KernelCall:
+    def _stream(self, size_bytes: int) -> ProbeRun:
         first, second = self._values(2, size_bytes // 12)
-        return KernelCall(lambda: first.add_(second))
+        return ProbeRun(lambda: first.add_(second))
 
-    def _linear(self, rows: int, inputs: int, outputs: int) -> KernelCall:
+    def _linear(self, rows: int, inputs: int, outputs: int) -> ProbeRun:
         layer = nn.Linear(inputs, outputs, device=self._device)
         return self._with_backward(layer, self._values(rows, inputs))
 
-    def _mixer(self, tokens: int, width: int, inner: int) -> KernelCall:
+    def _mixer(self, tokens: int, width: int, inner: int) -> ProbeRun:
         config = BertConfig(vocab_size=1, hidden_size=width, intermediate_size=inner)
         mixer = TokenMixer(config.with_dropout(0)).to(self._device)
         return self._with_backward(mixer, *(self._values(tokens, width) for _ in range(2)))
 
-    def _dropout(self, values: int) -> KernelCall:
+    def _dropout(self, values: int) -> ProbeRun:
         return self._with_backward(partial(dropout, rate=_DROPOUT_RATE), self._values(values))
 
     def _attentions(self, dropout_rate: float) -> list[Probe]:
@@ -174,7 +174,7 @@ class Probes:
 
     def _attention(
         self, queries: Ints, keys: Ints, width: int, dropout_rate: float, packed: bool
-    ) -> KernelCall:
+    ) -> ProbeRun:
         kind = VariableLengthLayout if packed else GroupedLayout
         layout = kind(offsets_of(queries), offsets_of(keys), int(queries.sum()), self._device)
         heads, dtype = (width // _HEAD_SIZE, _HEAD_SIZE), hardware.DTYPES[self._precision]
@@ -184,45 +184,37 @@ class Probes:
             self._values(int(keys.sum()), 2, *heads, dtype=dtype),
         )
 
-    def _embeddings(self, tokens: int, width: int, vocab_size: int) -> KernelCall:
+    def _embeddings(self, tokens: int, width: int, vocab: int) -> ProbeRun:
         with torch.device("meta"):
-            module = Embeddings(
-                BertConfig(vocab_size=vocab_size, hidden_size=width).with_dropout(0)
-            )
+            module = Embeddings(BertConfig(vocab_size=vocab, hidden_size=width).with_dropout(0))
         module.to_empty(device=self._device)
         for parameter in module.parameters():
             parameter.detach().fill_(0.1)
-        ids = [
-            torch.from_numpy(self._ids(tokens, n)).to(self._device) for n in (vocab_size, 512, 2)
-        ]
+        ids = [torch.from_numpy(self._ids(tokens, n)).to(self._device) for n in (vocab, 512, 2)]
         unused: Any = None
         inputs = EncoderInputs(ids[0], ids[1], ids[2], unused, unused, unused, unused)
         parameters, gradient = list(module.parameters()), self._values(tokens, width)
-        return KernelCall(
-            partial(module, inputs),
-            lambda result: torch.autograd.grad(result, parameters, gradient),
-        )
+        backward = partial(torch.autograd.grad, inputs=parameters, grad_outputs=gradient)
+        return ProbeRun(partial(module, inputs), backward)
 
-    def _vocabulary(self, rows: int, width: int, vocab_size: int) -> KernelCall:
-        labels = torch.from_numpy(self._ids(rows, vocab_size)).to(self._device)
-        states, matrix = self._values(rows, width), self._values(vocab_size, width).mul_(0.1)
-        return self._with_backward(
-            vocabulary_loss, states, matrix, self._values(vocab_size), labels
-        )
+    def _vocabulary(self, rows: int, width: int, vocab: int) -> ProbeRun:
+        labels = torch.from_numpy(self._ids(rows, vocab)).to(self._device)
+        states, matrix = self._values(rows, width), self._values(vocab, width).mul_(0.1)
+        return self._with_backward(vocabulary_loss, states, matrix, self._values(vocab), labels)
 
-    def _adam(self, name: str, flags: dict[str, Any], tensors: int, parameters: int) -> KernelCall:
+    def _adam(self, name: str, flags: dict[str, Any], tensors: int, parameters: int) -> ProbeRun:
         settings = OptimizerSettings(optimizer="lamb" if name == "lamb" else "adamw", **flags)
         matrices = tensors // 4  # the others are biases and norms
         shapes = [(parameters // matrices // 64, 64)] * matrices + [(64,)] * (tensors - matrices)
         return self._update(shapes, ParameterRole(), settings)
 
-    def _muon(self, matrices: int, rows: int, columns: int) -> KernelCall:
+    def _muon(self, matrices: int, rows: int, columns: int) -> ProbeRun:
         shapes = [(rows, columns)] * matrices
         return self._update(shapes, ParameterRole(is_hidden_matrix=True), OptimizerSettings())
 
     def _update(
         self, shapes: list[Any], role: ParameterRole, settings: OptimizerSettings
-    ) -> KernelCall:
+    ) -> ProbeRun:
         parameters = nn.ParameterList(self._values(*shape) for shape in shapes)
         gradients = [self._values(*shape).mul_(1e-4) for shape in shapes]
         # A model always has something for Adam, which is timed by itself.
@@ -235,30 +227,30 @@ class Probes:
                 parameter.grad = gradient
             updater.step(_LEARNING_RATE)
 
-        return KernelCall(step)
+        return ProbeRun(step)
 
     def _dense_layer(self, inputs: int, outputs: int) -> DenseLayer:
         linear = nn.Linear(inputs, outputs, device=self._device)
         on_cpu = self._device.type == "cpu"
         return DenseLayer(linear, torch.optim.Adagrad(linear.parameters(), fused=on_cpu or None))
 
-    def _dense(self, rows: int, inputs: int, outputs: int) -> KernelCall:
+    def _dense(self, rows: int, inputs: int, outputs: int) -> ProbeRun:
         layer, gradient = self._dense_layer(inputs, outputs), self._values(rows, outputs)
 
         def backward(_: Tensor) -> None:
             layer.weight_gradient(gradient)
             layer.input_gradient()
 
-        return KernelCall(partial(layer.forward, self._values(rows, inputs)), backward)
+        return ProbeRun(partial(layer.forward, self._values(rows, inputs)), backward)
 
-    def _dense_update(self, parameters: int) -> KernelCall:
+    def _dense_update(self, parameters: int) -> ProbeRun:
         layer = self._dense_layer(parameters // 16, 16)
         layer.gradient.fill_(0.1)
-        return KernelCall(partial(layer.update, _LEARNING_RATE))
+        return ProbeRun(partial(layer.update, _LEARNING_RATE))
 
-    def _interaction(self, rows: int, vectors: int, dim: int) -> KernelCall:
+    def _interaction(self, rows: int, vectors: int, dim: int) -> ProbeRun:
         module, inputs = Interaction(vectors).to(self._device), self._values(rows, vectors, dim)
-        return KernelCall(partial(module, inputs), partial(module.input_gradient, inputs))
+        return ProbeRun(partial(module, inputs), partial(module.input_gradient, inputs))
 
     def _rows_of_table(self, dim: int, rows: int) -> Tensor:
         return self._table[: rows * dim].view(rows, dim)
@@ -271,23 +263,21 @@ class Probes:
             ids=self._ids(rows * columns * per_cell, table_rows).astype(np.uint32),
         )
 
-    def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> KernelCall:
+    def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> ProbeRun:
         clicks = self._clicks(bags, 1, per_bag, table_rows)
         members = bags_of(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
         pooling, scatter = (
             DeviceBags.from_bags(each, self._device) for each in (members, members.transposed()[1])
         )
-        return KernelCall(partial(pooling.sums, self._rows_of_table(dim, table_rows)), scatter.sums)
+        return ProbeRun(partial(pooling.sums, self._rows_of_table(dim, table_rows)), scatter.sums)
 
-    def _row_update(self, rows: int, dim: int, table_rows: int) -> KernelCall:
+    def _row_update(self, rows: int, dim: int, table_rows: int) -> ProbeRun:
         numbers = np.sort(self._random.choice(table_rows, rows, replace=False))
         optimizer = RowAdagrad(self._rows_of_table(dim, table_rows))
         on_device = torch.from_numpy(numbers).to(self._device)
-        return KernelCall(
-            partial(optimizer.step, on_device, self._values(rows, dim), _LEARNING_RATE)
-        )
+        return ProbeRun(partial(optimizer.step, on_device, self._values(rows, dim), _LEARNING_RATE))
 
-    def _routing(self, samples: int, tables: int, dim: int) -> KernelCall:
+    def _routing(self, samples: int, tables: int, dim: int) -> ProbeRun:
         """Move pooled `[samples, tables, dim]` vectors into place, and their gradients back."""
         pooled, places = self._values(samples, tables, dim), torch.arange(tables).to(self._device)
 
@@ -295,9 +285,9 @@ class Probes:
             vectors = pooled.new_zeros(samples, 1 + tables, dim)[:, 1:]
             return vectors.index_add_(1, places, pooled.clone())
 
-        return KernelCall(forward, lambda vectors: vectors.index_select(1, places).clone())
+        return ProbeRun(forward, lambda vectors: vectors.index_select(1, places).clone())
 
-    def _click_batch(self, samples: int, columns: int, local_tables: int) -> KernelCall:
+    def _click_batch(self, samples: int, columns: int, local_tables: int) -> ProbeRun:
         rows, table_rows, key = 4 * samples, 1 << 16, make_key(0, Purpose.ORDER)
         made = self._clicks(rows, columns, 1, table_rows)
         clicks: Any = SimpleNamespace(**vars(made), starts=made.starts)  # as a store has them
@@ -307,10 +297,8 @@ class Probes:
             numbers = permute(permute(np.arange(samples), rows, key), rows, key)
             for subset in (shards, []):
                 bags = bags_of(clicks, numbers, subset)
-                (
-                    DeviceBags.from_bags(bags, self._device),
-                    DeviceBags.from_bags(bags.transposed()[1], self._device),
-                )
+                DeviceBags.from_bags(bags, self._device)
+                DeviceBags.from_bags(bags.transposed()[1], self._device)
             torch.from_numpy(clicks.dense.take(numbers, axis=0)).to(self._device)
 
-        return KernelCall(collate)
+        return ProbeRun(collate)

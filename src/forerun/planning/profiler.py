@@ -4,8 +4,7 @@ import logging
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from forerun.cluster import machine
 from forerun.cluster.discovery import discover
-from forerun.console.progress import progress
+from forerun.console.progress import ShowProgress, progress
 from forerun.distributed import collectives
 from forerun.distributed.collectives import Finish
 from forerun.distributed.context import ParallelContext
@@ -24,7 +23,7 @@ from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.errors import UserError
 from forerun.planning.device_costs import from_rates
 from forerun.planning.kernels import KERNELS
-from forerun.planning.probes import KernelCall, Probe, Probes
+from forerun.planning.probes import Probe, ProbeRun, Probes
 from forerun.planning.profile import (
     COMPRESSED,
     CURVES,
@@ -47,13 +46,9 @@ _LINKS_SHARE = 0.3  # The links get this share of the time.
 _SHAPES, _FEWEST_SHAPES = 12, 3
 _SPAN = 100  # A kernel's longest sample takes this many times as long as its shortest.
 # A kernel's longest sample, as a share of the budget. A step is mostly the first few.
-_BUDGET_SHARES = {"mixer": 1 / 120, "vocabulary": 1 / 120, "linear": 1 / 500, "muon": 1 / 400}
-_BUDGET_SHARES |= {
-    "attention": 1 / 800,
-    "attention_with_dropout": 1 / 1000,
-    "click_batch": 1 / 8000,
-}
-_DEFAULT_BUDGET_SHARE = 1 / 2000
+_SHARES = {"mixer": 1 / 120, "vocabulary": 1 / 120, "linear": 1 / 500, "muon": 1 / 400}
+_SHARES |= {"attention": 1 / 800, "attention_with_dropout": 1 / 1000, "click_batch": 1 / 8000}
+_DEFAULT_SHARE = 1 / 2000
 _WINDOW_SECONDS = 0.2
 Round = list[tuple[float, float]]
 _SMALLEST_BYTES, _GROWTH = 1 << 10, 4
@@ -116,7 +111,8 @@ class _KernelRounds:
 
     def run_half(self, which: str) -> None:
         started, done = time.monotonic(), 0.0
-        with _progress(f"Kernels, {which} half") as show:
+        logger.info("Timing: kernels, %s half.", which)
+        with progress(f"Kernels, {which} half") as show:
             while done < 1:
                 self._together.append(self._timer.round())
                 self._comm.sum([0])
@@ -126,7 +122,7 @@ class _KernelRounds:
                     torch.set_num_threads(self._threads[0])
                 elapsed = (time.monotonic() - started) / (self._seconds / 2)
                 (done,) = self._comm.sum([elapsed if self._comm.rank == 0 else 0])
-                show(min(done, 1))
+                show(min(done, 1), "")
 
     def timings(self) -> list[Timings]:
         together = self._timer.timings(self._threads[0], self._comm.gather(self._together))
@@ -150,16 +146,10 @@ def _time_links(
         if group is None:
             found.append(None)
             continue
-        with _progress(f"Links {place}") as show:
+        logger.info("Timing: links %s.", place)
+        with progress(f"Links {place}") as show:
             found.append(LinkTimer(group, context.comm, context.device).links(seconds, show))
     return found[0], found[1]
-
-
-@contextmanager
-def _progress(title: str) -> Iterator[Callable[[float], None]]:
-    logger.info("Timing: %s.", title.lower())
-    with progress(title) as show:
-        yield lambda done: show(done, "")
 
 
 class KernelTimer:
@@ -212,7 +202,7 @@ def _choose_shapes(
     """Pick varied shapes whose estimated times lie evenly on a logarithmic scale."""
     kernel, fp32 = KERNELS[name], precision == "fp32"
     guesses = np.log([from_rates(kernel, each.shape, rates, fp32=fp32).both for each in offered])
-    longest = np.log(budget * _BUDGET_SHARES.get(name, _DEFAULT_BUDGET_SHARE))
+    longest = np.log(budget * _SHARES.get(name, _DEFAULT_SHARE))
     fitting = max(_FEWEST_SHAPES, int((guesses <= longest).sum()))
     left = np.argsort(guesses, kind="stable")[:fitting].tolist()
     last, random, chosen = guesses[left[-1]], np.random.default_rng(0), []
@@ -224,7 +214,7 @@ def _choose_shapes(
 
 def _rough_rates(device: torch.device, precision: str) -> Rates:
     def seconds(work: Callable[[], object]) -> float:
-        return min(_time(KernelCall(work), device)[0] for _ in range(3))
+        return min(_time(ProbeRun(work), device)[0] for _ in range(3))
 
     size = 384 if device.type == "cpu" else 4096
     square, small = torch.ones(size, size, device=device), torch.ones(1, device=device)
@@ -237,7 +227,7 @@ def _rough_rates(device: torch.device, precision: str) -> Rates:
     )
 
 
-def _time(run: KernelCall, device: torch.device) -> tuple[float, float]:
+def _time(run: ProbeRun, device: torch.device) -> tuple[float, float]:
     started = now(device)
     result = run.forward()
     between = now(device)
@@ -258,12 +248,12 @@ class LinkTimer:
         self._square = torch.ones(size, size, device=device)
         self._tags = count()
 
-    def links(self, seconds: float, show: Callable[[float], None]) -> Links:
+    def links(self, seconds: float, show: ShowProgress) -> Links:
         allowed = seconds / len(CURVES) / _SIZES_EXPECTED
         curves = {}
         for kind in CURVES:
             curves[kind] = self._curve(kind, allowed)
-            show(len(curves) / len(CURVES))
+            show(len(curves) / len(CURVES), "")
         return Links(
             source="forerun profile",
             measured=True,
@@ -278,15 +268,13 @@ class LinkTimer:
         size = _SMALLEST_BYTES * self._group.size()
         while size <= _LARGEST_BYTES[self._device.type] or not points:
             start = self._collective(kind, size)
-            first = self._mean_over_ranks(min(self._alone(start) for _ in range(2)))
+            first = self._rank_mean(min(self._alone(start) for _ in range(2)))
             window = max(1.5 * first, _SHORTEST_WINDOW_SECONDS)
             repeats = min(max(int(allowed / (first + window)), _FEWEST_REPEATS), _MOST_REPEATS)
-            seconds = self._mean_over_ranks(
-                trimmed_mean([self._alone(start) for _ in range(repeats)])
-            )
+            seconds = self._rank_mean(trimmed_mean([self._alone(start) for _ in range(repeats)]))
             stolen = trimmed_mean([self._beside_compute(start, window)[0] for _ in range(repeats)])
             held = size // self._group.size() if kind == "all_gather" else size
-            points.append(Point(held, seconds, max(0.0, self._mean_over_ranks(stolen))))
+            points.append(Point(held, seconds, max(0.0, self._rank_mean(stolen))))
             if 4 * _GROWTH * seconds > allowed and len(points) > 1:
                 break
             size *= _GROWTH
@@ -296,7 +284,7 @@ class LinkTimer:
     def _slowdown(self, point: Point) -> float:
         """Infer the slowdown from what is left of an all-reduce after computing for half of it."""
         start, window = self._collective("all_reduce", point.size_bytes), point.seconds / 2
-        left = self._mean_over_ranks(
+        left = self._rank_mean(
             trimmed_mean([self._beside_compute(start, window)[1] for _ in range(5)])
         )
         progress = (point.seconds - left) / window
@@ -325,7 +313,7 @@ class LinkTimer:
         ended = now(self._device)
         return ended - started - len(ticks) * statistics.median(ticks), ended - last
 
-    def _mean_over_ranks(self, value: float) -> float:
+    def _rank_mean(self, value: float) -> float:
         return self._comm.sum([value])[0] / self._comm.size
 
     def _collective(self, kind: str, size_bytes: int) -> Start:

@@ -13,7 +13,7 @@ from forerun.settings.training import DeviceSettings
 
 logger = logging.getLogger(__name__)
 
-_USABLE_MEMORY_SHARE = 0.95
+_MEMORY_SHARE = 0.95  # A plan may use this share of a rank's memory.
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,7 @@ class Target:
             _warn_of_guess("within a node", f"--nproc_per_node {per_node}")
         if (max(nodes) > 1 or max(given.get("gpus") or [0]) > per_node) and not profile.between:
             _warn_of_guess("between nodes", "on two or more nodes, or give --network")
-        room = (settings.memory_gb or 0) * 1e9 or _USABLE_MEMORY_SHARE * profile.memory_per_rank(
-            per_node
-        )
+        room = (settings.memory_gb or 0) * 1e9 or _MEMORY_SHARE * profile.memory_per_rank(per_node)
         return cls(hardware.with_assumed_links(profile), nodes, per_node, int(room))
 
 

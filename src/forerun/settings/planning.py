@@ -155,9 +155,7 @@ class GptLayoutSettings(Settings):
     data_parallel: int | None = setting(None, "data-parallel replicas of the model", **_COUNT)
     tensor_parallel: int | None = setting(None, "GPUs that share each layer", **_COUNT)
     pipeline_parallel: int | None = setting(None, "stages that share the layers", **_COUNT)
-    virtual_stages: int | None = setting(
-        None, "interleaved chunks of layers on each stage", **_COUNT
-    )
+    virtual_stages: int | None = setting(None, "chunks of layers on each stage", **_COUNT)
     micro_batch_size: int | None = setting(None, "sequences in a micro-batch", **_COUNT)
     recompute: Literal["none", "selective", "full"] | None = setting(
         None, "what the backward pass computes again: nothing, attention or the whole layer"

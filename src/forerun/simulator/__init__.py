@@ -5,19 +5,16 @@ The readers give a `Model`, a schedule makes it a `Workload`, and `run` simulate
 """
 
 from forerun.simulator.algorithms import Algorithm
-from forerun.simulator.bus_costs import BusBandwidths, BusCosts
+from forerun.simulator.bus_costs import BusBandwidths, BusCosts, Overlap, sum_up
 from forerun.simulator.costs import Chunks, CostModel, Link, Phase
 from forerun.simulator.engine import DeadlockError, run
 from forerun.simulator.model import Layer, Model, Parallelism, Step
 from forerun.simulator.network import Dimension, Network
 from forerun.simulator.network_costs import NetworkCosts, System
-from forerun.simulator.readers.busbw_file import read_busbw
-from forerun.simulator.readers.network_file import read_network
-from forerun.simulator.readers.system_file import read_system
+from forerun.simulator.readers.cluster_files import read_busbw, read_network, read_system
 from forerun.simulator.readers.workload_file import read_model
 from forerun.simulator.results import Result, Span
 from forerun.simulator.schedules import build_workload
-from forerun.simulator.summation import Overlap, sum_up
 from forerun.simulator.workload import (
     Collective,
     Compute,

@@ -106,9 +106,7 @@ class NetworkCosts:
             )
         return algorithms
 
-    def _plan(
-        self, kind: Kind, algorithm: Algorithm, axes: list[Axis], queue_at: Axis
-    ) -> _PhasePlan:
+    def _plan(self, kind: Kind, algorithm: Algorithm, axes: list[Axis], queue: Axis) -> _PhasePlan:
         peers = PhaseRanks(axes, self.system.endpoint_ns)
         if algorithm.name == "halvingDoubling":
             if kind == "all_to_all":
@@ -116,7 +114,7 @@ class NetworkCosts:
             if peers.count.bit_count() != 1:
                 cause = f"by halving and doubling needs a power of two ranks, not {peers.count}"
                 raise self._fault(kind, cause)
-        return _PhasePlan(kind, algorithm, peers, self._link(queue_at))
+        return _PhasePlan(kind, algorithm, peers, self._link(queue))
 
     def _link(self, axis: Axis) -> Link:
         queues = self.system.queues

@@ -7,18 +7,15 @@ from forerun.console.quantities import format_time
 from forerun.files.errors import UserError
 from forerun.settings.base import declarations
 from forerun.settings.simulation import SimulateSettings
-from forerun.simulator.bus_costs import BusBandwidths, BusCosts
+from forerun.simulator.bus_costs import BusBandwidths, BusCosts, Overlap, add_pipeline, sum_up
 from forerun.simulator.engine import run
 from forerun.simulator.model import DLRM_POLICIES, Groups, Model
 from forerun.simulator.network import Dimension, Network
 from forerun.simulator.network_costs import NetworkCosts, System
-from forerun.simulator.readers.busbw_file import read_busbw
-from forerun.simulator.readers.network_file import read_network
-from forerun.simulator.readers.system_file import read_system
+from forerun.simulator.readers.cluster_files import read_busbw, read_network, read_system
 from forerun.simulator.readers.workload_file import read_model
 from forerun.simulator.results import Result
 from forerun.simulator.schedules import build_workload
-from forerun.simulator.summation import Overlap, add_pipeline, sum_up
 from forerun.simulator.units import Amount, parse_bandwidth, parse_latency
 from forerun.simulator.workload import STAGES, Issue, Kind, Workload
 

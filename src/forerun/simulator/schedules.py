@@ -113,17 +113,14 @@ def hybrid(
     """Activations block. An input gradient travels under its own layer's weight gradient."""
     inference(schedule)
     for layer in schedule.downward:
-        _backward(
-            schedule, layer, issue_ig=layer > 0 or first_input_gradient, issue_wg=weight_gradients
-        )
+        issue_ig = layer > 0 or first_input_gradient
+        _backward(schedule, layer, issue_ig=issue_ig, issue_wg=weight_gradients)
 
 
 def recomputing_transformer(schedule: ScheduleBuilder) -> None:
     """Like `hybrid`, but some backward steps first rerun forward from the checkpoint below."""
-    checkpoints, recompute_before = (
-        sorted(schedule.model.checkpoints),
-        set(schedule.model.recompute_before),
-    )
+    checkpoints = sorted(schedule.model.checkpoints)
+    recompute_before = set(schedule.model.recompute_before)
     inference(schedule)
     for layer in schedule.downward:
         if layer in recompute_before:

@@ -114,21 +114,19 @@ class Workload(NamedTuple):
 
     def check(self) -> None:
         """Refuse a workload that makes no sense. Deadlocks show only when it runs."""
-        names = {rank_class.name for rank_class in self.classes}
+        names = {each.name for each in self.classes}
         if not names or len(names) < len(self.classes):
             raise UserError("a workload needs one or more classes of rank, each with its own name")
         if self.passes < 1:
             raise UserError(f"a workload needs at least one pass, not {self.passes}")
-        for rank_class in self.classes:
-            if rank_class.ranks < 1:
-                raise UserError(f"class {rank_class.name!r} has {rank_class.ranks} ranks")
-            others = names - {rank_class.name}
-            started = {
-                (op.layer, op.stage) for op in rank_class.program if isinstance(op, Issue | Send)
-            }
-            for position, op in enumerate(rank_class.program):
+        for each in self.classes:
+            if each.ranks < 1:
+                raise UserError(f"class {each.name!r} has {each.ranks} ranks")
+            others = names - {each.name}
+            started = {(op.layer, op.stage) for op in each.program if isinstance(op, Issue | Send)}
+            for position, op in enumerate(each.program):
                 if fault := self._fault(op, others, started):
-                    raise UserError(f"operation {position} of class {rank_class.name!r} {fault}")
+                    raise UserError(f"operation {position} of class {each.name!r} {fault}")
 
     def _fault(self, op: Operation, others: set[str], started: set[tuple[int, Stage]]) -> str:
         if isinstance(op, Idle):

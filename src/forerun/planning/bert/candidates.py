@@ -43,9 +43,7 @@ class TrainCandidates:
         start = StartingPoint.find(settings, None, inputs)
         self._data = load_training_data(inputs, start.vocabulary, settings)
         scale = Scale.of(settings, self._data, self._device, ranks=1)
-        self._scale = scale = replace(
-            scale, flops_per_second=_training_flops_per_second(target, precision)
-        )
+        self._scale = scale = replace(scale, flops_per_second=_training_flops(target, precision))
         self._config = config = start.final_config(self._data, scale.model_size())
         self._efficiency = DataEfficiency(settings, self._data, config, run.stores)
         words = scale.sampled_words(config)
@@ -54,10 +52,8 @@ class TrainCandidates:
 
     def __call__(self, nodes: int) -> Iterator[Candidate]:
         settings, target = self._settings, self._target
-        ranks, from_records = (
-            nodes * target.ranks_per_node,
-            bool(self._inputs.training.record_paths),
-        )
+        ranks = nodes * target.ranks_per_node
+        from_records = bool(self._inputs.training.record_paths)
         batch_size, micro_batch, counts_examples = choices.batch_sizes(
             self._scale, self._config, self._data.examples, ranks, from_records=from_records
         )
@@ -85,10 +81,8 @@ class TrainCandidates:
         found = search(self._job, length)
         if "gradient_checkpointing" not in asked and not any(each.fits for each in found):
             found = search(replace(self._job, recompute=True), length)
-        return (
-            each._replace(predict=partial(self._finished, each, batch_size, steps))
-            for each in found
-        )
+        for candidate in found:
+            yield candidate._replace(predict=partial(self._finished, candidate, batch_size, steps))
 
     def _sample(self, batch_size: int, counts_examples: bool, steps: int) -> RunSample:
         """Sample the middles of equal segments of the run. Without schedules, one is enough."""
@@ -113,9 +107,8 @@ class TrainCandidates:
             note = "ModernBERT, as a BERT with as many parameters and no local attention"
             plan = replace(plan, extrapolated=[*plan.extrapolated, note])
         assumed = {"device": self._device.type, "precision": self._job.precision}
-        return with_command(
-            plan, "train", self._asked, **assumed, **self._chosen_by_time(batch_size)
-        )
+        chosen = self._chosen_by_time(batch_size)
+        return with_command(plan, "train", self._asked, **assumed, **chosen)
 
     def _chosen_by_time(self, batch_size: int) -> dict[str, object]:
         """Pin what `--max_minutes` chose, which the run would choose afresh from its own ranks."""
@@ -130,7 +123,7 @@ class TrainCandidates:
         return chosen
 
 
-def _training_flops_per_second(target: Target, precision: str) -> float:
+def _training_flops(target: Target, precision: str) -> float:
     """Estimate the FLOP/s of the fewest nodes, from the profile and not from this machine."""
     nodes, per_node = min(target.nodes), target.ranks_per_node
     rates = DeviceCosts(target.profile, nodes, per_node, precision).rates()

@@ -199,9 +199,8 @@ def _activations(job: BertJob, shape: MicroBatchShape) -> float:
     width, inner = config.hidden_size, config.intermediate_size
 
     def layer(tokens: float, queries: float, scores: float) -> float:
-        kept = tokens * width * 3 * itemsize + queries * (
-            width * (8 + 4 * itemsize) + 2 * inner * itemsize
-        )
+        per_query = width * (8 + 4 * itemsize) + 2 * inner * itemsize
+        kept = tokens * width * 3 * itemsize + queries * per_query
         kept += 2 * itemsize * queries * width if config.hidden_dropout_prob else 0
         if config.attention_probs_dropout_prob and job.device != "cuda":
             kept += itemsize * (3 * scores * config.num_attention_heads + 2 * tokens * width)

@@ -85,36 +85,20 @@ def block_seconds(
             layers.append(layer(shape.tokens, shape.tokens, shape.attention, 0))
     tying = Seconds(costs.calls(_MICRO_BATCH_CALLS), costs.stream(12 * job.softmax_size * width))
     activating = costs.stream(40 * shape.selected * width)
-    return [
-        Seconds.total(
-            costs("embeddings", shape.tokens, width, vocab_size), dropout(shape.tokens), tying
-        ),
-        *layers,
-        Seconds.total(
-            costs("linear", shape.selected, width, width),
-            Seconds(activating, activating),
-            costs("vocabulary", shape.selected, width, job.softmax_size),
-        ),
-    ]
+    lookup = costs("embeddings", shape.tokens, width, vocab_size)
+    transform = costs("linear", shape.selected, width, width)
+    logits = costs("vocabulary", shape.selected, width, job.softmax_size)
+    head = Seconds.total(transform, Seconds(activating, activating), logits)
+    return [Seconds.total(lookup, dropout(shape.tokens), tying), *layers, head]
 
 
 class BertStep:
-    """One rank's step. `blocks` holds the times of one of its `micro_batches`."""
+    """One rank's step. `blocks` holds the times of one of its `count` micro-batches."""
 
     def __init__(
-        self,
-        job: BertJob,
-        flags: TrainFlags,
-        blocks: Sequence[Seconds],
-        micro_batches: int,
-        costs: DeviceCosts,
+        self, job: BertJob, flags: TrainFlags, blocks: list[Seconds], count: int, costs: DeviceCosts
     ) -> None:
-        self._job, self._flags, self._blocks, self._micro_batches = (
-            job,
-            flags,
-            blocks,
-            micro_batches,
-        )
+        self._job, self._flags, self._blocks, self._micro_batches = job, flags, blocks, count
         self._costs, self._tensors = costs, job.tensors()
         self._bytes = [4 * sum(each) for each in self._tensors]
         self._compression = 2 if flags.gradient_compression == "bf16" else 1
@@ -135,9 +119,8 @@ class BertStep:
         costs, earlier = self._costs, self._micro_batches - 1
         for index, block in enumerate(self._blocks):
             program.run(index, "fwd", self._micro_batches * block.forward)
-            program.run(
-                index, "ig", earlier * (block.backward + costs.stream(3 * self._bytes[index]))
-            )
+            accumulate = costs.stream(3 * self._bytes[index])
+            program.run(index, "ig", earlier * (block.backward + accumulate))
         ready = buckets(self._job, self._flags.bucket_megabytes) if program.ranks > 1 else []
         for index, block in reversed(list(enumerate(self._blocks))):
             program.run(index, "ig", block.backward)
@@ -145,7 +128,7 @@ class BertStep:
                 calls = _DDP_CALLS_PER_TENSOR * len(self._tensors[index])
                 program.run(index, "wg", costs.stream(2 * self._bytes[index]) + costs.calls(calls))
             for size in (size for completed_by, size in ready if completed_by == index):
-                if self._compression > 1:  # to bf16, and later back
+                if self._compression > 1:  # The bucket is cast to bf16, and later back.
                     program.run(index, "wg", costs.stream(3 * size))
                 program.issue(index, "wg", "all_reduce", size // self._compression)
         for index in dict(ready):
@@ -164,9 +147,8 @@ class BertStep:
             waiting = list(gathered)
             for index in order:
                 while waiting and abs(waiting[0] - index) <= prefetch:
-                    program.issue(
-                        waiting[0], stage, "all_gather", units[waiting.pop(0)] // program.ranks
-                    )
+                    unit = waiting.pop(0)
+                    program.issue(unit, stage, "all_gather", units[unit] // program.ranks)
                 if index in gathered:
                     program.wait(index, stage)
                     program.run(index, stage, costs.stream(2 * units[index]) + blocking)
@@ -195,7 +177,7 @@ class BertStep:
         seconds = costs.calls(_STEP_CALLS)
         if shards > 1:
             seconds += costs.calls(_SHARDED_UPDATE_CALLS_PER_TENSOR * tensors)
-            program.issue_and_wait(update, "wg", "all_reduce", 4)  # the gradient's norm
+            program.issue_and_wait(update, "wg", "all_reduce", 4)  # This sums the gradient's norm.
         for position, (count, rows, columns) in enumerate(job.muon_stacks()):
             seconds += costs("muon", count, rows, columns).forward
             matrices = count // 3 if position == 0 else count  # Q, K and V are one tensor.
@@ -233,25 +215,22 @@ class BertSearch:
 
     def candidates(self, fixed: Mapping[str, Any], room_bytes: int) -> Iterator[Candidate]:
         """`fixed` has the fields of `TrainFlags` that are not searched."""
-        sizes = {
-            -(-self._local_batch_size // 2**power)
-            for power in range(self._local_batch_size.bit_length() + 1)
-        }
+        local = self._local_batch_size
+        sizes = {-(-local // 2**power) for power in range(local.bit_length() + 1)}
         sizes = {fixed["micro_batch_size"]} if "micro_batch_size" in fixed else sizes
         for micro_batch_size in sorted(sizes, reverse=True):
             segments, micro_batches, largest = self._segments(micro_batch_size)
             costs = DeviceCosts(self._profile, self._nodes, self._per_node, self._job.precision)
             blocks = [block_seconds(self._job, *each[1:], costs) for each in segments]
-            for flags in self._flag_choices(micro_batch_size, fixed):
+            for flags in self._choices(micro_batch_size, fixed):
                 memory = self._profile.device.resident_bytes
                 memory += tensor_bytes(self._job, flags, self._ranks, micro_batches, largest)
                 steps = [
                     BertStep(self._job, flags, times, each.micro_batches, costs)
                     for times, each in zip(blocks, segments, strict=True)
                 ]
-                yield Candidate(
-                    memory, room_bytes, partial(self._plan, flags, steps, memory, costs)
-                )
+                predict = partial(self._plan, flags, steps, memory, costs)
+                yield Candidate(memory, room_bytes, predict)
 
     def _segments(self, micro_batch_size: int) -> tuple[list[_Segment], int, MicroBatchShape]:
         """Return the segments, the most micro-batches in a step, and the largest micro-batch."""
@@ -271,9 +250,7 @@ class BertSearch:
         most = max(each.micro_batches for each in segments)
         return segments, most, max(all_shapes, key=lambda each: each.tokens)
 
-    def _flag_choices(
-        self, micro_batch_size: int, fixed: Mapping[str, Any]
-    ) -> Iterator[TrainFlags]:
+    def _choices(self, micro_batch_size: int, fixed: Mapping[str, Any]) -> Iterator[TrainFlags]:
         """Yield the defaults first, and no two choices that behave alike."""
         if self._ranks == 1:
             yield TrainFlags(micro_batch_size)
@@ -298,9 +275,9 @@ class BertSearch:
         layers = (f"layer_{index}" for index in range(self._job.config.num_hidden_layers))
         names = ["embeddings", *layers, "head", "update"]
         runs = [partial(simulate_step, names, step.write, self._ranks, links) for step in steps]
-        chosen = (
-            flags._asdict() if self._ranks > 1 else {"micro_batch_size": flags.micro_batch_size}
-        )
+        chosen = flags._asdict()
+        if self._ranks == 1:
+            chosen = {"micro_batch_size": flags.micro_batch_size}
         if flags.sharding == "fsdp":
             del chosen["bucket_megabytes"]
         if self._job.recompute:

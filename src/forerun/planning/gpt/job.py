@@ -88,10 +88,8 @@ def layouts(
 
 def memory_bytes(model: Gpt, layout: GptLayout) -> int:
     """Estimate the fullest stage's memory. Activations follow arXiv 2205.05198, section 4."""
-    data, tensor, stages, micro_batch, chunks, recompute, sequence_parallel, shard_optimizer = (
-        layout
-    )
-    tokens, width = micro_batch * model.length, model.hidden_size
+    data, tensor, stages, batch, chunks, recompute, sequence_parallel, shard_optimizer = layout
+    tokens, width = batch * model.length, model.hidden_size
     split = tensor if sequence_parallel else 1
     scores = 0 if model.flash_attention else 5 * model.heads * model.length * tokens / tensor
     layer = tokens * (10 * width / split + (8 * width + 4 * model.inner_size) / tensor)
@@ -102,9 +100,7 @@ def memory_bytes(model: Gpt, layout: GptLayout) -> int:
     per_parameter = 6 + 12 / (data if shard_optimizer else 1)
 
     def on(stage: int) -> float:
-        in_flight = min(
-            warmup_passes(model, layout, stage) + 1, chunks * layout.micro_batches(model)
-        )
+        in_flight = min(warmup(model, layout, stage) + 1, chunks * layout.micro_batches(model))
         activations = in_flight * model.layers // (stages * chunks) * kept[recompute]
         transient = max(recomputed, logits if stage == stages - 1 else 0)
         return per_parameter * layout.parameters_on(stage, model) + activations + transient
@@ -112,7 +108,7 @@ def memory_bytes(model: Gpt, layout: GptLayout) -> int:
     return round(max(on(0), on(stages - 1)))
 
 
-def warmup_passes(model: Gpt, layout: GptLayout, stage: int) -> int:
+def warmup(model: Gpt, layout: GptLayout, stage: int) -> int:
     """Count the forward passes that a stage makes before it alternates with backward ones."""
     stages, chunks = layout.pipeline_parallel, layout.virtual_stages
     later = stages - 1 - stage

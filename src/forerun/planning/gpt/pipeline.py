@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.planning.gpt.job import Gpt, GptLayout, warmup_passes
+from forerun.planning.gpt.job import Gpt, GptLayout, warmup
 from forerun.planning.hardware import FITTED, Constants
 from forerun.planning.link_costs import LinkCosts
 from forerun.planning.profile import Rates
@@ -77,16 +77,16 @@ class BlockCosts:
         collectives = self._reduce_states() * 2
         # Split along the sequence, the inputs are gathered again for the weights' gradients.
         gathers = self._reduce_states()[:1] * 2 if layout.sequence_parallel else []
-        backward_collectives = collectives + gathers
+        backward_comm = collectives + gathers
         calls = _LAYER_CALLS
         if layout.recompute == "full":
             backward, calls = backward + forward, 2 * calls
-            backward_collectives += collectives
+            backward_comm += collectives
         elif layout.recompute == "selective":
             backward, calls = backward + attention, calls + _ATTENTION_CALLS
         return BlockCost(
             self._pass(forward, _LAYER_CALLS, collectives),
-            self._pass(backward, calls, backward_collectives),
+            self._pass(backward, calls, backward_comm),
         )
 
     def _attention(self) -> tuple[float, float]:
@@ -244,15 +244,12 @@ class Pipeline:
 
     def _program(self, stage: int) -> Iterator[Operation]:
         stages, virtual = self._stages, self._layout.virtual_stages
-        count, warmup = (
-            self._micro_batches * virtual,
-            warmup_passes(self._model, self._layout, stage),
-        )
-        for turn in range(count + warmup):
+        count, ahead = self._micro_batches * virtual, warmup(self._model, self._layout, stage)
+        for turn in range(count + ahead):
             if turn < count:
                 yield from self._chunk(stage + stages * (turn // stages % virtual), "fwd")
-            if turn >= warmup:
-                which = virtual - 1 - (turn - warmup) // stages % virtual
+            if turn >= ahead:
+                which = virtual - 1 - (turn - ahead) // stages % virtual
                 yield from self._chunk(stage + stages * which, "ig")
         update = self._model.layers + 2
         for collective in self._gradient_sync(stage):

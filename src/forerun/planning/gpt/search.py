@@ -97,11 +97,10 @@ class GptSearch:
             for name, value in flags.items()
             if value
         ]
-        launcher = "torchrun", f"--nnodes={self._nodes}", f"--nproc_per_node={self._per_node}"
-        rendezvous = (
-            ['--rdzv_backend=c10d --rdzv_endpoint="$MASTER_ADDR"'] if self._nodes > 1 else []
-        )
-        return " ".join([*launcher, *rendezvous, shlex.join(["pretrain_gpt.py", *arguments])])
+        launcher = ["torchrun", f"--nnodes={self._nodes}", f"--nproc_per_node={self._per_node}"]
+        if self._nodes > 1:
+            launcher.append('--rdzv_backend=c10d --rdzv_endpoint="$MASTER_ADDR"')
+        return " ".join([*launcher, shlex.join(["pretrain_gpt.py", *arguments])])
 
 
 def gpu_counts(settings: GptPlanSettings, target: Target) -> list[int]:

@@ -42,7 +42,7 @@ _CLOCKS = {
 }
 _STATUS = {"unfinished": "running, or killed"}
 _MOST_ATTEMPTS = 200
-_MOST_POINTS, _MOST_THROUGHPUTS, _MOST_CHARTS = 300, 100, 24
+_MOST_POINTS, _MOST_SPEEDS, _MOST_CHARTS = 300, 100, 24
 _TOTALS = "step", "tokens", "seconds"
 _TITLES = {
     "masked_lm_loss": "Masked-LM loss",
@@ -111,9 +111,7 @@ def _headline(run: RunData) -> Tiles:
         [
             *(score(key) for key in run.kind.scores if key in scores),
             Figure("Time", duration(totals["seconds"]), f"{totals['step']:,} steps{setup}"),
-            Figure(
-                unit.capitalize(), short(totals["tokens"]), f"{short(_throughput(run))} a second"
-            ),
+            Figure(unit.capitalize(), short(totals["tokens"]), f"{short(_speed(run))} a second"),
         ]
     )
 
@@ -126,7 +124,7 @@ def _comparison(runs: Sequence[RunData]) -> Table:
         row = [run.name, _STATUS.get(run.status, run.status)]
         row += [_score(key, run.scores[key]) if key in scored else "" for key in keys]
         row += [duration(run.totals["seconds"]), f"{run.totals['step']:,}"]
-        row += [f"{short(run.totals['tokens'])} {run.kind.unit}", f"{short(_throughput(run))}/s"]
+        row += [f"{short(run.totals['tokens'])} {run.kind.unit}", f"{short(_speed(run))}/s"]
         rows.append(row)
     header = ["Run", "State", *map(title_of, keys), "Time", "Steps", "Trained on", "Speed"]
     return Table("", header, rows, "<<>")
@@ -234,7 +232,7 @@ def _score(key: str, value: float) -> str:
     return f"{value:.3f}" if abs(value) >= 1 else f"{value:.4f}"
 
 
-def _throughput(run: RunData) -> float:
+def _speed(run: RunData) -> float:
     return run.totals["tokens"] / max(run.totals["seconds"], 1e-3)
 
 
@@ -269,9 +267,7 @@ class Curves:
     def throughput(self) -> Iterator[Chart]:
         for unit in dict.fromkeys(run.kind.unit for run in self._runs):
             runs = (run for run in self._runs if run.kind.unit == unit)
-            lines = [
-                each for run in runs for each in self._line(run, _throughputs(run), "throughput")
-            ]
+            lines = [line for run in runs for line in self._line(run, _speeds(run), "speed")]
             if lines:
                 note = "On all ranks, with no padding. Evaluations, saving and restarts count."
                 yield Chart(f"{unit.capitalize()} a second", lines, note=note, from_zero=True)
@@ -349,11 +345,11 @@ def _totals_at(step: float, known: Sequence[Figures]) -> Figures:
     return {key: before[key] + share * (after[key] - before[key]) for key in _TOTALS}
 
 
-def _throughputs(run: RunData) -> list[Figures]:
+def _speeds(run: RunData) -> list[Figures]:
     known = _known_totals(run)
-    every = -(-len(known) // _MOST_THROUGHPUTS)
+    every = -(-len(known) // _MOST_SPEEDS)
     return [
-        after | {"throughput": (after["tokens"] - before["tokens"]) / seconds}
+        after | {"speed": (after["tokens"] - before["tokens"]) / seconds}
         for before, after in pairwise(known[(len(known) - 1) % every :: every])
         if (seconds := after["seconds"] - before["seconds"]) > 1e-6
     ]
