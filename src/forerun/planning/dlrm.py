@@ -99,7 +99,7 @@ class DlrmJob:
         sharded, replicated = self.table_groups()
         widths = sum(config.bottom_widths) + sum(config.top_widths)
         per_sample = 2 * widths + config.vectors * (2 * config.vectors + 4 * config.embedding_dim)
-        floats = self.local_batch_size * per_sample
+        floats: float = self.local_batch_size * per_sample
         floats += 3 * config.embedding_dim * (sharded.bags + sharded.distinct)
         ids = 32 * _BATCHES_AHEAD * (sharded.lookups + replicated.lookups)
         is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY

@@ -23,7 +23,7 @@ class DataSheet(NamedTuple):
     fp32_teraflops: float
     memory_gib: int
     memory_gb_per_second: float
-    nvlink_gb_per_second: float  # in one direction
+    nvlink_gb_per_second: float  # This counts one direction.
     network: str
 
 

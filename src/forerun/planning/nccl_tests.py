@@ -23,7 +23,7 @@ _KINDS = {
 }
 _PROGRAM = re.compile(r"\b([a-z_]{1,30})_perf\b")
 _RANK = re.compile(r"Rank\s+(\d{1,6})\s+(?:Group\s+(\d{1,6})\s+)?Pid\s+\d+\s+on\s+(\S+)(.*)")
-_LAUNCHERS_PREFIX = re.compile(r"^\s*(\[\d+,\d+\]<stdout>:|\d+:\s)")  # of mpirun and srun
+_LAUNCHERS_PREFIX = re.compile(r"^\s*(\[\d+,\d+\]<stdout>:|\d+:\s)")  # mpirun and srun add these.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)(?!\d{3}\b)")  # 1,234 is left, to be refused
 _SIZE = re.compile(r"\d+([.,]\d{3})*|[\d.]+e\+\d+")  # also as a spreadsheet spoils one
@@ -117,7 +117,7 @@ def _tests(text: str, path: Path) -> Iterator[NcclTable]:
         elif is_header:
             test.columns, test.separator = words, separator
         elif "NCCL INFO" in line:
-            continue  # it may have landed in the midst of a row
+            continue  # A log line may have landed in the middle of a row.
         elif _is_row(words, test.columns):
             try:
                 _add_row(test, words)

@@ -290,7 +290,7 @@ class Probes:
     def _click_batch(self, samples: int, columns: int, local_tables: int) -> ProbeRun:
         rows, table_rows, key = 4 * samples, 1 << 16, make_key(0, Purpose.ORDER)
         made = self._clicks(rows, columns, 1, table_rows)
-        clicks: Any = SimpleNamespace(**vars(made), starts=made.starts)  # as a store has them
+        clicks: Any = SimpleNamespace(**vars(made), starts=made.starts)  # It mimics a store.
         shards = [Shard(table, 0, table_rows) for table in range(local_tables)]
 
         def collate() -> None:

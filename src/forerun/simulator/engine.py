@@ -155,7 +155,9 @@ class _Transfer:
 
     def __init__(self, issuers: set[str]) -> None:
         self.absent = issuers  # the classes that have yet to issue it
-        self.parts: list[tuple[_Rank, Issue | Send, int, int]] = []  # with priority and time
+        self.parts: list[
+            tuple[_Rank, Issue | Send, int, int]
+        ] = []  # The ints are priority and time.
         self.start_ns = self.delay_ns = self.chunks_left = 0
         self.done_ns: int | None = None
         self.waiters: list[_Rank] = []

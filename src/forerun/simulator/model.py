@@ -31,7 +31,7 @@ class Step(NamedTuple):
     compute_ns: int = 0
     collective: Kind | None = None
     size_bytes: int = 0
-    experts: Literal["ep", "dp_ep"] | None = None  # a group that replaces the policy's
+    experts: Literal["ep", "dp_ep"] | None = None  # This group replaces the policy's.
 
 
 class Layer(NamedTuple):
@@ -40,7 +40,7 @@ class Layer(NamedTuple):
     ig: Step = Step()
     wg: Step = Step()
     update_delay_ns: int = 0
-    policy: Policy | None = None  # under HYBRID_CUSTOMIZED
+    policy: Policy | None = None  # Only HYBRID_CUSTOMIZED gives each layer a policy.
 
     def step(self, stage: Stage) -> Step:
         return self.fwd if stage == "fwd" else self.ig if stage == "ig" else self.wg
@@ -60,10 +60,10 @@ class Parallelism(NamedTuple):
 class Model(NamedTuple):
     policy: Policy
     layers: Sequence[Layer]
-    last_bottom_layer: int = 0  # of a DLRM
-    model_parallel: int = 1  # ranks in a transformer's tensor-parallel group
-    checkpoints: tuple[int, ...] = ()  # layers whose input is kept
-    recompute_before: tuple[int, ...] = ()  # layers whose backward step starts a recomputation
+    last_bottom_layer: int = 0  # Only a DLRM has a bottom MLP.
+    model_parallel: int = 1  # This is the size of a transformer's tensor-parallel group.
+    checkpoints: tuple[int, ...] = ()  # These layers' inputs are kept.
+    recompute_before: tuple[int, ...] = ()  # These layers' backward steps start a recomputation.
     simai: Parallelism | None = None
 
     def scaled(self, compute: float = 1.0, comm: float = 1.0) -> "Model":
@@ -123,7 +123,7 @@ class Groups:
             )
         self.replicas = cluster // replica
         self.unused_ranks = cluster % replica
-        self._ranks = self.replicas * model.model_parallel  # of one pipeline stage
+        self._ranks = self.replicas * model.model_parallel  # This counts one pipeline stage.
 
     def collective(self, layer: Layer, stage: Stage, *, first: bool = False) -> Collective | None:
         """Return what `layer` issues after `stage`. A DLRM's `first` layer is the embedding."""

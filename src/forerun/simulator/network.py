@@ -24,9 +24,9 @@ class Origin(NamedTuple):
 class Dimension(NamedTuple):
     topology: Topology
     units: int
-    bytes_per_ns: float  # of one link; the same number in GB/s
-    latency_ns: float = 0.0  # of one hop
-    links: int = 1  # of one unit
+    bytes_per_ns: float  # This is one link's bandwidth, and the same number in GB/s.
+    latency_ns: float = 0.0  # This is one hop's latency.
+    links: int = 1  # Each unit has this many links.
     nic_latency_ns: float = 0.0
     router_latency_ns: float = 0.0
     hbm_latency_ns: float = 0.0
@@ -60,7 +60,7 @@ class Dimension(NamedTuple):
 class Axis(NamedTuple):
     """The part of one dimension that a group spans: `units` of its units, `spacing` apart."""
 
-    number: int  # of the dimension
+    number: int  # This is the dimension's index in the network.
     dimension: Dimension
     units: int
     spacing: int = 1

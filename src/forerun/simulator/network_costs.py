@@ -22,8 +22,8 @@ class System(NamedTuple):
     priority: Literal["LIFO", "FIFO"] = "LIFO"
     endpoint_ns: int = 10
     chunks: int = 1
-    active_chunks: int = 1  # in each dimension
-    queues: int = 1  # likewise
+    active_chunks: int = 1  # Each dimension runs this many chunks at once.
+    queues: int = 1  # Each dimension has this many queues.
     hierarchical_all_reduce: bool = True  # Inner dimensions scatter, so outer ones carry less.
     origins: Mapping[Kind, Origin] = MappingProxyType({})
 

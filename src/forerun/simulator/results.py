@@ -66,7 +66,7 @@ class Span(NamedTuple):
     name: str
     start_ns: int
     end_ns: int
-    link: str = ""  # of a phase
+    link: str = ""  # Only a phase has a link.
 
 
 class Result(NamedTuple):

@@ -19,7 +19,7 @@ from forerun.simulator.workload import (
     Workload,
 )
 
-MAX_OPERATIONS = 10_000_000  # in one pass; only overlapping recomputations come near it
+MAX_OPERATIONS = 10_000_000  # Only a pass with overlapping recomputations comes near this.
 _TICK = Idle(1)
 
 

@@ -23,7 +23,7 @@ def located(path: Path, line: int | None) -> Iterator[None]:
 
 def whole_number(word: str, what: str, least: int = 0, most: int = _LARGEST_NUMBER) -> int:
     try:
-        number = int(word.removesuffix(".0"))  # as scripts write a time that they worked out
+        number = int(word.removesuffix(".0"))  # Scripts write computed times as floats.
     except ValueError:
         raise UserError(f"{what} must be a whole number, not {reprlib.repr(word)}") from None
     if number < 0 <= least:

@@ -99,7 +99,7 @@ def _lines(text: str, path: Path) -> list[_Line]:
     if text.count("\n") > 4 * MAX_LAYERS:
         raise UserError(f"has more lines than the limit of {MAX_LAYERS:,} layers needs", path)
     last_row = text.rstrip().rpartition("\n")[2]
-    for separator in ",;|":  # as a spreadsheet saves it
+    for separator in ",;|":  # A spreadsheet saves the rows with one of these.
         if last_row.count(separator) >= 11:
             text = text.replace(separator, " ").replace('"', " ")
     chunks = (
