@@ -21,7 +21,7 @@ from torchrec.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from forerun.data.batching.sampling import Cursor
-from forerun.data.clicks.batches import RowSet, shares
+from forerun.data.clicks.batches import RowSet, rank_slices
 from forerun.models.dlrm import DlrmConfig
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 
@@ -42,7 +42,7 @@ def torchrec_steps(
     names, store = list(rows.store.features.columns.categorical), rows.store
     ids, batches = store.ids.reshape(len(store), -1), []
     for numbers, _ in islice(rows.shuffled(size, 0, Cursor()), len(rows) // size):
-        own = numbers[shares(size, dist.get_world_size())[dist.get_rank()]]
+        own = numbers[rank_slices(size, dist.get_world_size())[dist.get_rank()]]
         values = torch.from_numpy(ids[own].T.astype(np.int64).ravel())
         batches.append(
             (torch.from_numpy(store.dense[own]), values, torch.tensor(store.labels[own]))

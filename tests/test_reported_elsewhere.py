@@ -22,7 +22,7 @@ import forerun
 from forerun.cli.main import main
 from forerun.cluster import network
 from forerun.data.batching.masking import Masker
-from forerun.data.corpus import blocks, store_writer, tokenizing
+from forerun.data.corpus import blocks, store_writer, tokenization
 from forerun.distributed.store import wait_for_ranks
 
 TESTS = Path(__file__).parent
@@ -79,7 +79,7 @@ def test_bert_and_albert_run_out_of_memory_preparing_a_large_corpus(
     material, vocab_file, tmp_path, monkeypatch
 ):
     """Here eight times the text takes less than a tenth of its size more."""
-    for module in (blocks, tokenizing):
+    for module in (blocks, tokenization):
         monkeypatch.setattr(module, "BLOCK_CHARACTERS", 1 << 14)
     monkeypatch.setattr(store_writer, "_SCAN_TOKENS", 1 << 12)
     text, peaks = (material / "train.txt").read_text() + "\n", {}
@@ -95,7 +95,7 @@ def test_bert_and_albert_run_out_of_memory_preparing_a_large_corpus(
 
 def test_bert_prepares_for_a_day(job, monkeypatch):
     """Here the text is tokenized once, however many passes and runs read it."""
-    tokenized = spy_on(monkeypatch, tokenizing.Encoder, "tokenize_all")
+    tokenized = spy_on(monkeypatch, tokenization.TextTokenizer, "tokenize_all")
     text = {name: job[name] for name in ("input_files", "vocab_file")}
     for passes in (1, 3):
         places = {"data_dir": job["output_dir"], "output_file": job["output_dir"] / "a.tfrecord"}

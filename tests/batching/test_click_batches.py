@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.data.batching.sampling import Cursor
-from forerun.data.clicks.bags import Shard, bags_of
-from forerun.data.clicks.batches import hold_out, shares
+from forerun.data.clicks.bags import Shard, gather_bags
+from forerun.data.clicks.batches import hold_out, rank_slices
 from forerun.data.clicks.rows import ClickRows
 
 
@@ -28,7 +28,7 @@ def test_each_epoch_has_every_training_row_once(rows, held, size, seed, data):
 
 @given(st.integers(0, 50), st.integers(1, 9))
 def test_shares_cover_a_batch_evenly(size, nranks):
-    parts = [list(range(size))[share] for share in shares(size, nranks)]
+    parts = [list(range(size))[share] for share in rank_slices(size, nranks)]
     assert [number for part in parts for number in part] == list(range(size))
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
@@ -57,7 +57,7 @@ def test_bags_hold_the_ids_within_their_shards(log, held, data):
     def as_lists(bags):
         return [part.tolist() for part in np.split(bags.members, bags.offsets[1:])[:-1]]
 
-    bags = bags_of(ClickRows(None, None, counts, ids), np.array(numbers, np.int64), shards)
+    bags = gather_bags(ClickRows(None, None, counts, ids), np.array(numbers, np.int64), shards)
     assert as_lists(bags) == expected
     rows, transposed = bags.transposed()
     assert rows.tolist() == sorted({row for bag in expected for row in bag})

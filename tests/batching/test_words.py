@@ -11,7 +11,7 @@ from forerun import PrepareSettings, UserError
 from forerun.data.batching.masking import ChineseWords, Masker, StopWords
 from forerun.data.batching.pairs import text_examples
 from forerun.data.batching.sequences import Batch
-from forerun.data.corpus.tokenizing import Encoder
+from forerun.data.corpus.tokenization import TextTokenizer
 from forerun.data.corpus.vocabulary import Vocabulary
 
 PIECES = [
@@ -30,7 +30,7 @@ VOCABULARY = Vocabulary.from_tokens([*SPECIAL, *PIECES], lower_case=True)
 
 
 def encode(text):
-    ids = np.array([2, *Encoder(VOCABULARY).encode([text])[0], 3], np.int64)
+    ids = np.array([2, *TextTokenizer(VOCABULARY).encode([text])[0], 3], np.int64)
     return ids, VOCABULARY.boundaries.starts[ids]
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from forerun import UserError
 from forerun.data.clicks import build, delimited
-from forerun.data.clicks.columns import Columns, choose_columns, columns_of
+from forerun.data.clicks.columns import Columns, choose_columns, infer_columns
 from forerun.data.clicks.rows import read_logs, read_rows
 from forerun.data.clicks.store import ClickStore
 from forerun.data.corpus.sources import find_sources
@@ -271,7 +271,7 @@ def test_each_value_gets_a_row_until_the_table_is_full(write, tmp_path, monkeypa
     assert store.starts.tolist() == list(range(0, 201, 2))
 
     other = find_sources([str(write("b,label,a\nmany3,0,few2|new\n", "other.csv"))])
-    scored = build.store_with(tmp_path / "stores", other, store.features)
+    scored = build.store_with_features(tmp_path / "stores", other, store.features)
     assert as_lists(scored) == [(0, [], [[few[2], 9], [many[3]]])]
     assert convert(tmp_path / "stores", log, table_rows="3,4").features.table_rows == (3, 4)
     with pytest.raises(UserError, match="3 numbers for 2 categorical columns"):
@@ -324,7 +324,7 @@ def test_truth_has_one_spelling_and_a_separator_can_be_turned_off(write):
 def test_files_without_rows_are_passed_over_and_labels_may_be_placeholders(write):
     header = CLEAN.split()[0] + "\n"
     paths = [write("", "a.csv"), write(header, "b.csv"), write(CLEAN, "c.csv")]
-    assert columns_of(paths, ColumnSettings())[0] == COLUMNS
+    assert infer_columns(paths, ColumnSettings())[0] == COLUMNS
     assert [len(rows) for rows, _ in read_logs(paths, COLUMNS)] == [4]
     with pytest.raises(UserError, match="is empty"):
         list(read_logs(paths[:2], COLUMNS))

@@ -11,7 +11,7 @@ import forerun
 from forerun import TokenStore, UserError
 from forerun.data.batching.examples import SpanExamples
 from forerun.data.batching.masking import Masker
-from forerun.data.corpus import blocks, build, tokenizing
+from forerun.data.corpus import blocks, build, tokenization
 from forerun.data.corpus.store_writer import StoreWriter
 from forerun.settings.batching import MaskSettings
 
@@ -19,7 +19,7 @@ from forerun.settings.batching import MaskSettings
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that a few kilobytes have many blocks, and documents that span them."""
-    for module in (blocks, tokenizing):
+    for module in (blocks, tokenization):
         monkeypatch.setattr(module, "BLOCK_CHARACTERS", 400)
 
 

@@ -9,7 +9,7 @@ from tokenizers import BertWordPieceTokenizer
 
 from forerun import UserError
 from forerun.data.corpus.blocks import Block
-from forerun.data.corpus.tokenizing import Encoder
+from forerun.data.corpus.tokenization import TextTokenizer
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.corpus.vocabulary_training import sample_evenly
 
@@ -21,7 +21,7 @@ EVERY_LETTER = [*samples.SPECIAL, *LETTERS, *(f"##{letter}" for letter in LETTER
 def encoders(request):
     ids = {token: index for index, token in enumerate(EVERY_LETTER)}
     vocabulary = Vocabulary.from_tokens(EVERY_LETTER, lower_case=request.param)
-    return Encoder(vocabulary), BertWordPieceTokenizer(ids, lowercase=request.param)
+    return TextTokenizer(vocabulary), BertWordPieceTokenizer(ids, lowercase=request.param)
 
 
 def assert_same_ids(encoders, texts):
@@ -47,7 +47,7 @@ def test_a_special_token_in_the_text_stays_text(added):
     tokenizer = Vocabulary.from_tokens(TOKENS, lower_case=True).tokenizer
     tokenizer.add_tokens(added)
     vocabulary = Vocabulary(tokenizer.to_str())
-    ids, _ = Encoder(vocabulary).encode(["[MASK] catdog"])
+    ids, _ = TextTokenizer(vocabulary).encode(["[MASK] catdog"])
     assert [vocabulary.tokens[i] for i in ids] == ["[", "mask", "]", *(added or ["[UNK]"])]
 
 

@@ -81,7 +81,7 @@ def _dlrm(settings: "forerun.DlrmSettings", as_json: bool) -> None:
 
 def _prepare(settings: "forerun.PrepareSettings", as_json: bool) -> None:
     """Tokenize text into a token store, or write it as TFRecords."""
-    from forerun.data.corpus.summary import describe
+    from forerun.data.corpus.prepare import describe
 
     summary = forerun.prepare(settings)
     lines = [describe(summary)]

@@ -5,8 +5,8 @@ from pathlib import Path
 from forerun.console.messages import show_messages
 from forerun.data.corpus.prepare import check_same_ids
 from forerun.data.corpus.vocabulary import load_vocabulary
+from forerun.files.atomic import check_outputs
 from forerun.files.errors import UserError
-from forerun.files.outputs import check_outputs
 from forerun.models.pretrained import Pretrained, check_fit, export_model
 from forerun.settings.commands import ExportSettings
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from forerun.console.messages import show_messages
-from forerun.files.outputs import check_outputs
+from forerun.files.atomic import check_outputs
 from forerun.planning.gpt.search import gpt_candidates, gpu_counts
 from forerun.planning.plans import Candidate, Plan, ranked
 from forerun.planning.target import Target

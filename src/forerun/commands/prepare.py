@@ -11,10 +11,10 @@ from forerun.data.corpus.prepare import (
     given_vocabulary,
     prepare_store,
     sources_for,
+    summarize,
     vocabulary_to_train,
     with_cached_model,
 )
-from forerun.data.corpus.summary import summarize
 from forerun.files.errors import UserError
 from forerun.settings.commands import PrepareSettings
 from forerun.settings.unused_flags import report_for_prepare

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.console.messages import show_messages
+from forerun.files.atomic import check_outputs
 from forerun.files.errors import UserError
-from forerun.files.outputs import check_outputs
 from forerun.planning import hardware
 from forerun.planning.nccl_tests import read_tests, with_tests
 from forerun.planning.profile import Profile, to_json, write_profile

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from forerun.files.atomic import check_outputs
 from forerun.files.errors import from_os_error
-from forerun.files.outputs import check_outputs
 from forerun.reporting.pages.render import is_own_page, write_page
 from forerun.reporting.runs.data import differing_settings, read_runs
 from forerun.reporting.runs.page import runs_page

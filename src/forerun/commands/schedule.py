@@ -19,7 +19,7 @@ from forerun.data.curriculum.step_plan import (
     sampled_steps,
     special_tokens,
 )
-from forerun.files.outputs import check_outputs
+from forerun.files.atomic import check_outputs
 from forerun.reporting.schedule_preview import Preview
 from forerun.settings.batching import complete_batch_sizes
 from forerun.settings.blocks import with_defaults

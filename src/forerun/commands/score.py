@@ -11,14 +11,13 @@ from torch import Tensor
 
 from forerun.console.messages import show_messages
 from forerun.console.progress import progress
-from forerun.data.clicks.bags import Shard, bags_of
+from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.rows import ClickRows, read_logs
 from forerun.data.corpus.sources import expand
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import DeviceBags
-from forerun.files.atomic import atomic_file
+from forerun.files.atomic import atomic_file, check_outputs
 from forerun.files.hub import ModelFiles
-from forerun.files.outputs import check_outputs
 from forerun.models.dlrm import DenseLayers
 from forerun.models.dlrm_files import SavedDlrm
 from forerun.settings.dlrm import ScoreSettings
@@ -77,7 +76,7 @@ def _logits(layers: DenseLayers, tables: list[Tensor], rows: ClickRows) -> list[
     for numbers in np.array_split(np.arange(len(rows)), -(-len(rows) // _ROWS_AT_ONCE)):
         pooled = [
             DeviceBags.from_bags(
-                bags_of(rows, numbers, [Shard(index, 0, len(table))]), table.device
+                gather_bags(rows, numbers, [Shard(index, 0, len(table))]), table.device
             ).sums(table)
             for index, table in enumerate(tables)
         ]

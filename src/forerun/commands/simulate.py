@@ -1,7 +1,7 @@
 """Simulate a workload file once, or over a range of settings."""
 
+from forerun.files.atomic import check_outputs
 from forerun.files.errors import UserError
-from forerun.files.outputs import check_outputs
 from forerun.settings.simulation import SimulateSettings
 from forerun.simulator.results import Result
 from forerun.simulator.scenario import Scenario

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.data.clicks.bags import Bags, Shard
-from forerun.data.clicks.batches import shares
+from forerun.data.clicks.batches import rank_slices
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.placement import Placement
 from forerun.distributed.rings import Handle
@@ -58,7 +58,7 @@ class EmbeddingExchange:
 
     def send_pooled(self, pooled: Tensor) -> Handle:
         self._shape = samples, _, dim = pooled.shape
-        self._shares = shares(samples, self._context.nranks)
+        self._shares = rank_slices(samples, self._context.nranks)
         sources = [pooled[share] for share in self._shares]
         own = len(sources[self._context.rank])
         self._received = [pooled.new_empty(own, len(tables), dim) for tables in self._tables_of]

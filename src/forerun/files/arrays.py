@@ -12,7 +12,7 @@ from forerun.files.atomic import atomic_file
 from forerun.files.errors import UserError
 
 
-def kept_array(
+def cached_array(
     path: Path, build: Callable[[], Iterable[NDArray[np.int64]]], *, writable: bool = True
 ) -> NDArray[np.int64]:
     """Memory-mapped from `path`, which is first written from the parts that `build` gives."""

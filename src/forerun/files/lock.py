@@ -40,7 +40,7 @@ def exclusive(
 
 
 @contextmanager
-def in_turn(path: Path) -> Iterator[None]:
+def write_lock(path: Path) -> Iterator[None]:
     """Wait until no other process is making `path`."""
     lock = filelock.FileLock(path.with_name(f".{path.name}{LOCK_NAME}"))
     try:

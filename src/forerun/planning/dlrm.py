@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.data.batching.sampling import Cursor
-from forerun.data.clicks.bags import Shard, bags_of
+from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.batches import RowSet
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement
@@ -228,6 +228,6 @@ def _distinct_rows(store: ClickStore, batch_size: int, seed: int) -> list[int]:
     """Count the distinct rows that one batch reads from each table."""
     numbers, _ = next(RowSet(store, 0, len(store)).shuffled(batch_size, seed, Cursor()))
     return [
-        len(np.unique(bags_of(store, numbers, [Shard(table, 0, rows)]).members))
+        len(np.unique(gather_bags(store, numbers, [Shard(table, 0, rows)]).members))
         for table, rows in enumerate(store.features.table_rows)
     ]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from forerun.data.batching.keys import Purpose, make_key, permute
 from forerun.data.batching.ragged import Ints, offsets_of
-from forerun.data.clicks.bags import Shard, bags_of
+from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.rows import ClickRows
 from forerun.distributed.embeddings import DeviceBags
 from forerun.models.attention import GroupedLayout, VariableLengthLayout
@@ -265,7 +265,7 @@ class Probes:
 
     def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> ProbeRun:
         clicks = self._clicks(bags, 1, per_bag, table_rows)
-        members = bags_of(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
+        members = gather_bags(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
         pooling, scatter = (
             DeviceBags.from_bags(each, self._device) for each in (members, members.transposed()[1])
         )
@@ -296,7 +296,7 @@ class Probes:
         def collate() -> None:
             numbers = permute(permute(np.arange(samples), rows, key), rows, key)
             for subset in (shards, []):
-                bags = bags_of(clicks, numbers, subset)
+                bags = gather_bags(clicks, numbers, subset)
                 DeviceBags.from_bags(bags, self._device)
                 DeviceBags.from_bags(bags.transposed()[1], self._device)
             torch.from_numpy(clicks.dense.take(numbers, axis=0)).to(self._device)

@@ -43,7 +43,7 @@ class Bags(NamedTuple):
         return members[firsts], Bags(pairs & (1 << bits) - 1, np.append(firsts, len(pairs)))
 
 
-def bags_of(rows: ClickStore | ClickRows, numbers: Ints, shards: Sequence[Shard]) -> Bags:
+def gather_bags(rows: ClickStore | ClickRows, numbers: Ints, shards: Sequence[Shard]) -> Bags:
     """A bag for each of these rows and each shard, the shards varying fastest. Its members count
     through the shards as if they lay end to end."""
     bounds = np.array(shards, np.int64).reshape(-1, 3)

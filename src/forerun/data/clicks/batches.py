@@ -55,7 +55,7 @@ def hold_out(store: ClickStore, count: int, seed: int) -> tuple[RowSet, RowSet]:
     return RowSet(store, count, len(store), seed), RowSet(store, 0, count, seed)
 
 
-def shares(size: int, nranks: int) -> list[slice]:
+def rank_slices(size: int, nranks: int) -> list[slice]:
     """Each rank's part of a batch."""
     bounds = (size * rank // nranks for rank in range(nranks + 1))
     return [slice(first, end) for first, end in pairwise(bounds)]

@@ -21,7 +21,7 @@ from forerun.data.clicks.tables import DistinctHashes, TableIndex
 from forerun.data.corpus.sources import Source
 from forerun.files.atomic import atomic_folder, remove_leftovers, write_json
 from forerun.files.errors import UserError
-from forerun.files.lock import in_turn
+from forerun.files.lock import write_lock
 from forerun.files.structured import read_versioned_json
 from forerun.settings.dlrm import ColumnSettings
 
@@ -59,7 +59,7 @@ def training_store(
     return _store(parent, sources, columns, sizes or settings.max_table_rows, find_features)
 
 
-def store_with(parent: Path, sources: Sequence[Source], features: Features) -> ClickStore:
+def store_with_features(parent: Path, sources: Sequence[Source], features: Features) -> ClickStore:
     """For tables that exist already."""
     return _store(parent, sources, features.columns, features.digest, lambda _: features)
 
@@ -75,7 +75,7 @@ def _store(
     made_from = store.FORMAT_VERSION, [each.digest for each in sources], asdict(columns), tables
     digest = xxhash.xxh3_64_hexdigest(json.dumps(made_from).encode())
     folder = parent / f"clicks-{digest}"
-    with nullcontext() if folder.exists() else in_turn(folder):
+    with nullcontext() if folder.exists() else write_lock(folder):
         if not folder.exists():
             remove_leftovers(parent, of=folder.name)
             with atomic_folder(folder) as staging:

@@ -56,17 +56,17 @@ def spelling(log: LogFile, name: str) -> str | None:
 
 def require(log: LogFile, name: str) -> str:
     if (found := spelling(log, name)) is None:
-        hint = suggestion(name, log.names) or f"; it has {listed(log.names)}"
+        hint = suggestion(name, log.names) or f"; it has {format_names(log.names)}"
         raise UserError(f"has no column {name!r}{hint}", log.path, log.header_line)
     return found
 
 
-def listed(names: Sequence[str], most: int = 30) -> str:
+def format_names(names: Sequence[str], most: int = 30) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(name[:40] for name in names[:most]) + more or "none"
 
 
-def columns_of(paths: Sequence[Path], settings: ColumnSettings) -> tuple[Columns, list[str]]:
+def infer_columns(paths: Sequence[Path], settings: ColumnSettings) -> tuple[Columns, list[str]]:
     """By the first file that has rows."""
     for path in paths[:-1]:
         with suppress(NoRows):
@@ -112,8 +112,8 @@ def _find_label(log: LogFile, sample: Block, names: Sequence[str]) -> str:
             return str(name)
     binary = [name for name in names if _distinct(sample, name) in ({"0", "1"}, {"false", "true"})]
     if len(binary) != 1:
-        cause = f"has no column 'label' (found {listed(log.names)}); name one with --label_column"
-        raise UserError(cause, log.path, log.header_line)
+        cause = f"has no column 'label' (found {format_names(log.names)})"
+        raise UserError(f"{cause}; name one with --label_column", log.path, log.header_line)
     return binary[0]
 
 

@@ -20,7 +20,7 @@ from forerun.data.corpus.blocks import Block, read_blocks
 from forerun.data.corpus.sources import Source
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.store_writer import JOURNAL, StoreWriter
-from forerun.data.corpus.tokenizing import tokenize_blocks
+from forerun.data.corpus.tokenization import tokenize_blocks
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.corpus.vocabulary_training import train_vocabulary
 from forerun.files.atomic import atomic_folder, remove_folder, sync, write_json, write_text

@@ -81,7 +81,7 @@ def expand(pattern: str, excluded: Collection[Path] = ()) -> list[tuple[Path, bo
     return list(files.items())
 
 
-def not_evaluated(training: Sequence[Path], evaluation: Sequence[Path]) -> set[Path]:
+def without_eval_files(training: Sequence[Path], evaluation: Sequence[Path]) -> set[Path]:
     """`--input_files corpus/ --eval_files corpus/test.txt` does not mean to train on the test."""
     held_out = {path.resolve() for path in evaluation}
     kept = {path for path in training if path.resolve() not in held_out}

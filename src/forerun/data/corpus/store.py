@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
-from forerun.files.arrays import kept_array, map_array
+from forerun.files.arrays import cached_array, map_array
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
 
@@ -69,7 +69,7 @@ class TokenStore:
     ) -> NDArray[np.int64]:
         """An array computed from the store in parts, kept beside it if its folder is writable."""
         path = self.folder / DERIVED / f"{name}-{self.digest[:16]}.bin"
-        return kept_array(path, build, writable=os.access(self.folder, os.W_OK))
+        return cached_array(path, build, writable=os.access(self.folder, os.W_OK))
 
     def _map(self, name: str, dtype: DTypeLike, length: int) -> NDArray[Any]:
         return map_array(self.folder / name, dtype, length, "run `forerun prepare` again")

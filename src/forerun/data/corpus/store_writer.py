@@ -14,7 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun.data.corpus import store
-from forerun.data.corpus.tokenizing import Tokenized
+from forerun.data.corpus.tokenization import Tokenized
 from forerun.data.corpus.vocabulary import UNK, Vocabulary
 
 JOURNAL = "journal.sqlite"

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from forerun.console.progress import progress
 from forerun.files.atomic import atomic_file, write_json
 from forerun.files.errors import UserError, reporting_os_errors
-from forerun.files.lock import in_turn
+from forerun.files.lock import write_lock
 from forerun.files.structured import read_versioned_json
 from forerun.formats.tfrecord.framing import BadRecord, is_intact, read_records
 from forerun.formats.tfrecord.pretraining import PretrainingBatch, RecordLayout, decode_batch
@@ -113,7 +113,7 @@ def ensure_index(paths: Sequence[Path], folder: Path) -> tuple[RecordSummary, Pa
     total_bytes = sum(size for _, size, _ in identities)
     if summary := _load(paths, offsets_path):
         return summary, offsets_path
-    with in_turn(offsets_path):
+    with write_lock(offsets_path):
         summary = _load(paths, offsets_path) or _build(paths, offsets_path, total_bytes)
     return summary, offsets_path
 

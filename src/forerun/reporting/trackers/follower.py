@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import cast
 
 from forerun.files.atomic import write_json
-from forerun.files.lock import in_turn
+from forerun.files.lock import write_lock
 from forerun.files.structured import read_json, read_versioned_json
 from forerun.reporting.trackers.clients import TRACKERS, Client, TrackedRun
 from forerun.settings.blocks import leaves
@@ -97,7 +97,7 @@ def main(name: str, folder: str, start: str) -> None:
     ending: Future[Ending] = Future()
     threading.Thread(target=_listen, args=[ending], daemon=True).start()
     try:
-        with in_turn(run.trackers / name):  # An earlier attempt's process may still be sending.
+        with write_lock(run.trackers / name):  # An earlier attempt's process may still be sending.
             follow(name, run, start == "resumes", ending, notify)
     except Exception as error:
         notify(f"error: {type(error).__name__}: {error}")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from forerun.data.batching.ragged import Ints
-from forerun.data.clicks.bags import Shard, bags_of
-from forerun.data.clicks.batches import shares
+from forerun.data.clicks.bags import Shard, gather_bags
+from forerun.data.clicks.batches import rank_slices
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import DeviceBags
@@ -39,14 +39,14 @@ def collate(
     device = context.device
 
     def table_inputs(samples: Ints, shards: Sequence[Shard]) -> TableInputs:
-        bags = bags_of(store, samples, shards)
+        bags = gather_bags(store, samples, shards)
         rows, transposed = bags.transposed()
         on_device = torch.from_numpy(rows).to(device)
         return TableInputs(
             DeviceBags.from_bags(bags, device), on_device, DeviceBags.from_bags(transposed, device)
         )
 
-    own = numbers[shares(len(numbers), context.nranks)[context.rank]]
+    own = numbers[rank_slices(len(numbers), context.nranks)[context.rank]]
     return ClickBatch(
         size=len(numbers),
         sharded=table_inputs(numbers, placement.shards[context.rank]),

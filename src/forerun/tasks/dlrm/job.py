@@ -8,9 +8,9 @@ from typing import Any
 
 from forerun.data.batching.sampling import Cursor
 from forerun.data.clicks import build
-from forerun.data.clicks.columns import columns_of, listed
+from forerun.data.clicks.columns import format_names, infer_columns
 from forerun.data.clicks.store import ClickStore
-from forerun.data.corpus.sources import Source, find_sources, not_evaluated
+from forerun.data.corpus.sources import Source, find_sources, without_eval_files
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
 from forerun.models.dlrm_files import SavedDlrm
@@ -61,7 +61,9 @@ class Request:
             find_sources(patterns, exclude=own, known_digests=build.known_digests(folder))
             for patterns in (settings.train_files, settings.eval_files)
         )
-        kept = not_evaluated([each.path for each in training], [e.path for e in self._evaluation])
+        kept = without_eval_files(
+            [each.path for each in training], [e.path for e in self._evaluation]
+        )
         self._training = [each for each in training if each.path in kept]
         self._data = {
             "train_files": _digests(self._training),
@@ -117,9 +119,9 @@ class Request:
         settings, folder = self._settings, stores_folder(self._settings)
         unused: list[str] = []
         if inherited:
-            store = build.store_with(folder, self._training, SavedDlrm(inherited).features)
+            store = build.store_with_features(folder, self._training, SavedDlrm(inherited).features)
         else:
-            columns, unused = columns_of([each.path for each in self._training], settings)
+            columns, unused = infer_columns([each.path for each in self._training], settings)
             store = build.training_store(folder, self._training, columns, settings)
         _tell_of(store, unused)
         if store.clicks in (0, len(store)):
@@ -127,7 +129,7 @@ class Request:
             raise UserError(cause, self._training[0].path)
         if not self._evaluation:
             return [store]
-        return [store, build.store_with(folder, self._evaluation, store.features)]
+        return [store, build.store_with_features(folder, self._evaluation, store.features)]
 
     def _branched(self, state: TrainingState, parent: Record) -> TrainingState:
         """The cursor means nothing among other rows, so with those a new epoch begins."""
@@ -188,7 +190,7 @@ def _tell_of(store: ClickStore, unused: Sequence[str]) -> None:
     ]
     logger.info("%s rows, %.1f%% clicks.", f"{len(store):,}", 100 * store.clicks / len(store))
     logger.info("  label: %s", columns.label)
-    logger.info("  dense: %s", listed(columns.dense))
-    logger.info("  categorical: %s", listed(categorical))
+    logger.info("  dense: %s", format_names(columns.dense))
+    logger.info("  categorical: %s", format_names(categorical))
     if unused:
-        logger.info("  not used: %s", listed(unused))
+        logger.info("  not used: %s", format_names(unused))

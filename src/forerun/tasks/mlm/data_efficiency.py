@@ -28,7 +28,7 @@ from forerun.data.curriculum.difficulty import (
 )
 from forerun.data.curriculum.schedules import Schedules
 from forerun.data.curriculum.step_plan import special_tokens
-from forerun.files.arrays import kept_array
+from forerun.files.arrays import cached_array
 from forerun.files.errors import UserError
 from forerun.models.config import BertConfig
 from forerun.settings.base import declarations
@@ -172,7 +172,7 @@ class DataEfficiency:
 
         if store and source in BUILT_IN.values():
             return Ranking(*np.split(store.derived(name, parts), 3))
-        return Ranking(*np.split(kept_array(self._folder / f"{name}.bin", parts), 3))
+        return Ranking(*np.split(cached_array(self._folder / f"{name}.bin", parts), 3))
 
 
 def _check(settings: TrainSettings, config: BertConfig) -> None:

@@ -15,9 +15,8 @@ from forerun.data.batching.pairs import evaluation_pairs, text_examples
 from forerun.data.batching.spans import Selection, held_out_tokens
 from forerun.data.batching.tfrecords import RecordExamples
 from forerun.data.corpus.build import TrainedVocabulary, source_digests
-from forerun.data.corpus.prepare import log_contents, prepare_store
+from forerun.data.corpus.prepare import check_vocabulary_fit, log_contents, prepare_store
 from forerun.data.corpus.store import TOKENIZER, TokenStore
-from forerun.data.corpus.summary import warn_of_misfit
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.files.errors import UserError
 from forerun.models.config import BertConfig
@@ -200,7 +199,7 @@ def _prepared_store(
     if len(own) < (settings.vocab_size or 0):  # no fault: a small corpus fills fewer entries
         message = "--vocab_size %d has no effect: %s was prepared with %d entries"
         logger.warning(message, settings.vocab_size, folder, len(own))
-    warn_of_misfit(store)
+    check_vocabulary_fit(store)
     _introduce(store, "Corpus", folder)
     return store
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from forerun.data.corpus.build import source_digests
 from forerun.data.corpus.prepare import sources_for
-from forerun.data.corpus.sources import Source, expand, not_evaluated
+from forerun.data.corpus.sources import Source, expand, without_eval_files
 from forerun.files.errors import UserError
 from forerun.formats.tfrecord import PretrainingRecords, is_tfrecord
 from forerun.settings.commands import TrainSettings
@@ -95,7 +95,7 @@ class Inputs(NamedTuple):
         training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, own)
         if training.record_paths and settings.input_file and not evaluation.paths:
             return cls(training, training)  # as Google's script does
-        kept = not_evaluated(training.paths, evaluation.paths)
+        kept = without_eval_files(training.paths, evaluation.paths)
         training = replace(
             training,
             sources=[each for each in training.sources if each.path in kept],

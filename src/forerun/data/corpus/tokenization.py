@@ -39,7 +39,7 @@ class Tokenized:
     continues: bool
 
 
-class Encoder:
+class TextTokenizer:
     """Gives the ids that `tokenizers` gives, except that a `[MASK]` in the text stays text."""
 
     def __init__(self, vocabulary: Vocabulary, text_column: str | None = None) -> None:
@@ -101,7 +101,7 @@ def tokenize_blocks(
     import loky  # unlike multiprocessing, it neither forks nor runs the user's script again
 
     workers = workers or loky.cpu_count()
-    encoder = Encoder(vocabulary, text_column)
+    encoder = TextTokenizer(vocabulary, text_column)
     pending: deque[Future[list[Tokenized]]] = deque()
     slow_batches, processes = 0, None
     with ExitStack() as pools:
@@ -145,7 +145,7 @@ def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
         yield batch
 
 
-_worker_encoder: Encoder
+_worker_encoder: TextTokenizer
 
 
 def _start_worker(definition: str, text_column: str | None, parent: int) -> None:
@@ -154,7 +154,7 @@ def _start_worker(definition: str, text_column: str | None, parent: int) -> None
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    _worker_encoder = Encoder(Vocabulary(definition), text_column)
+    _worker_encoder = TextTokenizer(Vocabulary(definition), text_column)
 
 
 def _exit_with(parent: int) -> None:
