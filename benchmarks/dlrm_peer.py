@@ -22,7 +22,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from forerun.data.batching.sampling import Cursor
 from forerun.data.clicks.batches import RowSet, rank_slices
-from forerun.models.dlrm import DlrmConfig
+from forerun.models.dlrm.model import DlrmConfig
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 
 CPU = torch.device("cpu")
@@ -69,7 +69,7 @@ def _steps(config: DlrmConfig, names, batches, size, rate, sharding, bucket_mega
     widths = config.bottom_widths[1:], config.top_widths[1:]
     model = DLRMTrain(DLRM(bags, config.dense_features, *widths, dense_device=CPU))
     dense = sum(each.numel() for each in model.parameters() if not each.is_meta)
-    assert dense == config.dense_weights, "the peer has another shape"
+    assert dense == config.dense_parameters, "the peer has another shape"
     apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": rate})
     ranks = dist.get_world_size()
     planner = EmbeddingShardingPlanner(

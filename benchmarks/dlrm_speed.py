@@ -90,7 +90,7 @@ def forerun_steps(model: HybridDlrm, rows: RowSet, size: int) -> Callable[[int],
 def bytes_sent(model: HybridDlrm, size: int) -> int:
     """By each of two ranks in a step."""
     placement, dim = model.placement, model.config.embedding_dim
-    reduced = model.config.dense_weights + dim * sum(each.rows for each in placement.replicated)
+    reduced = model.config.dense_parameters + dim * sum(each.rows for each in placement.replicated)
     return 4 * (reduced + size // 2 * dim * sum(map(len, placement.shards)))
 
 

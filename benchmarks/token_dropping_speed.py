@@ -13,7 +13,7 @@ from training_speed import CPU, LENGTH, SETTINGS, forerun_step
 import forerun
 from forerun.data.batching.examples import SpanExamples
 from forerun.data.batching.masking import Masker
-from forerun.models.config import BertConfig
+from forerun.models.bert.config import BertConfig
 from forerun.settings.deepspeed import read_deepspeed_config
 from forerun.training import hardware
 

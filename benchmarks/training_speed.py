@@ -33,8 +33,8 @@ from forerun.data.batching.negative_samples import NegativeSampler
 from forerun.data.batching.sampling import Cursor, TokenBudgetSampler
 from forerun.data.curriculum.schedules import Schedules
 from forerun.distributed.parallelize import SingleDevice
-from forerun.models.config import MODEL_SIZES, config_class
-from forerun.models.config_file import as_transformers_config
+from forerun.models.config import MODEL_SIZES
+from forerun.models.registry import config_class
 from forerun.tasks.execution import Execution
 from forerun.tasks.mlm.model_init import new_model
 from forerun.tasks.mlm.task import MaskedLM
@@ -96,7 +96,7 @@ def forerun_step(
 def peer_step(config, store, examples, rows, precision, attention, compiled):
     tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
     peer_config = transformers.AutoConfig.for_model(
-        **as_transformers_config(config), **tokens, sparse_prediction=True
+        **config.to_transformers(), **tokens, sparse_prediction=True
     )
     model = transformers.AutoModelForMaskedLM.from_config(
         peer_config, attn_implementation=attention

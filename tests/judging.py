@@ -7,9 +7,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from forerun.data.batching.ragged import offsets_of
-from forerun.data.batching.sequences import Batch
-from forerun.models.inputs import Collator
-from forerun.models.names import to_transformers
+from forerun.data.batching.sequences import MaskedBatch
+from forerun.models.heads import collate_masked
+from forerun.models.inputs import PackedCollator
 from forerun.models.pretrained import Pretrained
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def random_batch(vocab_size, lengths=LENGTHS, segments=2):
     total = offsets[-1]
     masked = np.flatnonzero(rng.random(total) < 0.2)
     ids, labels = rng.integers(2, vocab_size, total), rng.integers(1, vocab_size, len(masked))
-    return Batch(ids, rng.integers(0, segments, total), offsets, masked, labels)
+    return MaskedBatch(ids, rng.integers(0, segments, total), offsets, masked, labels)
 
 
 def judge_results(judge, batch):
@@ -55,18 +55,16 @@ def judge_results(judge, batch):
 
 
 def own_results(model, batch, collate=None):
-    inputs, count = (
-        (collate or Collator(CPU, reach=model.config.reach))(batch),
-        len(batch.masked_labels),
-    )
+    collate = collate or PackedCollator(CPU, rotary_window=model.config.rotary_window)
+    (inputs, targets), count = collate_masked(collate, batch), len(batch.masked_labels)
     model.zero_grad()
-    loss = model(inputs)[0] / count
+    loss = model(inputs, targets)[0] / count
     loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return (
         model.logits(model.encode(inputs))[:count].cpu(),
         loss.cpu(),
-        to_transformers(gradients, model.config.model_type),
+        model.names.to_transformers(gradients),
     )
 
 

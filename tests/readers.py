@@ -20,7 +20,7 @@ from forerun.data.corpus.sources import find_sources
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.labelled import read_labelled
 from forerun.formats.tf_checkpoint import find_checkpoint
-from forerun.models.config_file import read_bert_config
+from forerun.models.registry import read_model_config
 from forerun.planning.nccl_tests import read_tests
 from forerun.planning.profile import read_profile, to_json
 from forerun.settings.commands import TrainSettings
@@ -146,7 +146,7 @@ READERS = {
     "config.toml": Reader(config, "".join(f"{k} = {v!r}\n" for k, v in _SETTINGS.items())),
     "config.yaml": Reader(config, "".join(f"{k}: {v}\n" for k, v in _SETTINGS.items())),
     "ds_config.json": Reader(read_deepspeed_config, example("ds_config.json")),
-    "bert_config.json": Reader(read_bert_config, json.dumps(samples.SMALL_BERT, indent=2)),
+    "bert_config.json": Reader(read_model_config, json.dumps(samples.SMALL_BERT, indent=2)),
     "checkpoint": Reader(checkpoint_state, 'model_checkpoint_path: "model.ckpt-20"\n'),
     "dlrm.txt": Reader(read_model, example("simulator/dlrm.txt")),
     "moe.txt": Reader(read_model, example("simulator/moe.txt")),

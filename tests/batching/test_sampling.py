@@ -15,7 +15,7 @@ from forerun.data.batching.sampling import (
     prefetched,
     shard_for_rank,
 )
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.spans import example_starts, held_out_tokens
 
 
@@ -76,7 +76,7 @@ def test_a_batch_follows_from_its_cursor_alone(store, monkeypatch, rows, skipped
 def test_micro_batches_are_even_and_add_up_to_the_batch(store, parts):
     batch, _ = next(packed_batches(evaluation_examples(store, 32), 16 * 32, Cursor()))
     pieces = batch.split(parts)
-    assert len(pieces) <= parts and same(Batch.join(pieces), batch)
+    assert len(pieces) <= parts and same(MaskedBatch.join(pieces), batch)
     assert max(len(piece.input_ids) for piece in pieces) <= len(batch.input_ids) / parts + 32
 
 

@@ -10,7 +10,7 @@ from samples import SPECIAL, prepare
 from forerun import PrepareSettings, UserError
 from forerun.data.batching.masking import ChineseWords, Masker, StopWords
 from forerun.data.batching.pairs import text_examples
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.corpus.tokenization import TextTokenizer
 from forerun.data.corpus.vocabulary import Vocabulary
 
@@ -102,7 +102,7 @@ def real(request, test_data, tmp_path_factory):
     return make, store.vocabulary, stop_words
 
 
-def masked_words(batch: Batch, vocabulary):
+def masked_words(batch: MaskedBatch, vocabulary):
     """Each example's words, found without forerun, as (text, whether each token is masked)."""
     ids = batch.input_ids.copy()
     ids[batch.masked_positions] = batch.masked_labels

@@ -16,10 +16,11 @@ from forerun.data.batching.masking import Masker
 from forerun.data.batching.pairs import text_examples
 from forerun.data.batching.ragged import offsets_of
 from forerun.data.batching.sampling import batches_in_order
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.tfrecords import RecordExamples
 from forerun.formats.tfrecord import PretrainingRecords
-from forerun.models.inputs import Collator
+from forerun.models.heads import collate_masked
+from forerun.models.inputs import PackedCollator
 from forerun.models.pretrained import Pretrained
 from forerun.tasks.mlm.task import MaskedLM
 
@@ -216,18 +217,18 @@ def test_a_tf1_checkpoint_gives_googles_outputs_here_and_when_exported(test_data
     offsets = offsets_of(real.sum(1))
     positions = (rows["masked_lm_positions"] + offsets[:-1, None])[predicted]
     labels = rows["masked_lm_ids"][predicted], rows["next_sentence_labels"].ravel()
-    batch = Batch(rows["input_ids"][real], rows["segment_ids"][real], offsets, positions, *labels)
+    batch = MaskedBatch(
+        rows["input_ids"][real], rows["segment_ids"][real], offsets, positions, *labels
+    )
 
     def check(ours, name, where=...):
         np.testing.assert_allclose(ours.detach().numpy(), outputs[name][where], atol=1e-4, rtol=0)
 
-    model, inputs = (
-        Pretrained(folder / "model.ckpt-20").load().eval(),
-        Collator(torch.device("cpu"))(batch),
-    )
-    states, (words, pairs) = model.encode(inputs), model(inputs)
-    check(model.logits(states)[inputs.labels >= 0], "masked_lm_logits", predicted)
-    check(model.pair_logits(states[inputs.pair_rows]), "next_sentence_logits")
+    model = Pretrained(folder / "model.ckpt-20").load().eval()
+    inputs, targets = collate_masked(PackedCollator(torch.device("cpu")), batch)
+    states, (words, pairs) = model.encode(inputs), model(inputs, targets)
+    check(model.logits(states)[targets.labels >= 0], "masked_lm_logits", predicted)
+    check(model.pair_logits(states[targets.pair_rows]), "next_sentence_logits")
     check(words / len(positions), "masked_lm_loss")
     check(pairs / len(batch), "next_sentence_loss")
     assert "Loaded 46 tensors" in caplog.text and "Skipped 93 tensors" in caplog.text

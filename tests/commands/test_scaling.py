@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import forerun
-from forerun.models.config import MODEL_SIZES, BertConfig
+from forerun.models.bert.config import BertConfig
+from forerun.models.config import MODEL_SIZES
 from forerun.tasks.mlm.scaling import Scale, peak_learning_rate
 
 LAPTOP, GPU = 8e10, 2e14

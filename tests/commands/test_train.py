@@ -22,7 +22,7 @@ from samples import (
 import forerun
 from forerun import EvalSettings, ExportSettings, UserError
 from forerun.files.lock import exclusive
-from forerun.models.config import BertConfig
+from forerun.models.bert.config import BertConfig
 from forerun.tasks.memory import micro_batch_rows
 from forerun.training import hardware
 

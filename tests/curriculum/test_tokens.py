@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from forerun import TokenDropper, UserError
 from forerun.data.batching.ragged import offsets_of
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.token_dropping import choose_kept, dropping_keys
 from forerun.data.batching.truncation import cut_batch
 from forerun.data.curriculum.step_plan import StepPlan
 from forerun.models.attention import GroupedLayout
-from forerun.models.bert import Bert
-from forerun.models.config import BertConfig
-from forerun.models.inputs import Collator
+from forerun.models.bert.config import BertConfig
+from forerun.models.bert.model import Bert
+from forerun.models.inputs import PackedCollator
 
 CLS, SEP, CPU = 0, 1, torch.device("cpu")
 SHAPE = {"vocab_size": 400, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -37,7 +37,7 @@ def make_batch(examples):
     ids, lengths = np.array(ids), np.array([sum(each) + len(each) + 1 for each in examples])
     masked = np.flatnonzero(ids % 3 == 2)
     pairs = np.arange(len(examples)) % 2 if len(examples[0]) == 2 else None
-    return Batch(ids, np.array(segments), offsets_of(lengths), masked, ids[masked] + 1, pairs)
+    return MaskedBatch(ids, np.array(segments), offsets_of(lengths), masked, ids[masked] + 1, pairs)
 
 
 def half(layers, length=16):
@@ -100,14 +100,16 @@ def test_a_packed_batch_gives_what_each_example_would_alone(layers, recompute):
     torch.manual_seed(0)
     model = Bert(BertConfig(**SHAPE, intermediate_size=24).with_dropout(0)).double()
     model.recompute_activations = recompute
-    batch, collate, seen = make_batch([(14,), (3,), (9,)]), Collator(CPU), []
+    batch, collate, seen = make_batch([(14,), (3,), (9,)]), PackedCollator(CPU), []
     kept = kept_of(batch, half(layers), range(3))
     hook = model.layers[1].register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    found = model.encode(collate(batch, kept))[: len(batch.masked_positions)]
+    found = model.encode(collate(batch, batch.masked_positions, kept))[
+        : len(batch.masked_positions)
+    ]
     hook.remove()
     assert seen == [collate.padded(8 + 3 + 6)]
 
-    states = list(model.embeddings(collate(batch)))
+    states = list(model.embeddings(collate(batch, batch.masked_positions)))
     for index, layer in enumerate(model.layers):
         for start, end in pairwise(batch.offsets):
             own = [i for i in kept.by_layer.get(index, range(end)) if start <= i < end]

@@ -16,7 +16,7 @@ import forerun
 from forerun.data.batching.sampling import Cursor
 from forerun.data.clicks.batches import hold_out
 from forerun.data.clicks.categories import hash_of
-from forerun.models.dlrm import DenseLayers, DlrmConfig, initialize_rows
+from forerun.models.dlrm.model import DenseLayers, DlrmConfig, initialize_rows
 
 STEPS, BATCH, HELD_OUT, DIM, SEED = 24, 29, 30, 8, 5
 ROWS = {"user_id": 150, "item": 30, "day": 4, "tags": 20}

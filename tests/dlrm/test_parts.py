@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ranks import results
 
 from forerun import ParallelContext, ParallelStrategy, discover
-from forerun.models import dlrm
+from forerun.models.dlrm import model as dlrm
 from forerun.tasks.dlrm.metrics import click_metrics
 from forerun.training.optim.sparse import RowAdagrad, RowSgd
 

@@ -13,13 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from forerun import UserError
 from forerun.data.batching.token_dropping import KeptTokens
 from forerun.models import rotary
-from forerun.models.config import ModernBertConfig
-from forerun.models.config_file import read_bert_config
-from forerun.models.initialization import initialize
-from forerun.models.inputs import Collator
-from forerun.models.modern_bert import ModernBert
-from forerun.models.neighbour_start import start_on_neighbours
+from forerun.models.initialization import start_on_neighbours
+from forerun.models.inputs import PackedCollator
+from forerun.models.modernbert.config import ModernBertConfig
+from forerun.models.modernbert.model import ModernBert
 from forerun.models.pretrained import Pretrained, export_model
+from forerun.models.registry import read_model_config
 
 SHAPE = {"vocab_size": 50, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
 MODERN = SHAPE | {"num_hidden_layers": 3, "local_attention": 16, "pad_token_id": 0}
@@ -66,7 +65,8 @@ def test_dropped_tokens_leave_the_others_where_they_stood(tmp_path):
     model, judge = pair(tmp_path, "modernbert", MODERN)
     batch, seen = random_batch(50, [200], segments=1), {}
     kept = np.flatnonzero(np.random.default_rng(0).random(200) < 0.5)
-    inputs = Collator(CPU, reach=8)(batch, KeptTokens(np.array([0, len(kept)]), {1: kept}))
+    collate = PackedCollator(CPU, rotary_window=8)
+    inputs = collate(batch, batch.masked_positions, KeptTokens(np.array([0, len(kept)]), {1: kept}))
     model.layers[1].register_forward_hook(lambda _, given, got: seen.update(x=given[0], y=got))
     model.encode(inputs)
 
@@ -101,12 +101,14 @@ def test_no_tensor_grows_faster_than_the_length(tmp_path):
 def test_under_rotary_positions_heads_start_on_the_neighbours(size):
     config = dataclasses.replace(ModernBertConfig.of_size(size, 100), attention_bias=True)
     model, generator = ModernBert(config), torch.Generator().manual_seed(0)
-    initialize(model, generator)
+    model.initialize(generator)
     start_on_neighbours(model, generator)
-    inputs = Collator(CPU, reach=config.reach)(random_batch(100, [128]))
+    inputs = PackedCollator(CPU, rotary_window=config.rotary_window)(
+        random_batch(100, [128]), np.arange(1)
+    )
     assert isinstance(inputs.layout, rotary.RotaryLayout)
     for layer, offsets in zip(model.layers, [(-1, 1, -2, 2), (-1, 1)], strict=False):
-        qkv = (rotary.paired(each, layer.heads) for each in layer.qkv.parameters())
+        qkv = (rotary.interleave(each, layer.heads) for each in layer.qkv.parameters())
         projected = torch.nn.functional.linear(model.embeddings(inputs), *qkv).unflatten(
             1, (3, -1, config.head_size)
         )
@@ -133,4 +135,4 @@ def test_under_rotary_positions_heads_start_on_the_neighbours(size):
 def test_a_config_that_cannot_be_followed_is_refused(tmp_path, changes, message):
     (tmp_path / "c.json").write_text(json.dumps({"model_type": "modernbert"} | MODERN | changes))
     with pytest.raises(UserError, match=message):
-        read_bert_config(tmp_path / "c.json")
+        read_model_config(tmp_path / "c.json")

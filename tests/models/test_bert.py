@@ -15,15 +15,13 @@ from judging import (
 from samples import SMALL_BERT
 from torch.nn.attention import varlen
 
-from forerun.models import vocabulary_loss
+from forerun.models import losses
 from forerun.models.attention import VariableLengthLayout
-from forerun.models.bert import Bert
-from forerun.models.config import BertConfig
+from forerun.models.bert.config import BertConfig
+from forerun.models.bert.model import Bert
 from forerun.models.dropout import dropout
-from forerun.models.initialization import initialize, start_words
-from forerun.models.inputs import Collator
-from forerun.models.names import to_transformers
-from forerun.models.neighbour_start import start_on_neighbours
+from forerun.models.initialization import start_embeddings, start_on_neighbours
+from forerun.models.inputs import PackedCollator
 from forerun.models.pretrained import Pretrained
 
 
@@ -39,8 +37,8 @@ def random_pair(folder, **changes):
     ids=str,
 )
 def test_packed_logits_and_gradients_match_transformers_unpacked(tmp_path, monkeypatch, changes):
-    monkeypatch.setattr(vocabulary_loss, "rows_per_chunk", lambda *_: 16)
-    monkeypatch.setattr(vocabulary_loss, "_CPU_TILE_LOGITS", 1)
+    monkeypatch.setattr(losses, "rows_per_chunk", lambda *_: 16)
+    monkeypatch.setattr(losses, "_CPU_TILE_LOGITS", 1)
     model, judge = random_pair(tmp_path, vocab_size=600, **changes)
     batch = random_batch(model.config.vocab_size)
     assert_close(own_results(model, batch), judge_results(judge, batch))
@@ -78,7 +76,7 @@ def test_the_variable_length_layout_asks_its_kernel_the_right_thing(tmp_path, mo
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     model, judge = random_pair(tmp_path)
     batch = random_batch(model.config.vocab_size)
-    assert_close(own_results(model, batch, Collator(CPU, True)), judge_results(judge, batch))
+    assert_close(own_results(model, batch, PackedCollator(CPU, True)), judge_results(judge, batch))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -87,8 +85,8 @@ def test_on_cuda(tmp_path):
     model, judge = random_pair(tmp_path)
     batch = random_batch(model.config.vocab_size)
     expected = judge_results(judge, batch)
-    assert_close(own_results(model.to(device), batch, Collator(device)), expected)
-    collate = Collator(device, VariableLengthLayout.works(device, torch.float16, 16, 0))
+    assert_close(own_results(model.to(device), batch, PackedCollator(device)), expected)
+    collate = PackedCollator(device, VariableLengthLayout.works(device, torch.float16, 16, 0))
     with torch.autocast("cuda", torch.float16):
         assert_close(own_results(model, batch, collate)[1:], expected[1:], 2e-2)
 
@@ -113,13 +111,13 @@ def test_dropout_drops_its_share_everywhere_and_keeps_the_mean(rate):
 @pytest.mark.parametrize("size", ["tiny", "small"])
 def test_the_neighbour_start_points_heads_next_door(size):
     config = BertConfig.of_size(size, 200).with_dropout(0)
-    model, generator = Bert.unset(config), torch.Generator().manual_seed(0)
-    initialize(model, generator)
+    model, generator = Bert.empty(config), torch.Generator().manual_seed(0)
+    model.initialize(generator)
     reserved = start_on_neighbours(model, generator)
-    start_words(model.embeddings.words.weight.detach()[:, reserved:], generator, None)
+    start_embeddings(model.embeddings.words.weight.detach()[:, reserved:], generator, None)
     settings = transformers.BertConfig(**dataclasses.asdict(config), attn_implementation="eager")
     judge = transformers.BertForMaskedLM(settings)
-    judge.load_state_dict(to_transformers(model.state_dict()), strict=False)
+    judge.load_state_dict(model.names.to_transformers(model.state_dict()), strict=False)
     ids = torch.randint(200, (1, 512), generator=generator)
     for index, layer in enumerate(judge(ids, output_attentions=True).attentions):
         for head, offset in zip(layer[0], (-1, 1) if index else (-1, 1, -2, 2), strict=False):

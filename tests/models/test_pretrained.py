@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from samples import SMALL_BERT
 
 from forerun import UserError
-from forerun.models.config_file import read_bert_config
 from forerun.models.pretrained import Pretrained
+from forerun.models.registry import read_model_config
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_pickle_is_not_run(folder):
 
 def test_a_bare_encoder_can_be_trained_but_not_scored(tmp_path, caplog):
     transformers.BertModel(transformers.BertConfig(**SMALL_BERT)).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="no head to predict masked words"):
+    with pytest.raises(UserError, match="no head to predict masked tokens"):
         Pretrained(tmp_path).load()
     model = Pretrained(tmp_path).load(new_heads=torch.Generator())
     assert "start at random: cls.predictions.bias" in caplog.text
@@ -80,14 +80,14 @@ def test_weights_that_do_not_fit_the_config_are_refused(folder):
 def test_a_configs_mistake_has_its_line(tmp_path, changes, message):
     (tmp_path / "a.json").write_text(json.dumps(SMALL_BERT | changes, indent=1))
     with pytest.raises(UserError, match=message):
-        read_bert_config(tmp_path / "a.json")
+        read_model_config(tmp_path / "a.json")
 
 
 def test_gelu_in_googles_config_is_the_tanh_form(tmp_path):
     (tmp_path / "a.json").write_text(
         '{"vocab_size": 9, "hidden_act": "gelu", "directionality": "bidi"}'
     )
-    assert read_bert_config(tmp_path / "a.json").hidden_act == "gelu_new"
+    assert read_model_config(tmp_path / "a.json").hidden_act == "gelu_new"
 
 
 VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.lists(st.none())
@@ -97,7 +97,7 @@ VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
 def test_any_config_gives_a_sound_shape_or_a_message(tmp_path, changes):
     (tmp_path / "a.json").write_text(json.dumps(SMALL_BERT | changes))
     try:
-        assert read_bert_config(tmp_path / "a.json").head_size >= 1
+        assert read_model_config(tmp_path / "a.json").head_size >= 1
     except UserError as error:
         assert error.line == 1
 

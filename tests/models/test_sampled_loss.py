@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from forerun.data.batching.negative_samples import NegativeSampler
-from forerun.models.inputs import NO_LABEL, NegativeSamples
-from forerun.models.sampled_loss import sampled_loss
+from forerun.models.losses import NO_LABEL, NegativeSamples, sampled_softmax_loss
 
 WORDS = 400
 
@@ -29,7 +28,7 @@ def with_gradients(loss, guesses):
 
 
 def test_against_every_word_it_is_the_cross_entropy(guesses):
-    loss = sampled_loss(*guesses, NegativeSamples(torch.arange(WORDS), torch.zeros(WORDS)))
+    loss = sampled_softmax_loss(*guesses, NegativeSamples(torch.arange(WORDS), torch.zeros(WORDS)))
     wanted = with_gradients(exact(*guesses), guesses)
     torch.testing.assert_close(with_gradients(loss, guesses), wanted, atol=1e-4, rtol=1e-4)
 
@@ -37,7 +36,7 @@ def test_against_every_word_it_is_the_cross_entropy(guesses):
 def test_over_many_samples_it_comes_near_the_cross_entropy(guesses):
     sampler = NegativeSampler(100_000 // np.arange(1, WORDS + 1), WORDS, 100, seed=0)
     samples = (NegativeSamples(*map(torch.from_numpy, sampler.at(step))) for step in range(200))
-    mean = torch.stack([sampled_loss(*guesses, each) for each in samples]).mean()
+    mean = torch.stack([sampled_softmax_loss(*guesses, each) for each in samples]).mean()
     pairs = zip(*(with_gradients(each, guesses) for each in (mean, exact(*guesses))), strict=True)
     for estimate, truth in pairs:
         assert (estimate - truth).norm() < 0.03 * truth.norm()
@@ -46,12 +45,17 @@ def test_over_many_samples_it_comes_near_the_cross_entropy(guesses):
 def test_a_label_that_is_the_only_rival_loses_nothing(guesses):
     labels = torch.full_like(guesses[3], 7)
     assert (
-        sampled_loss(*guesses[:3], labels, NegativeSamples(torch.tensor([7]), torch.ones(1))) == 0
+        sampled_softmax_loss(
+            *guesses[:3], labels, NegativeSamples(torch.tensor([7]), torch.ones(1))
+        )
+        == 0
     )
 
 
 def test_it_works_under_autocast(guesses):
     with torch.autocast("cpu", torch.bfloat16):
-        loss = sampled_loss(*guesses, NegativeSamples(torch.arange(WORDS), torch.zeros(WORDS)))
+        loss = sampled_softmax_loss(
+            *guesses, NegativeSamples(torch.arange(WORDS), torch.zeros(WORDS))
+        )
     wanted = with_gradients(exact(*guesses), guesses)
     torch.testing.assert_close(with_gradients(loss, guesses), wanted, atol=0.2, rtol=0.03)

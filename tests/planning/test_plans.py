@@ -16,8 +16,8 @@ from forerun import DlrmPlanSettings, TrainPlanSettings, UserError
 from forerun.cli.arguments import parse_arguments
 from forerun.cli.main import main
 from forerun.console.quantities import format_seconds
-from forerun.models.bert import Bert
-from forerun.models.config import BertConfig
+from forerun.models.bert.config import BertConfig
+from forerun.models.bert.model import Bert
 from forerun.planning.bert.job import BertJob
 from forerun.planning.profile import read_profile, write_profile
 from forerun.simulator import read_model

@@ -18,7 +18,7 @@ from forerun.distributed.parallelize import (
     SingleDevice,
     broadcast_parameters,
 )
-from forerun.models.encoder import Encoder
+from forerun.models.heads import PretrainingModel
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.choices import Choices, row_tokens
 from forerun.tasks.mlm.task import MaskedLM
@@ -81,7 +81,9 @@ def assemble(setup: Setup, storage: RunStorage, context: ParallelContext) -> tup
     return loop, task
 
 
-def _spread(model: Encoder, settings: TrainSettings, context: ParallelContext) -> DataParallel:
+def _spread(
+    model: PretrainingModel, settings: TrainSettings, context: ParallelContext
+) -> DataParallel:
     if context.nranks == 1:
         return SingleDevice(model)
     broadcast_parameters(model, context)

@@ -9,7 +9,7 @@ from forerun.commands.concluding import conclude, finished_summary
 from forerun.commands.joining import on_every_rank
 from forerun.commands.watching import Watch
 from forerun.distributed.context import ParallelContext
-from forerun.models.dlrm_files import SavedDlrm
+from forerun.models.dlrm.files import SavedDlrm
 from forerun.settings.dlrm import DlrmSettings
 from forerun.tasks.dlrm.build import assemble
 from forerun.tasks.dlrm.job import Request

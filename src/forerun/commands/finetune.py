@@ -23,7 +23,6 @@ from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json
 from forerun.models.classifier import Classifier
-from forerun.models.initialization import initialize
 from forerun.models.pretrained import Pretrained, check_fit
 from forerun.models.tensor_files import StoredTensors
 from forerun.settings.base import names_in
@@ -109,9 +108,9 @@ def _read(settings: FinetuneSettings) -> _Material:
     check_fit(config, vocabulary, settings.max_seq_length, source.config_path)
     generator = torch.Generator().manual_seed(int(make_key(settings.seed, Purpose.WEIGHTS)))
     with warnings_muted():  # heads come and go here, as a matter of course
-        encoder = source.load(config, new_heads=generator, for_pairs=config.reach is None)
+        encoder = source.load(config, new_heads=generator, all_heads=True)
     if settings.random_weights:
-        initialize(encoder, generator)
+        encoder.initialize(generator)
     how = vocabulary, settings.max_seq_length, settings.seed
     examples = (
         LabelledExamples(each.texts, *how, has_segments=config.has_segments)

@@ -13,8 +13,7 @@ from forerun.distributed.file_sync import broadcast_prepared, copy_entries
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.atomic import atomic_folder
 from forerun.files.errors import UserError
-from forerun.models.architectures import unset_encoder
-from forerun.models.config import config_class
+from forerun.models.registry import config_from_dict, empty_model
 from forerun.settings.commands import TrainSettings
 from forerun.settings.efficiency import FUNCTIONS
 from forerun.tasks.mlm.choices import Choices
@@ -117,8 +116,8 @@ def _follow(
     data = load_training_data(inputs, vocabulary or TrainedVocabulary(None, True), settings)
     if data.identity != plan["data"]:
         raise UserError("holds other examples here than on rank 0's node", inputs.training.name)
-    config = config_class(plan["config"]["model_type"])(**plan["config"])
-    model = unset_encoder(config, **plan["heads"])
+    config = config_from_dict(plan["config"])
+    model = empty_model(config, **plan["heads"])
     for name in plan["frozen"]:
         model.get_parameter(name).requires_grad_(False)
     efficiency = DataEfficiency(settings, data, model.config, run.stores, plan["rankings"])

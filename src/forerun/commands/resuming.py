@@ -13,7 +13,7 @@ import torch
 from forerun.distributed.context import ParallelContext
 from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
-from forerun.models.config import BertConfig
+from forerun.models.config import EncoderConfig
 from forerun.settings.base import declarations
 from forerun.settings.blocks import leaves
 from forerun.settings.cluster import ClusterSettings
@@ -74,7 +74,7 @@ def _not_compared(settings: TrainSettings) -> set[str]:
 def make_record(
     settings: TrainSettings,
     choices: Choices,
-    config: BertConfig,
+    config: EncoderConfig,
     inputs: Inputs,
     identity: Mapping[str, Any],
     context: ParallelContext,

@@ -18,8 +18,8 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import DeviceBags
 from forerun.files.atomic import atomic_file, check_outputs
 from forerun.files.hub import ModelFiles
-from forerun.models.dlrm import DenseLayers
-from forerun.models.dlrm_files import SavedDlrm
+from forerun.models.dlrm.files import SavedDlrm
+from forerun.models.dlrm.model import DenseLayers
 from forerun.settings.dlrm import ScoreSettings
 from forerun.tasks.dlrm.metrics import click_metrics
 

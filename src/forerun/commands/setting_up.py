@@ -9,8 +9,8 @@ from forerun.commands import resuming
 from forerun.commands.branching import Parent
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
-from forerun.models.config import BertConfig
-from forerun.models.encoder import Encoder
+from forerun.models.config import EncoderConfig
+from forerun.models.heads import PretrainingModel
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.memory import check_model_fits
 from forerun.tasks.mlm.choices import Choices, choose
@@ -31,7 +31,7 @@ class Setup:
     inputs: Inputs
     data: TrainingData
     efficiency: DataEfficiency
-    model: Encoder
+    model: PretrainingModel
     choices: Choices
     state: TrainingState
     checkpoint: Path | None
@@ -99,7 +99,7 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any], inputs: Inputs) ->
 
 def _decide(
     scale: Scale,
-    config: BertConfig,
+    config: EncoderConfig,
     data: TrainingData,
     efficiency: DataEfficiency,
     inputs: Inputs,

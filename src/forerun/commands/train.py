@@ -18,7 +18,7 @@ from forerun.commands.watching import Watch
 from forerun.data.curriculum.schedules import warn_of_left_out
 from forerun.distributed.context import ParallelContext
 from forerun.files.atomic import write_json
-from forerun.models.encoder import Encoder
+from forerun.models.heads import PretrainingModel
 from forerun.models.pretrained import Pretrained, export_model
 from forerun.planning.bert.memory_check import warn_if_it_cannot_fit
 from forerun.settings.commands import TrainSettings
@@ -95,7 +95,7 @@ def _conclude(
     return conclude(loop, metrics, export, evaluation_digest=scored_on, **more)
 
 
-def _write_guesses(run: RunFolder, step: int, model: Encoder, task: MaskedLM) -> None:
+def _write_guesses(run: RunFolder, step: int, model: PretrainingModel, task: MaskedLM) -> None:
     if task.evaluation and task.vocabulary:
         with dispensable(run.guesses_file):
             passages = fill_masks(model, task.evaluation.masked, task.vocabulary, task.execution)

@@ -1,1 +1,1 @@
-"""Encoders as plain modules, and their files."""
+"""Models as plain modules, with a folder for each family, and their files."""

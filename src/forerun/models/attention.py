@@ -1,4 +1,4 @@
-"""Attention within each of many examples that lie end to end.
+"""Attention within each of many sequences that lie end to end.
 
 A layout says which queries and keys belong together. It is made once for a batch, ahead of the
 step, and serves every layer.
@@ -17,12 +17,12 @@ from forerun.models.dropout import dropout
 
 Ints = NDArray[np.int64]
 _GROUPS = 8
-_SHORTEST_STRETCH = 64
+_SHORTEST_BLOCK = 64
 
 
 class Layout(Protocol):
     def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
-        """From [queries, heads, size] and [tokens, 2, heads, size] to [queries, heads, size].
+        """Map [queries, heads, size] and [tokens, 2, heads, size] to [queries, heads, size].
         Both inputs may end in padding, whose results mean nothing."""
 
 
@@ -34,11 +34,11 @@ def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Group:
-    examples: int
+class _LengthGroup:
+    sequences: int
     queries: int
     keys: int
-    key_mask: Tensor | None  # [examples, 1, 1 or queries, keys], true where attention may go
+    key_mask: Tensor | None  # [sequences, 1, 1 or queries, keys], true where attention may go
 
 
 class _Runs(NamedTuple):
@@ -47,17 +47,17 @@ class _Runs(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A query attends to keys at most `reach` positions away. Padding has no positions here."""
+    """A query attends to keys at most `radius` positions away. Padding has no positions here."""
 
-    reach: int
+    radius: int
     query_positions: Ints
     key_positions: Ints
 
 
 class GroupedLayout:
-    """For any device. Examples of about the same length are padded to one length and attend as
-    one dense batch, so the work follows the sum of the squared lengths. With a window, stretches
-    of an example take the place of examples, and the work follows the length."""
+    """Attention on any device. Sequences of about the same length are padded and attend as one
+    dense batch, so the work follows the sum of the squared lengths. With a window, blocks of a
+    sequence take the place of sequences, and the work follows the length."""
 
     def __init__(
         self,
@@ -67,77 +67,81 @@ class GroupedLayout:
         device: torch.device,
         window: Window | None = None,
     ) -> None:
-        asking, asked = (_Runs(each[:-1], np.diff(each)) for each in (query_offsets, key_offsets))
+        query_runs = _Runs(query_offsets[:-1], np.diff(query_offsets))
+        key_runs = _Runs(key_offsets[:-1], np.diff(key_offsets))
         if window and len(window.query_positions):
-            asking, asked = _stretches(asking, asked, window)
+            query_runs, key_runs = _blocks(query_runs, key_runs, window)
         else:
             window = None
-        classes = length_classes(asked.counts)
-        self._groups: list[_Group] = []
-        query_places, key_places = [], []
+        classes = length_classes(key_runs.counts)
+        self._groups: list[_LengthGroup] = []
+        query_indices, key_indices = [], []
         results = np.zeros(padded_queries, np.int64)
         slots = 0
         for length_class in np.unique(classes):
             members = np.flatnonzero(classes == length_class)
-            queries, real_queries = _rows(asking.starts[members], asking.counts[members])
-            keys, real_keys = _rows(asked.starts[members], asked.counts[members])
+            queries, real_queries = _rows(query_runs.starts[members], query_runs.counts[members])
+            keys, real_keys = _rows(key_runs.starts[members], key_runs.counts[members])
             allowed = real_keys[:, None, :]
             if window:
-                own, theirs = window.query_positions[queries], window.key_positions[keys]
-                is_near = np.abs(own[:, :, None] - theirs[:, None, :]) <= window.reach
+                query_at, key_at = window.query_positions[queries], window.key_positions[keys]
+                is_near = np.abs(query_at[:, :, None] - key_at[:, None, :]) <= window.radius
                 allowed = allowed & (is_near | ~real_queries[:, :, None])
             mask = None if allowed.all() else to_device(allowed[:, None], device)
-            self._groups.append(_Group(len(members), queries.shape[1], keys.shape[1], mask))
+            self._groups.append(_LengthGroup(len(members), queries.shape[1], keys.shape[1], mask))
             results[queries[real_queries]] = slots + np.flatnonzero(real_queries)
             slots += queries.size
-            query_places.append(queries.ravel())
-            key_places.append(keys.ravel())
-        self._query_places = to_device(np.concatenate(query_places), device)
-        self._key_places = to_device(np.concatenate(key_places), device)
+            query_indices.append(queries.ravel())
+            key_indices.append(keys.ravel())
+        self._query_indices = to_device(np.concatenate(query_indices), device)
+        self._key_indices = to_device(np.concatenate(key_indices), device)
         self._results = to_device(results, device)
 
     def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
         groups = self._groups
-        by_query = queries.index_select(0, self._query_places)
-        by_key = keys_values.index_select(0, self._key_places)
+        by_query = queries.index_select(0, self._query_indices)
+        by_key = keys_values.index_select(0, self._key_indices)
         contexts = []
         for group, q, kv in zip(
             groups,
-            by_query.split([group.examples * group.queries for group in groups]),
-            by_key.split([group.examples * group.keys for group in groups]),
+            by_query.split([group.sequences * group.queries for group in groups]),
+            by_key.split([group.sequences * group.keys for group in groups]),
             strict=True,
         ):
-            q = q.unflatten(0, (group.examples, group.queries)).transpose(1, 2)
-            k, v = (x.transpose(1, 2) for x in kv.unflatten(0, (group.examples, -1)).unbind(2))
+            q = q.unflatten(0, (group.sequences, group.queries)).transpose(1, 2)
+            k, v = (x.transpose(1, 2) for x in kv.unflatten(0, (group.sequences, -1)).unbind(2))
             context = _dense_attention(q, k, v, group.key_mask, dropout_rate)
             contexts.append(context.transpose(1, 2).flatten(0, 1))
         joined = contexts[0] if len(contexts) == 1 else torch.cat(contexts)
         return joined.index_select(0, self._results)
 
 
-def _stretches(asking: _Runs, asked: _Runs, window: Window) -> tuple[_Runs, _Runs]:
-    """The queries of each stretch of positions, and the keys that any of them can reach."""
-    size = max(2 * window.reach, _SHORTEST_STRETCH)
-    # Examples are set so far apart on one line that no window spans two.
+def _blocks(query_runs: _Runs, key_runs: _Runs, window: Window) -> tuple[_Runs, _Runs]:
+    """Return the queries of each block of positions, and the keys within their window."""
+    size = max(2 * window.radius, _SHORTEST_BLOCK)
+    # Sequences are set so far apart on one line that no window spans two.
     gap = (int(window.key_positions.max()) // size + 2) * size
     queries, keys = (
         np.repeat(np.arange(len(runs.counts)) * gap, runs.counts) + positions
-        for runs, positions in ((asking, window.query_positions), (asked, window.key_positions))
+        for runs, positions in (
+            (query_runs, window.query_positions),
+            (key_runs, window.key_positions),
+        )
     )
     _, starts, counts = np.unique(queries // size, return_index=True, return_counts=True)
-    firsts = np.searchsorted(keys, queries[starts] - window.reach)
-    lasts = np.searchsorted(keys, queries[starts + counts - 1] + window.reach, "right")
+    firsts = np.searchsorted(keys, queries[starts] - window.radius)
+    lasts = np.searchsorted(keys, queries[starts + counts - 1] + window.radius, "right")
     return _Runs(starts, counts), _Runs(firsts, lasts - firsts)
 
 
 def length_classes(lengths: Ints) -> Ints:
-    """Examples of one class attend together."""
+    """Sequences of one class attend together."""
     classes: Ints = (lengths * _GROUPS - 1) // lengths.max()
     return classes
 
 
 def _rows(starts: Ints, lengths: Ints) -> tuple[Ints, NDArray[np.bool_]]:
-    """The runs' indices as rows of one width, padded with 0, and which are real."""
+    """Return the runs' indices as [runs, longest], padded with 0, and which of them are real."""
     columns = np.arange(max(1, lengths.max()))
     real = columns < lengths[:, None]
     return (starts[:, None] + columns) * real, real
@@ -198,11 +202,11 @@ class VariableLengthLayout:
         return F.pad(context, (0, 0, 0, 0, 0, self._padding)) if self._padding else context
 
 
-class RowLayout:
-    """Examples that are already padded to rows of one length."""
+class PaddedLayout:
+    """Sequences that are already padded to one length."""
 
     def __init__(self, key_mask: Tensor) -> None:
-        self._key_mask = key_mask  # [rows, 1, 1, keys], true for real keys
+        self._key_mask = key_mask  # [sequences, 1, 1, keys], true for real keys
 
     def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
         rows = len(self._key_mask), -1

@@ -1,13 +1,16 @@
-"""The shape of an encoder."""
+"""What every encoder's config has: its shape, its capabilities, its costs and its file format."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
+
+from forerun.data.corpus.vocabulary import CLS, PAD, SEP, Vocabulary
+from forerun.settings.values import convert
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "tanh", "linear", "silu"]
 
-ModelType = Literal["bert", "roberta", "xlm-roberta", "modernbert"]
-
+MAX_LAYERS = 1000
 # Layers and width, as in "Well-Read Students Learn Better" (arXiv 1908.08962).
 MODEL_SIZES = {
     "tiny": (2, 128),
@@ -19,11 +22,16 @@ MODEL_SIZES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class BertConfig:
-    """The names, and the meaning of `hidden_act`, are those of transformers."""
+class ConfigKeyError(Exception):
+    """A mistake in a config file. The arguments are the key and the cause."""
 
-    model_type: ModelType = "bert"
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """Fields have the names and meanings of transformers' BERT, and `run.json` stores them.
+    The defaults here describe a plain transformer; a family overrides what differs."""
+
+    model_type: str = ""
     vocab_size: int
     hidden_size: int = 768
     num_hidden_layers: int = 12
@@ -38,6 +46,23 @@ class BertConfig:
     layer_norm_eps: float = 1e-12
     first_position: int = 0
     """The row of the position embeddings that the first token takes."""
+
+    supports_pairs: ClassVar[bool] = False
+    """Whether it can be pre-trained on next-sentence or sentence-order prediction."""
+    supports_tpu: ClassVar[bool] = True
+    has_position_embeddings: ClassVar[bool] = True
+    planning_caveat: ClassVar[str | None] = None
+    """What a plan admits when the planner's cost model only approximates this family."""
+    renamed_keys: ClassVar[Mapping[str, str]] = {}
+    """The key in `config.json` of each field that has another name there."""
+    unwritten_fields: ClassVar[tuple[str, ...]] = ("first_position",)
+    fixed_keys: ClassVar[Mapping[str, object]] = {
+        "tie_word_embeddings": True,
+        "is_decoder": False,
+        "decoder_bias": True,
+        "rope_scaling": None,
+    }
+    """The keys of `config.json` for which only one value is supported."""
 
     @classmethod
     def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
@@ -56,6 +81,10 @@ class BertConfig:
             self, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate
         )
 
+    def for_neighbour_start(self) -> Self:
+        """Return the config with any parameters that the neighbour start needs."""
+        return self
+
     @property
     def size(self) -> str | None:
         shape = self.num_hidden_layers, self.hidden_size
@@ -66,90 +95,98 @@ class BertConfig:
         return self.max_position_embeddings - self.first_position
 
     @property
-    def reach(self) -> int | None:
-        """Under rotary positions, how far a local layer looks to each side."""
-        return None
-
-    @property
-    def has_segments(self) -> bool:
-        """Whether the second text of a pair is marked as such."""
-        return self.model_type == "bert" and self.type_vocab_size > 1
-
-    @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
     @property
-    def layer_weights(self) -> int:
-        """In one layer's matrices."""
+    def rotary_window(self) -> int | None:
+        """How far a local layer looks to each side, if the layers take a `RotaryLayout`."""
+        return None
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether the second text of a pair gets segment id 1."""
+        return False
+
+    @property
+    def layer_parameters(self) -> int:
+        """The number of parameters in one layer's matrices."""
         return self.hidden_size * (4 * self.hidden_size + 2 * self.intermediate_size)
 
     @property
-    def weights(self) -> int:
-        """In all the matrices."""
-        positions = self.max_position_embeddings if self.reach is None else 0
+    def parameter_count(self) -> int:
+        """The number of parameters in all matrices; biases and norms are left out."""
+        positions = self.max_position_embeddings if self.has_position_embeddings else 0
         rows = self.vocab_size + positions + self.hidden_size
-        return self.num_hidden_layers * self.layer_weights + rows * self.hidden_size
+        return self.num_hidden_layers * self.layer_parameters + rows * self.hidden_size
 
-    def training_flops_per_token(self, length: int, masked_share: float, words: int = 0) -> float:
-        """Of the matrix multiplies that forerun really does, forward and backward, with a sample
-        of so many `words` or else the whole vocabulary."""
+    def layer_activations(self, length: int) -> int:
+        """Count the floats per token that one layer saves for the backward pass."""
+        floats = 16 * self.hidden_size + 2 * self.intermediate_size
+        if self.attention_probs_dropout_prob:  # Dropout also keeps the attention scores.
+            floats += 2 * self.hidden_size + 3 * self.num_attention_heads * length
+        return floats
+
+    def training_flops_per_token(self, length: int, masked_share: float, sampled: int = 0) -> float:
+        """Count the matrix multiplies that forerun really does, forward and backward, with a
+        softmax over `sampled` tokens or else over the whole vocabulary."""
         width = self.hidden_size
-        layer, keys_and_values = self.layer_weights + 2 * length * width, 2 * width**2
-        at_masks = layer - keys_and_values + width * (width + (words or self.vocab_size))
+        layer, keys_and_values = self.layer_parameters + 2 * length * width, 2 * width**2
+        at_masks = layer - keys_and_values + width * (width + (sampled or self.vocab_size))
         return 6 * (
             (self.num_hidden_layers - 1) * layer + keys_and_values + masked_share * at_masks
         )
 
-
-@dataclass(frozen=True, kw_only=True)
-class ModernBertConfig(BertConfig):
-    """What it shares with BERT goes by BERT's names."""
-
-    model_type: ModelType = "modernbert"
-    num_hidden_layers: int = 22
-    intermediate_size: int = 1152
-    hidden_dropout_prob: float = 0.0
-    attention_probs_dropout_prob: float = 0.0
-    max_position_embeddings: int = 8192
-    layer_norm_eps: float = 1e-5
-    embedding_dropout: float = 0.0
-    norm_bias: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    classifier_bias: bool = False
-    classifier_activation: Activation = "gelu"
-    local_attention: int = 128
-    local_layers: tuple[bool, ...]
-    global_rope_theta: float = 160_000.0
-    local_rope_theta: float = 10_000.0
+    @classmethod
+    def key_of(cls, field: str) -> str:
+        return cls.renamed_keys.get(field, field)
 
     @classmethod
-    def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
-        """With about as many weights as the BERT of that size, and a head for each of the four
-        nearest tokens."""
-        layers, width = MODEL_SIZES[size]
-        return cls(
-            vocab_size=vocab_size,
-            hidden_size=width,
-            num_hidden_layers=layers,
-            num_attention_heads=max(4, width // 64),
-            intermediate_size=8 * width // 3 // 32 * 32,
-            max_position_embeddings=max(cls.max_position_embeddings, max_seq_length),
-            local_layers=tuple(index % 3 > 0 for index in range(layers)),
-        )
+    def from_transformers(cls, content: Mapping[str, Any], **derived: Any) -> Self:
+        """Check and read a `config.json`. A family passes the fields that it has `derived`."""
+        for key, supported in cls.fixed_keys.items():
+            if content.get(key, supported) != supported:
+                raise ConfigKeyError(key, f"is {content[key]!r}; only {supported!r} is supported")
+        if "vocab_size" not in content:
+            raise ConfigKeyError("vocab_size", "is missing")
+        values = {
+            field.name: checked_value(content, cls.key_of(field.name), field.type)
+            for field in dataclasses.fields(cls)
+            if cls.key_of(field.name) in content and field.name not in cls.unwritten_fields
+        }
+        config = cls(**values | derived)
+        if config.num_hidden_layers > MAX_LAYERS:
+            cause = f"is wrong: the limit is {MAX_LAYERS}, got {config.num_hidden_layers}"
+            raise ConfigKeyError(cls.key_of("num_hidden_layers"), cause)
+        if config.hidden_size % config.num_attention_heads:
+            cause = f"does not divide {cls.key_of('hidden_size')} {config.hidden_size}"
+            raise ConfigKeyError(cls.key_of("num_attention_heads"), cause)
+        return config
 
-    def with_dropout(self, rate: float) -> Self:
-        return dataclasses.replace(super().with_dropout(rate), embedding_dropout=rate)
+    def to_transformers(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self).items()
+        return {self.key_of(name): v for name, v in fields if name not in self.unwritten_fields}
 
-    @property
-    def reach(self) -> int:
-        return self.local_attention // 2
+    def special_token_ids(self, vocabulary: Vocabulary | None) -> dict[str, int]:
+        """Return the ids that `config.json` gives as `pad_token_id` and the like."""
+        if not vocabulary:
+            return {"pad": 0}
+        tokens = {"pad": PAD, "bos": CLS, "cls": CLS, "eos": SEP, "sep": SEP}
+        return {name: vocabulary.id_of(token) for name, token in tokens.items()}
 
-    @property
-    def layer_weights(self) -> int:
-        return super().layer_weights + self.hidden_size * self.intermediate_size  # the gates'
+    def classifier_keys(self) -> dict[str, Any]:
+        """Return what a sequence classifier adds to `config.json`."""
+        return {}
 
 
-def config_class(model_type: str) -> type[BertConfig]:
-    return ModernBertConfig if model_type == "modernbert" else BertConfig
+def checked_value(content: Mapping[str, Any], key: str, kind: Any = int) -> Any:
+    try:
+        value = convert(content[key], kind)
+        if key.endswith(("_prob", "dropout")):
+            if not 0 <= value < 1:
+                raise ValueError(f"expected at least 0 and less than 1, got {value}")
+        elif not isinstance(value, str | bool) and value + key.endswith("_id") <= 0:
+            raise ValueError(f"expected more than 0, got {value}")
+    except ValueError as error:
+        raise ConfigKeyError(key, f"is wrong: {error}") from None
+    return value

@@ -1,4 +1,4 @@
-"""Dropout."""
+"""Dropout that is fast on a CPU."""
 
 import torch
 import torch.nn.functional as F
@@ -7,13 +7,13 @@ from torch import Tensor
 _LEVELS = 1 << 15
 
 
-def dropout(values: Tensor, rate: float, onto: Tensor | None = None) -> Tensor:
-    """`values` with some dropped, added to `onto` if that is given."""
+def dropout(values: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    """Drop some of `values`, and add the result to `residual` if that is given."""
     if rate * _LEVELS >= 1 and values.is_cpu and not torch.compiler.is_compiling():
         factors = _factors(values, rate)
-        return values * factors if onto is None else torch.addcmul(onto, values, factors)
+        return values * factors if residual is None else torch.addcmul(residual, values, factors)
     values = F.dropout(values, rate)
-    return values if onto is None else onto + values
+    return values if residual is None else residual + values
 
 
 def _factors(values: Tensor, rate: float) -> Tensor:

@@ -1,19 +1,17 @@
-"""What every encoder shares: its pass over flat tokens, and its losses."""
+"""What every encoder shares: the forward pass from packed tokens to hidden states."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from forerun.models.config import BertConfig
-from forerun.models.inputs import NO_LABEL, EncoderInputs, Route
-from forerun.models.sampled_loss import sampled_loss
-from forerun.models.vocabulary_loss import vocabulary_loss
+from forerun.models.config import EncoderConfig
+from forerun.models.inputs import EncoderInputs, Route
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -26,34 +24,19 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class WordEmbeddings(nn.Module):
-    """A subclass turns the inputs into the first layer's states."""
+class TokenEmbeddings(nn.Module):
+    """A subclass turns the inputs into the first layer's [tokens, hidden] states."""
 
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.words = nn.Embedding(config.vocab_size, config.hidden_size)
-
-
-class PredictionHead(nn.Module):
-    """Its projection to the vocabulary is the word embeddings."""
-
-    def __init__(self, config: BertConfig, activation: str, *, dense: bool, norm: bool) -> None:
-        """`dense` and `norm` say which of them have a bias."""
-        super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size, dense)
-        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps, bias=norm)
-        self.bias = nn.Parameter(torch.zeros(config.vocab_size))
-        self.activation = ACTIVATIONS[activation]
-
-    def forward(self, states: Tensor) -> Tensor:
-        result: Tensor = self.norm(self.activation(self.dense(states)))
-        return result
 
 
 def project_for_attention(
     weight: Tensor, bias: Tensor | None, states: Tensor, heads: int, selected: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Queries, for the `selected` tokens alone if given; and every token's key and value."""
+    """Return [queries, heads, head size] for the `selected` tokens, by default all, and
+    every token's key and value as [tokens, 2, heads, head size]."""
     sizes = [states.shape[1], 2 * states.shape[1]]
     if selected is None:
         queries, keys_values = F.linear(states, weight, bias).split(sizes, dim=1)
@@ -66,50 +49,44 @@ def project_for_attention(
 
 
 class Encoder(nn.Module):
-    """A subclass declares these parts in the order in which they run. A layer takes the states,
-    a layout and, if only some tokens need a result, which; and it keeps in `mixer` all that treats
-    each token alone. The pooler and the pair head exist for pairs, or where a checkpoint has them.
+    """A family declares these modules in the order in which they run.
+
+    A layer takes [tokens, hidden] states, a layout and, if only some tokens need a result, their
+    indices. Its `qkv` is the fused projection, and its `mixer` holds all that follows attention.
     """
 
-    embeddings: WordEmbeddings
+    embeddings: TokenEmbeddings
     layers: nn.ModuleList
     final_norm: nn.Module
-    head: PredictionHead
-    pooler: nn.Linear | None
-    pair_head: nn.Linear | None
 
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.config = config
         self.recompute_activations = False
 
-    @classmethod
-    def unset(cls, config: BertConfig, **heads: bool) -> Self:
-        """With memory for its weights, but no time spent on values that will be overwritten."""
-        with torch.device("meta"):
-            model = cls(config, **heads)
-        return model.to_empty(device="cpu")
+    @torch.no_grad()
+    def initialize(self, generator: torch.Generator) -> None:
+        """Draw matrices as BERT does, from a normal truncated at two standard deviations."""
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 2:
+                std = self.initial_std(name)
+                nn.init.trunc_normal_(parameter, 0, std, -2 * std, 2 * std, generator)
+            else:
+                parameter.fill_(name.endswith("norm.weight"))
 
-    @property
-    def heads(self) -> dict[str, bool]:
-        return {"pooler": self.pooler is not None, "pair_head": self.pair_head is not None}
+    def initial_std(self, name: str) -> float:
+        return self.config.initializer_range
 
-    def forward(self, inputs: EncoderInputs) -> tuple[Tensor, Tensor | float]:
-        """The cross-entropies of the masked tokens and of the pairs, each summed."""
-        states = self.encode(inputs)
-        guesses = self.head(states), self.embeddings.words.weight, self.head.bias, inputs.labels
-        words = (
-            sampled_loss(*guesses, inputs.rivals) if inputs.rivals else vocabulary_loss(*guesses)
-        )
-        if inputs.pair_labels is None:
-            return words, 0.0
-        logits = self.pair_logits(states[inputs.pair_rows]).float()
-        return words, F.cross_entropy(
-            logits, inputs.pair_labels, ignore_index=NO_LABEL, reduction="sum"
-        )
+    def aim_at_neighbours(self, generator: torch.Generator) -> int:
+        """Point the first attention heads at `initialization.neighbour_offsets`, and return how
+        many leading hidden dimensions that reserves for positions."""
+        raise NotImplementedError
+
+    def freeze_positions(self) -> None:
+        """Keep the position embeddings, if there are any, from being trained."""
 
     def encode(self, inputs: EncoderInputs) -> Tensor:
-        """The final states of the selected tokens."""
+        """Return the final hidden states of the selected tokens, [selected, hidden]."""
         states: Tensor = self.embeddings(inputs)
         for index, layer in enumerate(self.layers):
             if route := inputs.routes.get(index):
@@ -123,14 +100,6 @@ class Encoder(nn.Module):
             states = states.index_select(0, inputs.selected)
         result: Tensor = self.final_norm(states)
         return result
-
-    def logits(self, states: Tensor) -> Tensor:
-        return F.linear(self.head(states), self.embeddings.words.weight, self.head.bias)
-
-    def pair_logits(self, cls_states: Tensor) -> Tensor:
-        assert self.pooler and self.pair_head
-        logits: Tensor = self.pair_head(self.pooler(cls_states).tanh())
-        return logits
 
     def _run_on_route(self, layer: nn.Module, states: Tensor, route: Route) -> Tensor:
         results = self._run(layer, states.index_select(0, route.tokens), route.layout)
@@ -155,7 +124,7 @@ def _mps_dropout(states: Tensor) -> dict[str, Any]:
 
     @contextmanager
     def replay() -> Iterator[None]:
-        torch.mps.set_rng_state(before)  # the next micro-batch is seeded afresh
+        torch.mps.set_rng_state(before)  # The next micro-batch is seeded afresh.
         yield
 
     return {"context_fn": lambda: (nullcontext(), replay())}

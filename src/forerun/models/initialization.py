@@ -1,6 +1,7 @@
-"""Starting weights."""
+"""Initializations beyond BERT's own, which spare a new model its first plateau."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,49 +10,57 @@ from torch import Tensor, nn
 
 from forerun.models.encoder import Encoder
 
-KnownWords = Callable[[int], tuple[NDArray[np.int64], NDArray[np.float64]]]
-"""From a width to some words' ids and their vectors."""
+KnownVectors = Callable[[int], tuple[NDArray[np.int64], NDArray[np.float64]]]
+"""Given a width, it returns some tokens' ids and their [tokens, width] vectors."""
 
-WORD_NORM = 1.5
+EMBEDDING_NORM = 1.5
 _KNOWN_SHARE = 0.97
-_ADDED_TO_THE_STATES = "attention_output.weight", "contract.weight"
+_VALUE_GAIN = 0.8
 
 
 @torch.no_grad()
-def initialize(model: Encoder, generator: torch.Generator) -> None:
-    """BERT's own start: a normal cut at two deviations. ModernBERT starts smaller what it adds
-    to the states, since nothing normalises their sum."""
-    config = model.config
-    for name, parameter in model.named_parameters():
-        deviation = config.initializer_range
-        if config.model_type == "modernbert" and name.endswith(_ADDED_TO_THE_STATES):
-            deviation /= (2 * config.num_hidden_layers) ** 0.5
-        if parameter.ndim == 2:
-            bound = 2 * deviation
-            nn.init.trunc_normal_(parameter, 0, deviation, -bound, bound, generator)
-        else:
-            parameter.fill_(name.endswith("norm.weight"))
+def start_on_neighbours(model: Encoder, generator: torch.Generator) -> int:
+    """Start attention on the nearest tokens; return how many hidden dimensions hold positions.
+
+    A masked position knows nothing of its own token, so from a random start a model guesses by
+    frequency until it finds its neighbours. Only values are set: the model remains a plain one.
+    """
+    reserved = model.aim_at_neighbours(generator)
+    # What the heads find is passed on at nearly its own size, and leaves the positions alone.
+    output_gain = _VALUE_GAIN * min(1, 2 / len(model.layers)) ** 0.5
+    layer: Any
+    for layer in model.layers:
+        values, output = layer.qkv.weight.chunk(3)[2], layer.mixer.attention_output.weight
+        nn.init.orthogonal_(values, _VALUE_GAIN, generator)[:, :reserved] = 0
+        nn.init.orthogonal_(output, output_gain, generator)[:reserved] = 0
+    return reserved
+
+
+def neighbour_offsets(layer: int) -> tuple[int, ...]:
+    """Return where a layer's first heads look. The others start as usual, free to look further."""
+    return (-1, 1) if layer else (-1, 1, -2, 2)
 
 
 def unigram_log_probabilities(counts: NDArray[np.int64], size: int) -> NDArray[np.float64]:
-    """With one added to each count, so that an unseen token is possible."""
+    """One is added to each count, so that an unseen token is possible."""
     smoothed = np.ones(size)
     smoothed[: len(counts)] += counts
     return np.log(smoothed / smoothed.sum())  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
-def start_at_unigram(model: Encoder, counts: NDArray[np.int64]) -> None:
+def start_at_unigram(bias: Tensor, counts: NDArray[np.int64]) -> None:
     """Spare the model from learning how frequent each token is (arXiv 2212.09686)."""
-    model.head.bias.copy_(torch.from_numpy(unigram_log_probabilities(counts, len(model.head.bias))))
+    bias.copy_(torch.from_numpy(unigram_log_probabilities(counts, len(bias))))
 
 
 @torch.no_grad()
-def start_words(words: Tensor, generator: torch.Generator, known: KnownWords | None) -> None:
-    """Larger than BERT's own, which the first updates would swamp; and `known` words mostly
-    as they are given, with enough noise to tell apart those that keep the same company."""
-    words.copy_(torch.randn(words.shape, generator=generator) * WORD_NORM / words.shape[1] ** 0.5)
+def start_embeddings(table: Tensor, generator: torch.Generator, known: KnownVectors | None) -> None:
+    """Draw token embeddings larger than BERT's own, which the first updates would swamp. `known`
+    tokens get their vectors, with enough noise to tell apart those that have the same contexts."""
+    scaled = torch.randn(table.shape, generator=generator) * EMBEDDING_NORM
+    table.copy_(scaled / table.shape[1] ** 0.5)
     if known:
-        ids, vectors = map(torch.from_numpy, known(words.shape[1]))
-        noise = words[ids] * (1 - _KNOWN_SHARE**2) ** 0.5
-        words[ids] = noise + vectors.to(words) * _KNOWN_SHARE * WORD_NORM
+        ids, vectors = map(torch.from_numpy, known(table.shape[1]))
+        noise = table[ids] * (1 - _KNOWN_SHARE**2) ** 0.5
+        table[ids] = noise + vectors.to(table) * _KNOWN_SHARE * EMBEDDING_NORM

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from forerun.data.corpus.vocabulary import CLS, PAD, SEP, Vocabulary, vocabulary_of_model
+from forerun.data.corpus.vocabulary import Vocabulary, vocabulary_of_model
 from forerun.files.atomic import staged_files
 from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
@@ -18,12 +18,9 @@ from forerun.files.hub import WEIGHT_FILES, ModelFiles, shards
 from forerun.files.structured import line_of_key, read_json
 from forerun.files.text import read_text
 from forerun.formats.tf_checkpoint import find_checkpoint, read_bert_weights
-from forerun.models.architectures import unset_encoder
-from forerun.models.config import BertConfig
-from forerun.models.config_file import as_transformers_config, read_bert_config
-from forerun.models.encoder import Encoder
-from forerun.models.initialization import initialize
-from forerun.models.names import NAMINGS, current_spelling, to_transformers, transformers_names
+from forerun.models.config import EncoderConfig
+from forerun.models.heads import PretrainingModel
+from forerun.models.registry import model_class, read_model_config
 from forerun.models.tensor_files import read_tensors, verify_weights, write_tensors
 
 logger = logging.getLogger(__name__)
@@ -46,14 +43,14 @@ class Pretrained:
         if self._tf_prefix and not (config_file or self.files.find(*names)):
             raise UserError("has no bert_config.json beside it; give --bert_config_file", name)
         self.config_path = config_file or self.files.require(*names)
-        self.config = read_bert_config(self.config_path, for_tensorflow=bool(self._tf_prefix))
+        self.config = read_model_config(self.config_path, for_tensorflow=bool(self._tf_prefix))
 
     def vocabulary(self, lower_case: bool | None = None) -> Vocabulary | None:
         return vocabulary_of_model(self.files.name, lower_case)
 
     @property
     def digest(self) -> str:
-        """Of the weights. A TF1 index holds their checksums, and shards lie beside theirs."""
+        """A hash of the weight files. A TF1 index holds its weights' checksums."""
         if self._tf_prefix:
             return file_digest(self._tf_prefix.with_name(f"{self._tf_prefix.name}.index"))
         path = self.files.weights()
@@ -61,49 +58,58 @@ class Pretrained:
 
     @property
     def trained_length(self) -> int | None:
-        """The length of the examples that forerun trained it on, if it did."""
+        """The length of the sequences that forerun trained the model on, if it did."""
         length = read_json(self.config_path, limit=1 << 24).get("forerun", {}).get("max_seq_length")
         return length if isinstance(length, int) else None
 
     def load(
         self,
-        config: BertConfig | None = None,
+        config: EncoderConfig | None = None,
         *,
         new_heads: torch.Generator | None = None,
-        for_pairs: bool = False,
-    ) -> Encoder:
-        """The model. A head that it lacks is an error, or is drawn from `new_heads`."""
+        all_heads: bool = False,
+    ) -> PretrainingModel:
+        """Load the model with the optional heads that its file has, or with `all_heads` of its
+        family. A head that the file lacks is an error, or is drawn from `new_heads`."""
         path = self._tf_prefix or self.files.weights()
         verify_weights(path.parent)
         tensors = _read_tensorflow(path) if self._tf_prefix else read_tensors(path)
-        kind = self.config.model_type
+        family = model_class(self.config.model_type)
+        names = family.names
         if "embeddings.words.weight" in tensors:
-            tensors = to_transformers(tensors, kind)
-        tensors = {current_spelling(name, kind): tensor for name, tensor in tensors.items()}
-        model = unset_encoder(
-            config or self.config,
-            pooler=for_pairs or f"{NAMINGS[kind].prefix}.pooler.dense.weight" in tensors,
-            pair_head=for_pairs or "cls.seq_relationship.weight" in tensors,
-        )
+            tensors = names.to_transformers(tensors)
+        tensors = {names.normalize(name): tensor for name, tensor in tensors.items()}
+        heads = {
+            head: all_heads or names.of(f"{head}.weight")[0] in tensors
+            for head in family.optional_heads
+        }
+        model = family.empty(config or self.config, **heads)
         weights, missing = self._take_weights(model, tensors, path)
         if missing:
-            _accept_missing(missing, kind, path, allowed=new_heads is not None)
-            initialize(model, new_heads or torch.Generator())
+            listed = _some(part for name in missing for part in names.of(name))
+            if not all(name.startswith(_HEADS) for name in missing):
+                raise UserError(f"lacks weights that its config calls for: {listed}", path)
+            if new_heads is None:
+                cause = f"has no head to predict masked tokens with (it lacks {listed})"
+                raise UserError(cause, path)
+            logger.warning("%s lacks these weights, which start at random: %s", path, listed)
+            model.initialize(new_heads)
         model.load_state_dict(weights, strict=False)
-        if unused := [name for name in tensors if not name.endswith(_REDUNDANT)]:
+        redundant = (*_REDUNDANT, *names.of("head.weight"))
+        if unused := [name for name in tensors if not name.endswith(redundant)]:
             logger.warning("%s: not used: %s", path, _some(unused))
         if self._tf_prefix:
-            loaded = [part for name in weights for part in transformers_names(name)]
+            loaded = [part for name in weights for part in names.of(name)]
             modules = {re.sub(r"\.\d+\.", ".*.", name).rpartition(".")[0] for name in loaded}
             logger.info("Loaded %d tensors from %s: %s.", len(loaded), path, _some(modules, 30))
         return model
 
     def _take_weights(
-        self, model: Encoder, tensors: dict[str, Tensor], path: Path
+        self, model: PretrainingModel, tensors: dict[str, Tensor], path: Path
     ) -> tuple[dict[str, Tensor], list[str]]:
         weights, missing = {}, []
         for name, parameter in model.named_parameters():
-            parts = transformers_names(name, self.config.model_type)
+            parts = model.names.of(name)
             if not all(part in tensors for part in parts):
                 missing.append(name)
                 continue
@@ -129,22 +135,13 @@ def _read_tensorflow(prefix: Path) -> dict[str, Tensor]:
     return {name: torch.tensor(values) for name, values in found.tensors.items()}
 
 
-def _accept_missing(missing: list[str], kind: str, path: Path, *, allowed: bool) -> None:
-    listed = _some(part for name in missing for part in transformers_names(name, kind))
-    if not all(name.startswith(_HEADS) for name in missing):
-        raise UserError(f"lacks weights that its config calls for: {listed}", path)
-    if not allowed:
-        raise UserError(f"has no head to predict masked words with (it lacks {listed})", path)
-    logger.warning("%s lacks these weights, which start at random: %s", path, listed)
-
-
 def _some(names: Iterable[str], most: int = 8) -> str:
     listed = sorted(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" * (len(listed) > most))
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")
 
 
 def check_fit(
-    config: BertConfig, vocabulary: Vocabulary | None, length: int, source: Path | None
+    config: EncoderConfig, vocabulary: Vocabulary | None, length: int, source: Path | None
 ) -> None:
     if vocabulary is not None and len(vocabulary) > config.vocab_size:
         cause = (
@@ -161,26 +158,20 @@ def check_fit(
 
 
 def _config_error(cause: str, path: Path | None, key: str) -> UserError:
-    return UserError(
-        cause, path, line_of_key(read_text(path, limit=1 << 24), key) if path else None
-    )
+    line = line_of_key(read_text(path, limit=1 << 24), key) if path else None
+    return UserError(cause, path, line)
 
 
 def write_description(
-    folder: Path, model: Encoder, vocabulary: Vocabulary | None, trained_length: int | None
+    folder: Path, model: PretrainingModel, vocabulary: Vocabulary | None, trained_length: int | None
 ) -> None:
-    """All of a model but its weights, into a folder that is being staged."""
+    """Write all of a model but its weights into a folder that is being staged."""
     config = model.config
-    ids = {"pad": config.first_position - 1 if config.first_position else 0}
-    if vocabulary and not config.first_position:
-        ids["pad"] = vocabulary.id_of(PAD)
-    if vocabulary and config.model_type != "bert":
-        ids |= dict.fromkeys(["bos", "cls"], vocabulary.id_of(CLS))
-        ids |= dict.fromkeys(["eos", "sep"], vocabulary.id_of(SEP))
+    ids = config.special_token_ids(vocabulary)
     purpose = "ForPreTraining" if model.pair_head else "ForMaskedLM"
     content: Mapping[str, object] = {
-        "architectures": [NAMINGS[config.model_type].stem + purpose],
-        **as_transformers_config(config),
+        "architectures": [model.names.class_prefix + purpose],
+        **config.to_transformers(),
         **{f"{name}_token_id": index for name, index in ids.items()},
         "forerun": {"format_version": FORMAT_VERSION, "max_seq_length": trained_length},
     }
@@ -191,7 +182,7 @@ def write_description(
 
 def export_model(
     folder: Path,
-    model: Encoder,
+    model: PretrainingModel,
     vocabulary: Vocabulary | None,
     trained_length: int | None,
     replaces: Iterable[str] = (),
@@ -201,6 +192,4 @@ def export_model(
         logger.warning("no vocabulary is known, so the model has no tokenizer; give --vocab_file")
     with staged_files(folder, replaces) as staging:
         write_description(staging, model, vocabulary, trained_length)
-        write_tensors(
-            staging / WEIGHTS, to_transformers(model.state_dict(), model.config.model_type)
-        )
+        write_tensors(staging / WEIGHTS, model.names.to_transformers(model.state_dict()))

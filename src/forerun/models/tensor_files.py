@@ -26,7 +26,7 @@ _KEY_OF_ROWS = re.compile(r"(.+)\[(\d{1,18}):(\d{1,18})\]")
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Into a folder that is being staged."""
+    """The write is not atomic, so `path` belongs in a folder that is being staged."""
     ready = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
         save_file(ready, path, metadata={"format": "pt"})
@@ -39,7 +39,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def serialized(
     like: Mapping[str, Tensor], parts: Callable[[str], Iterable[Tensor]] | None = None
 ) -> Iterator[bytes]:
-    """A safetensors file, a little at a time; the library's own writer needs it all in memory.
+    """Yield a safetensors file in pieces; the library's own writer needs it all in memory.
     With `parts`, which gives a tensor's rows in order, `like` may be on the meta device."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -64,7 +64,7 @@ def key_of_rows(name: str, rows: slice) -> str:
 
 
 def write_index(path: Path, parts: Mapping[str, Sequence[str]]) -> None:
-    """In place of `path`, a list of the files that hold its keys, as transformers writes one."""
+    """Write, in place of `path`, transformers' index of the files that hold its keys."""
     weight_map = {key: file for file, keys in parts.items() for key in keys}
     content = json.dumps({"weight_map": weight_map}, indent=1)
     path.with_name(path.name + _INDEX).write_text(content + "\n")
@@ -76,39 +76,39 @@ class StoredTensors(Mapping[str, Tensor]):
     def __init__(self, path: Path) -> None:
         index = path.with_name(path.name.removesuffix(_INDEX) + _INDEX)
         if index.is_file() and (index == path or not path.exists()):
-            places = read_json(index, limit=_INDEX_LIMIT).get("weight_map", {}).items()
-            files = {key: path.with_name(Path(name).name) for key, name in places}
+            weight_map = read_json(index, limit=_INDEX_LIMIT).get("weight_map", {}).items()
+            files = {key: path.with_name(Path(name).name) for key, name in weight_map}
         else:
             with _opened(path) as file:
                 files = dict.fromkeys(file.keys(), path)
         self._path = path
-        self._pieces: dict[str, list[_Piece]] = {}
-        for key, place in files.items():
+        self._shards: dict[str, list[_StoredShard]] = {}
+        for key, shard_path in files.items():
             found = _KEY_OF_ROWS.fullmatch(key)
             name, rows = (found[1], range(int(found[2]), int(found[3]))) if found else (key, None)
-            self._pieces.setdefault(name, []).append(_Piece(place, key, rows))
+            self._shards.setdefault(name, []).append(_StoredShard(shard_path, key, rows))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._pieces)
+        return iter(self._shards)
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._shards)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._pieces
+        return name in self._shards
 
     def __getitem__(self, name: str) -> Tensor:
-        pieces = self._pieces[name]
-        if ends := [piece.rows.stop for piece in pieces if piece.rows]:
+        shards = self._shards[name]
+        if ends := [shard.rows.stop for shard in shards if shard.rows]:
             return self.rows(name, 0, max(ends))
-        with _opened(pieces[0].path) as file:
-            tensor: Tensor = file.get_tensor(pieces[0].key)
+        with _opened(shards[0].path) as file:
+            tensor: Tensor = file.get_tensor(shards[0].key)
         return tensor
 
     def rows(self, name: str, first: int, last: int) -> Tensor:
-        """However the ranks that wrote it had shared it."""
+        """Read a range of rows, however the ranks that wrote the tensor had sharded it."""
         parts = []
-        for path, key, rows in sorted(self._pieces.get(name, ()), key=_Piece.first):
+        for path, key, rows in sorted(self._shards.get(name, ()), key=_StoredShard.first):
             start, stop = (rows.start, rows.stop) if rows else (0, last)
             if start < last and first < stop:
                 with _opened(path) as file:
@@ -120,13 +120,13 @@ class StoredTensors(Mapping[str, Tensor]):
         return torch.cat(parts)
 
     def parts(self, name: str, first: int, last: int) -> Iterator[tuple[int, Tensor]]:
-        """The same rows a few at a time, each part with the number of its first."""
+        """Yield a range of rows a few at a time, each part with the index of its first row."""
         size = _rows_at_once(self.rows(name, first, first + 1).shape)
         for start in range(first, last, size):
             yield start, self.rows(name, start, min(start + size, last))
 
 
-class _Piece(NamedTuple):
+class _StoredShard(NamedTuple):
     path: Path
     key: str
     rows: range | None
@@ -145,7 +145,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def verify_weights(folder: Path) -> None:
-    """A checkpoint's, against its checksums. An exported model has none."""
+    """Verify a checkpoint's weights against its checksums. An exported model has none."""
     if (folder / CHECKSUMS).exists():
         verify(folder, prefix="model.")
 

@@ -41,7 +41,7 @@ class TokenDropper:
             return
         self._config.check_depth(len(layers))
         for index in self._config.random_ltd_layer_id:
-            layer = _Layer(layers[index], self._config)
+            layer = _DroppingLayer(layers[index], self._config)
             self._hooks += [
                 layers[index].register_forward_pre_hook(
                     partial(self._enter, index, layer), with_kwargs=True
@@ -57,9 +57,9 @@ class TokenDropper:
         length: int | None = None,
         examples: Sequence[int] | None = None,
     ) -> None:
-        """Choose the tokens. `step` counts from 1; `attention_mask` is [rows, positions], with 0
-        for padding. A row of `length` real tokens, by default a full one, keeps the scheduled
-        number. `examples` numbers the rows, so that a row's choice is the same on any rank."""
+        """Choose the tokens. `step` counts from 1; `attention_mask` is [batch, length], with 0 for
+        padding. A sequence of `length` real tokens, by default a full one, keeps the scheduled
+        number. `examples` numbers the sequences, so that the choice is the same on any rank."""
         self._positions = {}
         if not self._config:
             return
@@ -68,12 +68,12 @@ class TokenDropper:
         if not plan.drops:
             return
         numbers = np.arange(len(is_real)) if examples is None else np.asarray(examples, np.int64)
-        firsts = np.flatnonzero(np.diff(numbers, prepend=numbers[0] - 1))  # rows of one example
+        firsts = np.flatnonzero(np.diff(numbers, prepend=numbers[0] - 1))
         keys = dropping_keys(
             self._seed, step, numbers[firsts], np.diff(firsts, append=len(numbers))
         )
         kept = choose_kept(plan, offsets_of(is_real.sum(1)), keys)
-        # Rows that keep fewer are filled up with their own padding, which their mask hides.
+        # Sequences that keep fewer are filled up with their own padding, which the mask hides.
         counts = np.diff(kept.offsets)[:, np.newaxis]
         filling = ~is_real & ((~is_real).cumsum(1) <= counts.max() - counts)
         for index, tokens in kept.by_layer.items():
@@ -88,9 +88,9 @@ class TokenDropper:
             hook.remove()
 
     def _enter(
-        self, index: int, layer: "_Layer", module: nn.Module, args: Any, kwargs: Any
+        self, index: int, layer: "_DroppingLayer", module: nn.Module, args: Any, kwargs: Any
     ) -> tuple[Any, Any] | None:
-        layer.waiting = None
+        layer.pending = None
         if not module.training:
             return None
         if self._positions is None:
@@ -100,7 +100,7 @@ class TokenDropper:
         return layer.enter(self._positions[index], self._shape, args, kwargs)
 
 
-class _Layer:
+class _DroppingLayer:
     """Narrows one layer's arguments to the kept positions, and writes its results back."""
 
     def __init__(self, module: nn.Module, config: RandomLtd) -> None:
@@ -109,8 +109,8 @@ class _Layer:
             name for name, each in parameters.items() if each.kind != each.VAR_POSITIONAL
         ]
         self._mask_name, self._is_causal = config.model_mask_name, config.model_type == "decoder"
-        self._rows_first = config.hidden_state_order == "batch_seq_dim"
-        self.waiting: tuple[Tensor, Tensor] | None = None
+        self._batch_first = config.hidden_state_order == "batch_seq_dim"
+        self.pending: tuple[Tensor, Tensor] | None = None
         if self._mask_name and self._mask_name not in parameters:
             cause = f"{type(module).__name__} has no argument {self._mask_name}"
             raise UserError(
@@ -121,21 +121,21 @@ class _Layer:
         self, positions: Tensor, shape: tuple[int, ...], args: Any, kwargs: Any
     ) -> tuple[Any, Any]:
         states = args[0] if args else kwargs[self._names[0]]
-        found = tuple(states.shape[:2] if self._rows_first else states.shape[1::-1])
+        found = tuple(states.shape[:2] if self._batch_first else states.shape[1::-1])
         if found != shape:
             raise UserError(
                 f"{DROPPING_PATH}.hidden_state_order: a layer gets {found[0]} rows of {found[1]}, "
                 f"but the mask given to prepare has {shape[0]} of {shape[1]}"
             )
         positions = positions.to(states.device)
-        index = (positions if self._rows_first else positions.T)[..., None].expand(
+        index = (positions if self._batch_first else positions.T)[..., None].expand(
             -1, -1, states.shape[2]
         )
-        self.waiting = states, index
+        self.pending = states, index
 
         def narrowed(name: str, value: Any) -> Any:
             if value is states:
-                return states.gather(int(self._rows_first), index)
+                return states.gather(int(self._batch_first), index)
             return self._narrowed(name, value, positions, shape)
 
         named = zip_longest(self._names[: len(args)], args, fillvalue="")
@@ -145,11 +145,11 @@ class _Layer:
         )
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if self.waiting is None:
+        if self.pending is None:
             return output
-        (states, index), self.waiting = self.waiting, None
+        (states, index), self.pending = self.pending, None
         results = output if isinstance(output, Tensor) else output[0]
-        states = states.scatter(int(self._rows_first), index, results.to(states))
+        states = states.scatter(int(self._batch_first), index, results.to(states))
         return states if isinstance(output, Tensor) else (states, *output[1:])
 
     def _narrowed(self, name: str, value: Any, positions: Tensor, shape: tuple[int, ...]) -> Any:
@@ -172,14 +172,14 @@ class _Layer:
             if not self._is_causal:
                 cause = f"all rows share one {name}, which can be narrowed only if it is causal"
                 raise UserError(f"{DROPPING_PATH}.model_type: {cause}")
-            return value[:kept, :kept]  # the order is kept, so it stays causal
+            return value[:kept, :kept]  # The order is kept, so the mask stays causal.
         if value.ndim > 2 and value.shape[-2] > 1:
             value = _take(value, -2, positions)
         return _take(value, -1, positions)
 
 
 def _take(values: Tensor, dimension: int, positions: Tensor) -> Tensor:
-    """Along one dimension, for each row its own. `values` has as many rows, or one for all."""
+    """Take each sequence's `positions` along a dimension. `values` may have a batch size of 1."""
     shape = [len(positions), *[1] * (values.ndim - 1)]
     shape[dimension] = positions.shape[1]
     return values.take_along_dim(positions.view(shape), dimension)

@@ -14,7 +14,7 @@ from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.batches import RowSet
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement
-from forerun.models.dlrm import DlrmConfig
+from forerun.models.dlrm.model import DlrmConfig
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import LinkCosts
 from forerun.planning.plans import Candidate, Plan, with_command, within_time_limit
@@ -103,8 +103,10 @@ class DlrmJob:
         floats += 3 * config.embedding_dim * (sharded.bags + sharded.distinct)
         ids = 32 * _BATCHES_AHEAD * (sharded.lookups + replicated.lookups)
         is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY
-        checkpoint = tables + 8 * config.dense_weights if is_copied else 0
-        return round(tables + 12 * config.dense_weights + checkpoint + _SLACK * (4 * floats + ids))
+        checkpoint = tables + 8 * config.dense_parameters if is_copied else 0
+        return round(
+            tables + 12 * config.dense_parameters + checkpoint + _SLACK * (4 * floats + ids)
+        )
 
 
 class DlrmStep:

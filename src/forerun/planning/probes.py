@@ -16,12 +16,12 @@ from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.rows import ClickRows
 from forerun.distributed.embeddings import DeviceBags
 from forerun.models.attention import GroupedLayout, VariableLengthLayout
-from forerun.models.bert import Embeddings, TokenMixer
-from forerun.models.config import BertConfig
-from forerun.models.dlrm import Interaction
+from forerun.models.bert.config import BertConfig
+from forerun.models.bert.model import BertEmbeddings, BertFeedForward
+from forerun.models.dlrm.model import Interaction
 from forerun.models.dropout import dropout
 from forerun.models.inputs import EncoderInputs
-from forerun.models.vocabulary_loss import vocabulary_loss
+from forerun.models.losses import chunked_cross_entropy
 from forerun.planning.bert.job import attention_shape
 from forerun.settings.training import OptimizerSettings
 from forerun.tasks.dlrm.layers import DenseLayer
@@ -153,7 +153,7 @@ class Probes:
 
     def _mixer(self, tokens: int, width: int, inner: int) -> ProbeRun:
         config = BertConfig(vocab_size=1, hidden_size=width, intermediate_size=inner)
-        mixer = TokenMixer(config.with_dropout(0)).to(self._device)
+        mixer = BertFeedForward(config.with_dropout(0)).to(self._device)
         return self._with_backward(mixer, *(self._values(tokens, width) for _ in range(2)))
 
     def _dropout(self, values: int) -> ProbeRun:
@@ -186,13 +186,13 @@ class Probes:
 
     def _embeddings(self, tokens: int, width: int, vocab: int) -> ProbeRun:
         with torch.device("meta"):
-            module = Embeddings(BertConfig(vocab_size=vocab, hidden_size=width).with_dropout(0))
+            module = BertEmbeddings(BertConfig(vocab_size=vocab, hidden_size=width).with_dropout(0))
         module.to_empty(device=self._device)
         for parameter in module.parameters():
             parameter.detach().fill_(0.1)
         ids = [torch.from_numpy(self._ids(tokens, n)).to(self._device) for n in (vocab, 512, 2)]
         unused: Any = None
-        inputs = EncoderInputs(ids[0], ids[1], ids[2], unused, unused, unused, unused)
+        inputs = EncoderInputs(ids[0], ids[1], ids[2], unused, unused, unused)
         parameters, gradient = list(module.parameters()), self._values(tokens, width)
         backward = partial(torch.autograd.grad, inputs=parameters, grad_outputs=gradient)
         return ProbeRun(partial(module, inputs), backward)
@@ -200,7 +200,9 @@ class Probes:
     def _vocabulary(self, rows: int, width: int, vocab: int) -> ProbeRun:
         labels = torch.from_numpy(self._ids(rows, vocab)).to(self._device)
         states, matrix = self._values(rows, width), self._values(vocab, width).mul_(0.1)
-        return self._with_backward(vocabulary_loss, states, matrix, self._values(vocab), labels)
+        return self._with_backward(
+            chunked_cross_entropy, states, matrix, self._values(vocab), labels
+        )
 
     def _adam(self, name: str, flags: dict[str, Any], tensors: int, parameters: int) -> ProbeRun:
         settings = OptimizerSettings(optimizer="lamb" if name == "lamb" else "adamw", **flags)

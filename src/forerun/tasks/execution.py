@@ -3,17 +3,19 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import PackedBatch
 from forerun.models.attention import VariableLengthLayout
 from forerun.models.encoder import Encoder
-from forerun.models.inputs import Collate, Collator, FixedCollator
+from forerun.models.inputs import Collator, FixedCollator, PackedCollator
 from forerun.training import hardware, xla
 
 _COMPILED_SIZES_PER_DOUBLING = 8
 _MOST_COMPILED_SIZES = 128
+BatchT = TypeVar("BatchT", bound=PackedBatch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,19 +43,19 @@ class Execution:
     def passes(self, rows: int) -> int:
         return -(-rows // self.micro_batch_rows)
 
-    def split(self, batch: Batch, rows: int) -> list[Batch]:
+    def split(self, batch: BatchT, rows: int) -> list[BatchT]:
         """A batch that is worth `rows` rows, as at most `passes` micro-batches."""
         return batch.split(self.passes(rows))
 
-    def collator(self, model: Encoder, *, training: bool) -> Collate:
+    def collator(self, model: Encoder, *, training: bool) -> Collator:
         config, dtype = model.config, hardware.DTYPES[self.precision]
         dropout = config.attention_probs_dropout_prob * training
         variable_length = VariableLengthLayout.works(self.device, dtype, config.head_size, dropout)
         if self.compile and training:
-            return Collator(
-                self.device, variable_length, _COMPILED_SIZES_PER_DOUBLING, config.reach
+            return PackedCollator(
+                self.device, variable_length, _COMPILED_SIZES_PER_DOUBLING, config.rotary_window
             )
-        return Collator(self.device, variable_length, reach=config.reach)
+        return PackedCollator(self.device, variable_length, rotary_window=config.rotary_window)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +67,11 @@ class XlaExecution(Execution):
     def seed(self, value: int) -> None:
         xla.seed(value)
 
-    def split(self, batch: Batch, rows: int) -> list[Batch]:
+    def split(self, batch: BatchT, rows: int) -> list[BatchT]:
         firsts = range(0, len(batch), self.micro_batch_rows)
         return [batch.slice(first, min(first + firsts.step, len(batch))) for first in firsts]
 
-    def collator(self, model: Encoder, *, training: bool) -> Collate:
+    def collator(self, model: Encoder, *, training: bool) -> Collator:
         rows = -(-self.micro_batch_rows // self.cores) * self.cores
         shard = partial(xla.shard, cores=self.cores)
         return FixedCollator(self.device, rows, self.length, self.prediction_slots, shard)

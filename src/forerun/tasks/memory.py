@@ -5,7 +5,7 @@ import torch
 from forerun.console.quantities import format_memory
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
-from forerun.models.config import BertConfig
+from forerun.models.config import EncoderConfig
 from forerun.settings.commands import TrainSettings
 from forerun.training import hardware
 
@@ -14,13 +14,10 @@ _MOST_TOKENS_AT_ONCE = {"cpu": 4096, "mps": 16384, "cuda": 131072, "xla": 131072
 
 
 def micro_batch_rows(
-    config: BertConfig, length: int, device: torch.device, *, recompute: bool, shards: int = 1
+    config: EncoderConfig, length: int, device: torch.device, *, recompute: bool, shards: int = 1
 ) -> int:
     """The most rows, as a power of two, whose activations fit beside the weights."""
-    # Saved for the backward pass, in floats for each token; dropout also keeps attention's scores.
-    layer = 16 * config.hidden_size + (2 if config.reach is None else 4) * config.intermediate_size
-    if config.attention_probs_dropout_prob:
-        layer += 2 * config.hidden_size + 3 * config.num_attention_heads * length
+    layer = config.layer_activations(length)
     layers = config.num_hidden_layers
     floats = layers * config.hidden_size + 2 * layer if recompute else (layers + 1) * layer
     spare = 0.7 * hardware.memory_bytes(device) - training_bytes(config, shards)
@@ -28,21 +25,23 @@ def micro_batch_rows(
     return 1 << max(int(rows), 1).bit_length() - 1
 
 
-def training_bytes(config: BertConfig, shards: int = 1) -> int:
+def training_bytes(config: EncoderConfig, shards: int = 1) -> int:
     """Weights, gradients, two optimizer slots and room for an update, in fp32. Sharded, that room
     also takes the gradients while they accumulate, and a whole copy to evaluate."""
-    return 4 * config.weights * (4 + shards) // shards
+    return 4 * config.parameter_count * (4 + shards) // shards
 
 
 def shards_of(settings: TrainSettings, context: ParallelContext) -> int:
     return context.nranks if settings.sharding == "fsdp" else 1
 
 
-def check_model_fits(config: BertConfig, settings: TrainSettings, context: ParallelContext) -> None:
+def check_model_fits(
+    config: EncoderConfig, settings: TrainSettings, context: ParallelContext
+) -> None:
     device, shards = context.device, shards_of(settings, context)
     needed, present = training_bytes(config, shards), hardware.memory_bytes(device)
     if needed > present:
         raise UserError(
-            f"a model of {config.weights:,} weights needs {format_memory(needed)} to train, "
-            f"and the {device.type} device has {format_memory(present)}"
+            f"a model of {config.parameter_count:,} weights needs {format_memory(needed)} "
+            f"to train, and the {device.type} device has {format_memory(present)}"
         )

@@ -10,7 +10,7 @@ import numpy as np
 from forerun.data.batching.keys import Purpose, keys_for, make_key, permute
 from forerun.data.batching.masking import Masker
 from forerun.data.batching.ragged import Ints, offsets_of
-from forerun.data.batching.sequences import Batch, Sequences, Spans, read_sequences
+from forerun.data.batching.sequences import MaskedBatch, Sequences, Spans, read_sequences
 from forerun.data.batching.spans import Selection, example_starts
 from forerun.data.corpus.store import TokenStore
 from forerun.settings.batching import ExampleSettings, MaskSettings
@@ -22,7 +22,7 @@ EVALUATION_MASKS = MaskSettings(
 EVALUATION_SEED = 0
 
 
-class Examples(Protocol):
+class ExampleOrder(Protocol):
     """Every method is a pure function: an example is the same on any rank and at any time."""
 
     def count(self, epoch: int) -> int: ...
@@ -33,7 +33,9 @@ class Examples(Protocol):
     def lengths(self, epoch: int, numbers: Ints) -> Ints:
         """Return the examples' lengths, with their special tokens."""
 
-    def load(self, epoch: int, numbers: Ints) -> Batch: ...
+
+class Examples(ExampleOrder, Protocol):
+    def load(self, epoch: int, numbers: Ints) -> MaskedBatch: ...
 
 
 class FixedExamples(Examples, Protocol):
@@ -91,8 +93,8 @@ class TextExamples(ABC):
     def lengths(self, epoch: int, numbers: Ints) -> Ints:
         return np.concatenate([spans.lengths for _, spans in self._locate(epoch, numbers)])
 
-    def load(self, epoch: int, numbers: Ints) -> Batch:
-        return Batch.join([self._masker(part) for part in self.sequences(epoch, numbers)])
+    def load(self, epoch: int, numbers: Ints) -> MaskedBatch:
+        return MaskedBatch.join([self._masker(part) for part in self.sequences(epoch, numbers)])
 
     def fix_cuts(self) -> None:
         """From now on epochs differ in their masks alone, as for `FixedExamples`."""

@@ -1,5 +1,4 @@
-"""Labelled texts as examples. A batch selects each one's first token, and labels it with the
-example's number."""
+"""The tokenized texts of a labelled dataset. Their labels stay with the task."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -9,14 +8,14 @@ from tokenizers import Tokenizer
 
 from forerun.data.batching.keys import Purpose, make_key, permute
 from forerun.data.batching.ragged import Ints, offsets_of, ranges
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import PackedBatch
 from forerun.data.corpus.vocabulary import Vocabulary
 
 _TEXTS_AT_ONCE = 1 << 14
 
 
 class LabelledExamples:
-    """Tokenized as transformers' pipeline will do it, special tokens and all."""
+    """Texts are tokenized as transformers' pipeline will do it, special tokens included."""
 
     def __init__(
         self,
@@ -37,7 +36,9 @@ class LabelledExamples:
             ids.append(np.fromiter(chain.from_iterable(each.ids for each in encoded), np.int32))
             segments.append(np.fromiter(chain.from_iterable(e.type_ids for e in encoded), np.int8))
             lengths += map(len, encoded)
-        self._ids, self._segments = np.concatenate(ids), np.concatenate(segments) * has_segments
+        self._ids, self._segments = np.concatenate(ids), np.concatenate(segments)
+        if not has_segments:
+            self._segments[:] = 0
         self._lengths, self._seed = np.array(lengths), seed
         self._starts = offsets_of(self._lengths)
 
@@ -50,8 +51,8 @@ class LabelledExamples:
     def lengths(self, epoch: int, numbers: Ints) -> Ints:
         return self._lengths[numbers]
 
-    def load(self, epoch: int, numbers: Ints) -> Batch:
+    def pack(self, numbers: Ints) -> PackedBatch:
         lengths = self._lengths[numbers]
-        places, offsets = ranges(self._starts[numbers], lengths), offsets_of(lengths)
-        ids, segments = (each[places].astype(np.int64) for each in (self._ids, self._segments))
-        return Batch(ids, segments, offsets, offsets[:-1], numbers)
+        indices = ranges(self._starts[numbers], lengths)
+        ids, segments = self._ids[indices], self._segments[indices]
+        return PackedBatch(ids.astype(np.int64), segments.astype(np.int64), offsets_of(lengths))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from forerun.data.batching.keys import Key, Keys, fold_in, randint, uniform
 from forerun.data.batching.ragged import Flags, Ints, kernel, offsets_of
-from forerun.data.batching.sequences import Batch, Sequences
+from forerun.data.batching.sequences import MaskedBatch, Sequences
 from forerun.data.corpus.tokenization import TextTokenizer
 from forerun.data.corpus.vocabulary import MASK, Vocabulary
 from forerun.files.errors import UserError
@@ -57,7 +57,7 @@ class Masker:
             np.cumsum(weights / weights.sum())[:-1],
         )
 
-    def __call__(self, sequences: Sequences) -> Batch:
+    def __call__(self, sequences: Sequences) -> MaskedBatch:
         ids, segments, offsets = sequences.input_ids, sequences.segment_ids, sequences.offsets
         starts_word, keys = sequences.starts_word, sequences.keys
         maskable = self._is_ordinary.take(ids)
@@ -72,7 +72,7 @@ class Masker:
             more = _choose(maskable & ~chosen, starts_word, segments, offsets, ~keys, self._rules)
             _shuffle(corrupted, more.nonzero()[0], offsets, keys)
             positions = (chosen | more).nonzero()[0]
-        return Batch(
+        return MaskedBatch(
             corrupted, segments, offsets, positions, ids.take(positions), sequences.pair_labels
         )
 

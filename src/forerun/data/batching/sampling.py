@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from forerun.data.batching.examples import Examples
+from forerun.data.batching.examples import ExampleOrder, Examples
 from forerun.data.batching.ragged import Ints, offsets_of
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 
 _WINDOW = 1 << 14  # Examples are looked up this many at a time; the batches are unaffected.
 _STEPS_COUNTED, _EPOCHS_COUNTED = 2000, 100
@@ -49,7 +49,9 @@ class TokenBudgetSampler:
 
     tokens: int
 
-    def sample(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[BatchIndices, Cursor]]:
+    def sample(
+        self, examples: ExampleOrder, cursor: Cursor
+    ) -> Iterator[tuple[BatchIndices, Cursor]]:
         indices: BatchIndices = []
         room = self.tokens
         for start, numbers in _windows(examples, cursor):
@@ -65,7 +67,7 @@ class TokenBudgetSampler:
                 yield indices, Cursor(start.epoch, start.position + last)
                 indices, room, first = [], self.tokens, last
 
-    def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
+    def steps_until(self, examples: ExampleOrder, cursor: Cursor, epochs: float) -> int:
         """The steps of a short run are counted, and those of a long one estimated from its
         start."""
 
@@ -88,7 +90,9 @@ class FixedSizeSampler:
 
     size: int
 
-    def sample(self, examples: Examples, cursor: Cursor) -> Iterator[tuple[BatchIndices, Cursor]]:
+    def sample(
+        self, examples: ExampleOrder, cursor: Cursor
+    ) -> Iterator[tuple[BatchIndices, Cursor]]:
         epoch, first = cursor.epoch, cursor.position
         while True:
             count = examples.count(epoch)
@@ -98,7 +102,7 @@ class FixedSizeSampler:
                 yield [(epoch, examples.shuffled(epoch, np.arange(start, end)))], after
             epoch, first = epoch + 1, 0
 
-    def steps_until(self, examples: Examples, cursor: Cursor, epochs: float) -> int:
+    def steps_until(self, examples: ExampleOrder, cursor: Cursor, epochs: float) -> int:
         counted = range(cursor.epoch, min(math.ceil(epochs), cursor.epoch + _EPOCHS_COUNTED))
         steps = [examples.count(epoch) // self.size for epoch in counted]
         beyond = (epochs - counted.stop) * steps[-1] if steps else 0  # A partial epoch subtracts.
@@ -110,8 +114,8 @@ BatchSampler = TokenBudgetSampler | FixedSizeSampler
 steps from a cursor until that many epochs are done."""
 
 
-def load_batch(examples: Examples, indices: BatchIndices) -> Batch:
-    return Batch.join([examples.load(epoch, numbers) for epoch, numbers in indices])
+def load_batch(examples: Examples, indices: BatchIndices) -> MaskedBatch:
+    return MaskedBatch.join([examples.load(epoch, numbers) for epoch, numbers in indices])
 
 
 def shard_for_rank(indices: BatchIndices, lengths: Ints, rank: int, nranks: int) -> BatchIndices:
@@ -125,7 +129,7 @@ def shard_for_rank(indices: BatchIndices, lengths: Ints, rank: int, nranks: int)
     return [(epoch, numbers[mask]) for (epoch, numbers), mask in pairs if mask.any()]
 
 
-def _windows(examples: Examples, cursor: Cursor) -> Iterator[tuple[Cursor, Ints]]:
+def _windows(examples: ExampleOrder, cursor: Cursor) -> Iterator[tuple[Cursor, Ints]]:
     epoch, first = cursor.epoch, cursor.position
     while True:
         count = examples.count(epoch)
@@ -135,7 +139,9 @@ def _windows(examples: Examples, cursor: Cursor) -> Iterator[tuple[Cursor, Ints]
         epoch, first = epoch + 1, 0
 
 
-def batches_in_order(examples: Examples, batch_size: int, which: slice = _ALL) -> Iterator[Batch]:
+def batches_in_order(
+    examples: Examples, batch_size: int, which: slice = _ALL
+) -> Iterator[MaskedBatch]:
     """Yield every example once, for evaluation. `which` selects among the batches."""
     count = examples.count(0)
     for first in range(0, count, batch_size)[which]:

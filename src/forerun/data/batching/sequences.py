@@ -1,9 +1,9 @@
 """Examples as a model reads them: special tokens added, end to end, with no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ class Spans:
     starts: Ints
     ends: Ints
     names: Ints
-    """Numbers that tell the examples of a pass apart, and so key their masks."""
+    """Numbers that tell the examples of an epoch apart, and so key their masks."""
     pair_labels: Ints | None = None
 
     @property
@@ -32,68 +32,78 @@ class Spans:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Before masking."""
+    """Packed sequences before masking, with what masking needs to know of them."""
 
     input_ids: Ints
     segment_ids: Ints
     offsets: Ints
     starts_word: Flags
     keys: Keys
-    """For each example, the key of all that is drawn for it."""
+    """Each example's key, from which all of its random draws come."""
     pair_labels: Ints | None = None
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Example `i` is `input_ids[offsets[i] : offsets[i + 1]]`."""
+class PackedBatch:
+    """Sequences end to end, with no targets: `i` is `input_ids[offsets[i] : offsets[i + 1]]`."""
 
     input_ids: Ints
     segment_ids: Ints
     offsets: Ints
-    masked_positions: Ints
-    """Ascending indices into `input_ids`."""
-    masked_labels: Ints
-    pair_labels: Ints | None = None
-    """For each example, 1 if its segments are swapped or from two documents."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     @property
     def positions(self) -> Ints:
-        """Each token's place in its own example."""
+        """Each token's position in its own sequence."""
         return ranges(0, np.diff(self.offsets))
 
-    @property
-    def prediction_counts(self) -> Ints:
-        return np.diff(np.searchsorted(self.masked_positions, self.offsets))
-
-    def slice(self, first: int, last: int) -> "Batch":
+    def slice(self, first: int, last: int) -> Self:
         start, end = self.offsets[[first, last]]
-        masked = slice(*np.searchsorted(self.masked_positions, [start, end]))
-        return Batch(
-            self.input_ids[start:end],
-            self.segment_ids[start:end],
-            self.offsets[first : last + 1] - start,
-            self.masked_positions[masked] - start,
-            self.masked_labels[masked],
-            None if self.pair_labels is None else self.pair_labels[first:last],
+        return replace(
+            self,
+            input_ids=self.input_ids[start:end],
+            segment_ids=self.segment_ids[start:end],
+            offsets=self.offsets[first : last + 1] - start,
         )
 
-    def split(self, parts: int) -> list["Batch"]:
-        """At most `parts` batches of whole examples, with about as many tokens each."""
+    def split(self, parts: int) -> list[Self]:
+        """Return at most `parts` batches of whole sequences, with about as many tokens each."""
         shares = np.arange(parts + 1) * self.offsets[-1] / parts
         middles = (self.offsets[:-1] + self.offsets[1:]) / 2
         bounds = np.unique(np.searchsorted(middles, shares))
         return [self.slice(first, last) for first, last in pairwise(bounds.tolist())]
 
+
+@dataclass(frozen=True)
+class MaskedBatch(PackedBatch):
+    masked_positions: Ints
+    """Ascending indices into `input_ids`."""
+    masked_labels: Ints
+    pair_labels: Ints | None = None
+    """A sequence's label is 1 if its segments are swapped or come from two documents."""
+
+    @property
+    def prediction_counts(self) -> Ints:
+        return np.diff(np.searchsorted(self.masked_positions, self.offsets))
+
+    def slice(self, first: int, last: int) -> Self:
+        masked = slice(*np.searchsorted(self.masked_positions, self.offsets[[first, last]]))
+        return replace(
+            super().slice(first, last),
+            masked_positions=self.masked_positions[masked] - self.offsets[first],
+            masked_labels=self.masked_labels[masked],
+            pair_labels=None if self.pair_labels is None else self.pair_labels[first:last],
+        )
+
     @staticmethod
-    def join(batches: Sequence["Batch"]) -> "Batch":
+    def join(batches: Sequence["MaskedBatch"]) -> "MaskedBatch":
         if len(batches) == 1:
             return batches[0]
         shifts = offsets_of(np.array([len(batch.input_ids) for batch in batches]))
         pair_labels = [batch.pair_labels for batch in batches if batch.pair_labels is not None]
-        return Batch(
+        return MaskedBatch(
             np.concatenate([batch.input_ids for batch in batches]),
             np.concatenate([batch.segment_ids for batch in batches]),
             offsets_of(np.concatenate([np.diff(batch.offsets) for batch in batches])),
@@ -104,7 +114,7 @@ class Batch:
 
 
 def read_sequences(store: TokenStore, spans: Spans, keys: Keys) -> Sequences:
-    """`[CLS] A [SEP]`, or `[CLS] A [SEP] B [SEP]`."""
+    """Read each example as `[CLS] A [SEP]`, or `[CLS] A [SEP] B [SEP]`."""
     special = store.vocabulary.id_of(CLS), store.vocabulary.id_of(SEP)
     arrays = _read(store.tokens, store.word_bits, spans.starts, spans.ends, *special)
     return Sequences(*arrays, keys, spans.pair_labels)

@@ -13,7 +13,7 @@ from forerun.data.batching.keys import Purpose, make_key, permute
 from forerun.data.batching.masking import Masker
 from forerun.data.batching.pairs import text_examples
 from forerun.data.batching.ragged import Ints, offsets_of, padded
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.corpus.store import TokenStore
 from forerun.files.errors import UserError
 from forerun.formats.tfrecord import PretrainingRecords, encode_records, record_writer
@@ -45,13 +45,13 @@ class RecordExamples:
         batch.input_ids[batch.masked_positions] = batch.masked_labels
         return batch.input_ids, batch.offsets
 
-    def load(self, epoch: int, numbers: Ints) -> Batch:
+    def load(self, epoch: int, numbers: Ints) -> MaskedBatch:
         rows = self._records.read(numbers)
         is_token = np.arange(rows.input_ids.shape[1]) < rows.lengths[:, np.newaxis]
         offsets, is_prediction = offsets_of(rows.lengths), rows.masked_weights > 0
         positions = (rows.masked_positions + offsets[:-1, np.newaxis])[is_prediction]
         order = np.argsort(positions, kind="stable")
-        return Batch(
+        return MaskedBatch(
             rows.input_ids[is_token],
             rows.segment_ids[is_token],
             offsets,
@@ -85,7 +85,7 @@ def write_records(store: TokenStore, settings: PrepareSettings) -> dict[str, Any
     return {"examples": total, "tfrecord_files": [str(path) for path in paths]}
 
 
-def padded_features(batch: Batch, length: int, slots: int) -> dict[str, NDArray[Any]]:
+def padded_features(batch: MaskedBatch, length: int, slots: int) -> dict[str, NDArray[Any]]:
     """Pad each feature to `[examples, width]`, under the name that Google's BERT gives it."""
     lengths, counts = np.diff(batch.offsets), batch.prediction_counts
     within = batch.masked_positions - np.repeat(batch.offsets[:-1], counts)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from forerun.data.batching.ragged import Ints, kernel, offsets_of
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.curriculum.step_plan import StepPlan
 
 
-def cut_batch(batch: Batch, plan: StepPlan, specials: int) -> Batch:
+def cut_batch(batch: MaskedBatch, plan: StepPlan, specials: int) -> MaskedBatch:
     """Each piece becomes an example, with `[CLS]` and `[SEP]` of its own. A piece of a pair takes
     from both segments in proportion, so that its label can still be told."""
     lengths = np.diff(batch.offsets)
@@ -25,7 +25,7 @@ def cut_batch(batch: Batch, plan: StepPlan, specials: int) -> Batch:
     masked = np.flatnonzero(labels >= 0)
     pair_labels = None if batch.pair_labels is None else np.repeat(batch.pair_labels, pieces)
     ids, segment_ids = batch.input_ids[sources], batch.segment_ids[sources]
-    return Batch(ids, segment_ids, offsets, masked, labels[masked], pair_labels)
+    return MaskedBatch(ids, segment_ids, offsets, masked, labels[masked], pair_labels)
 
 
 @kernel

@@ -103,8 +103,7 @@ class TrainCandidates:
         may_compile = self._job.precision != "fp32" or self._device.type == "cuda"
         if settings.compile or (settings.compile is None and may_compile):
             plan = replace(plan, extrapolated=[*plan.extrapolated, "no gain from torch.compile"])
-        if self._job.config.reach is not None:
-            note = "ModernBERT, as a BERT with as many parameters and no local attention"
+        if note := self._job.config.planning_caveat:
             plan = replace(plan, extrapolated=[*plan.extrapolated, note])
         assumed = {"device": self._device.type, "precision": self._job.precision}
         chosen = self._chosen_by_time(batch_size)

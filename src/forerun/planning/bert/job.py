@@ -9,8 +9,8 @@ import numpy as np
 from forerun.data.batching.ragged import Ints
 from forerun.data.curriculum.step_plan import StepPlan
 from forerun.models.attention import length_classes
-from forerun.models.config import BertConfig
-from forerun.models.vocabulary_loss import most_logits
+from forerun.models.config import EncoderConfig
+from forerun.models.losses import most_logits
 
 _MICRO_BATCHES_SAMPLED = 4
 _ALLOCATOR_SLACK = 1.15  # The allocator leaves gaps between the blocks that are in use.
@@ -28,7 +28,7 @@ class TrainFlags(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BertJob:
-    config: BertConfig
+    config: EncoderConfig
     device: str
     precision: str
     optimizer: Literal["muon", "adamw", "bert_adam", "lamb"]

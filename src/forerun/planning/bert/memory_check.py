@@ -14,7 +14,7 @@ from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.sampling import Cursor, load_batch
 from forerun.data.batching.truncation import cut_batch
 from forerun.distributed.context import ParallelContext
-from forerun.models.config import BertConfig
+from forerun.models.config import EncoderConfig
 from forerun.planning.bert.job import (
     BertJob,
     SampledBatch,
@@ -32,14 +32,14 @@ logger = logging.getLogger(__name__)
 
 def bert_job(
     settings: TrainSettings,
-    config: BertConfig,
+    config: EncoderConfig,
     data: TrainingData,
     device: torch.device,
     precision: str,
     sampled_words: int,
 ) -> BertJob:
     """A gated encoder is taken for the BERT that has as many weights."""
-    inner = (config.layer_weights // config.hidden_size - 4 * config.hidden_size) // 2
+    inner = (config.layer_parameters // config.hidden_size - 4 * config.hidden_size) // 2
     learns_positions = not settings.neighbour_start or bool(settings.init_checkpoint)
     is_berts_adam = settings.optimizer == "adamw" and not settings.bias_correction
     return BertJob(
@@ -48,7 +48,7 @@ def bert_job(
         precision=precision,
         optimizer="bert_adam" if is_berts_adam else settings.optimizer,
         recompute=settings.gradient_checkpointing,
-        trains_positions=learns_positions and config.reach is None,
+        trains_positions=learns_positions and config.has_position_embeddings,
         has_pairs=data.has_pairs,
         softmax_samples=sampled_words,
     )
@@ -78,7 +78,10 @@ def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
         return
     room, resident = hardware.memory_bytes(device), resident_bytes(device)
     if device.type == "cpu":  # where the weights already are
-        room, resident = room // hosts.count(hosts[0]), resident - 4 * setup.model.config.weights
+        room, resident = (
+            room // hosts.count(hosts[0]),
+            resident - 4 * setup.model.config.parameter_count,
+        )
     job = bert_job(
         settings, setup.model.config, setup.data, device, choices.precision, choices.sampled_words
     )

@@ -13,7 +13,7 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.file_sync import copy_entries
 from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement, TableSpec, place
 from forerun.files.errors import UserError
-from forerun.models.dlrm import DlrmConfig
+from forerun.models.dlrm.model import DlrmConfig
 from forerun.models.tensor_files import StoredTensors
 from forerun.settings.dlrm import DlrmSettings
 from forerun.tasks.dlrm.choices import Choices
@@ -134,7 +134,7 @@ def _announce(model: HybridDlrm, optimizer: str, choices: Choices) -> None:
     config, context = model.config, model.context
     logger.info(
         "A DLRM with %s weights in tables and %s in dense layers; %s at %g; %d rows a step; on %s.",
-        *(f"{sum(config.table_rows) * config.embedding_dim:,}", f"{config.dense_weights:,}"),
+        *(f"{sum(config.table_rows) * config.embedding_dim:,}", f"{config.dense_parameters:,}"),
         *(optimizer, choices.learning_rate, choices.global_batch_size),
         f"{context.nranks} ranks of " * (context.nranks > 1) + context.device.type,
     )

@@ -15,7 +15,7 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import FusedTables
 from forerun.distributed.placement import Placement
 from forerun.distributed.shards import RowShard
-from forerun.models.dlrm import DenseLayers, DlrmConfig, initialize_rows, table_name
+from forerun.models.dlrm.model import DenseLayers, DlrmConfig, initialize_rows, table_name
 from forerun.models.tensor_files import StoredTensors
 from forerun.tasks.dlrm.batches import ClickBatch
 from forerun.tasks.dlrm.layers import DenseLayer, EmbeddingLayer

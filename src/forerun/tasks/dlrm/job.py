@@ -13,7 +13,7 @@ from forerun.data.clicks.store import ClickStore
 from forerun.data.corpus.sources import Source, find_sources, without_eval_files
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
-from forerun.models.dlrm_files import SavedDlrm
+from forerun.models.dlrm.files import SavedDlrm
 from forerun.settings.base import declarations
 from forerun.settings.cluster import ClusterSettings
 from forerun.settings.dlrm import ColumnSettings, DlrmSettings, HybridSettings, ShapeSettings

@@ -14,7 +14,7 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import EmbeddingExchange, FusedTables, table_numbers
 from forerun.distributed.placement import Placement
 from forerun.distributed.rings import Handle
-from forerun.models.dlrm import Interaction
+from forerun.models.dlrm.model import Interaction
 from forerun.tasks.dlrm.batches import ClickBatch
 from forerun.training.optim.sparse import RowOptimizer
 

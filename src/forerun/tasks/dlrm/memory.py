@@ -7,7 +7,7 @@ import torch
 from forerun.console.quantities import format_memory
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
-from forerun.models.dlrm import DlrmConfig
+from forerun.models.dlrm.model import DlrmConfig
 from forerun.settings.dlrm import DlrmSettings
 from forerun.training.hardware import memory_bytes
 
@@ -27,7 +27,8 @@ def table_bytes(config: DlrmConfig, batch_size: int, context: ParallelContext) -
     widths = sum(config.bottom_widths) + sum(config.top_widths)
     per_sample = 2 * widths + config.vectors * (2 * config.vectors + 6 * config.embedding_dim)
     rest = 4 * (
-        _COPIES_OF_DENSE_WEIGHTS * config.dense_weights + per_sample * batch_size // context.nranks
+        _COPIES_OF_DENSE_WEIGHTS * config.dense_parameters
+        + per_sample * batch_size // context.nranks
     )
     on_device = _USABLE_SHARE * memory_bytes(context.device) - rest
     # A GPU's tables pass through the host when they are saved.

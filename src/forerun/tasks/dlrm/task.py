@@ -12,7 +12,7 @@ from forerun.data.batching.ragged import Ints
 from forerun.data.batching.sampling import Cursor, prefetched
 from forerun.data.clicks.batches import RowSet
 from forerun.distributed.shards import RowShard
-from forerun.models.dlrm_files import write_description
+from forerun.models.dlrm.files import write_description
 from forerun.tasks.dlrm.batches import ClickBatch, collate
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.metrics import click_metrics

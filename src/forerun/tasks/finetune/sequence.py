@@ -7,21 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.data.batching.labelled import LabelledExamples
-from forerun.data.batching.sampling import (
-    Cursor,
-    FixedSizeSampler,
-    batches_in_order,
-    load_batch,
-    prefetched,
-    shard_for_rank,
-)
+from forerun.data.batching.sampling import Cursor, FixedSizeSampler, prefetched, shard_for_rank
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.parallelize import DataParallel
 from forerun.models.classifier import Classifier
+from forerun.models.heads import ClassificationHead, ClassificationTargets
 from forerun.models.inputs import EncoderInputs
 from forerun.tasks.execution import Execution
 from forerun.training.task import StepBatch
@@ -33,9 +26,9 @@ class Dataset(NamedTuple):
     """Class numbers, or a regression's values."""
 
 
-class MicroBatch(NamedTuple):
+class LabelledMicroBatch(NamedTuple):
     inputs: EncoderInputs
-    targets: Tensor
+    targets: ClassificationTargets
     weight: float
 
 
@@ -54,47 +47,48 @@ class Classification:
     def goal(self) -> str:
         return "accuracy" if self.model.classes else "pearson"
 
-    def batches(self, cursor: Cursor) -> Generator[StepBatch[MicroBatch], None, None]:
+    def batches(self, cursor: Cursor) -> Generator[StepBatch[LabelledMicroBatch], None, None]:
         return prefetched(self._steps(cursor), self.execution.prefetch)
 
-    def _steps(self, cursor: Cursor) -> Iterator[StepBatch[MicroBatch]]:
+    def _steps(self, cursor: Cursor) -> Iterator[StepBatch[LabelledMicroBatch]]:
         (examples, targets), comm, execution = self.training, self.comm, self.execution
         collate = execution.collator(self.model.encoder, training=True)
         for indices, after in self.sampler.sample(examples, cursor):
             ((epoch, numbers),) = indices
             lengths = examples.lengths(epoch, numbers)
-            own = shard_for_rank(indices, lengths, comm.rank, comm.size)
-            batch = load_batch(examples, own or [(epoch, numbers[:1])])  # every rank must take part
-            weight = bool(own) / len(numbers)
-            parts = [
-                MicroBatch(collate(part), targets[part.masked_labels].to(execution.device), weight)
-                for part in execution.split(batch, len(batch))
+            shard = shard_for_rank(indices, lengths, comm.rank, comm.size)
+            # A rank with an empty shard still takes part in the collectives, with no weight.
+            local, weight = (shard[0][1], 1 / len(numbers)) if shard else (numbers[:1], 0.0)
+            parts = execution.split(examples.pack(local), len(local))
+            labels = targets[local].to(execution.device).split([len(part) for part in parts])
+            micro_batches = [
+                LabelledMicroBatch(
+                    collate(part, part.offsets[:-1]), ClassificationTargets(y), weight
+                )
+                for part, y in zip(parts, labels, strict=True)
             ]
-            yield StepBatch(parts, int(lengths.sum()), after)
+            yield StepBatch(micro_batches, int(lengths.sum()), after)
 
-    def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
-        inputs, targets, weight = micro_batch
+    def loss(self, micro_batch: LabelledMicroBatch, seed: int) -> Tensor:
         self.execution.seed(seed)
         with self.execution.autocast():
-            outputs = self.parallel(inputs)[: len(targets)]
-        return _summed_loss(outputs, targets) * weight
+            loss: Tensor = self.parallel(micro_batch.inputs, micro_batch.targets)
+        return loss * micro_batch.weight
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
         (examples, targets), comm, execution = self.evaluation, self.comm, self.execution
         collate = execution.collator(self.model.encoder, training=False)
+        size, local = execution.micro_batch_rows, {}
         self.model.eval()
         with execution.autocast():
-            own = [
-                (batch.masked_labels.tolist(), self.model(collate(batch))[: len(batch)].tolist())
-                for batch in batches_in_order(
-                    examples, execution.micro_batch_rows, slice(comm.rank, None, comm.size)
-                )
-            ]
+            for first in range(0, len(targets), size)[comm.rank :: comm.size]:
+                batch = examples.pack(np.arange(first, min(first + size, len(targets))))
+                logits = self.model.logits(collate(batch, batch.offsets[:-1]))
+                local[first] = logits[: len(batch)].tolist()
         self.model.train()
-        outputs = torch.empty(len(targets), self.model.output.out_features)
-        for numbers, values in (each for theirs in comm.gather(own) for each in theirs):
-            outputs[numbers] = torch.tensor(values)
+        gathered = sorted(item for items in comm.gather(list(local.items())) for item in items)
+        outputs = torch.tensor([row for _, rows in gathered for row in rows])
         return scores(outputs, targets)
 
     def weights(self) -> dict[str, Tensor]:
@@ -102,15 +96,12 @@ class Classification:
 
 
 def scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
-    """GLUE's metrics, with what always giving the commonest class would score."""
-    loss = {"loss": _summed_loss(outputs, targets).item() / len(targets)}
+    """Return GLUE's metrics, and the accuracy of always predicting the commonest class."""
+    loss = {"loss": ClassificationHead.loss(outputs, targets).item() / len(targets)}
     if targets.is_floating_point():
-        both = outputs[:, 0], targets
-        return {
-            "pearson": _correlation(*both),
-            "spearman": _correlation(*map(_ranks, both)),
-            **loss,
-        }
+        pearson = _correlation(outputs[:, 0], targets)
+        spearman = _correlation(_ranks(outputs[:, 0]), _ranks(targets))
+        return {"pearson": pearson, "spearman": spearman, **loss}
     guesses = outputs.argmax(1)
     metrics = {"accuracy": (guesses == targets).double().mean().item()}
     if outputs.shape[1] == 2:
@@ -119,14 +110,8 @@ def scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
     return metrics | loss | {"majority_accuracy": int(targets.bincount().max()) / len(targets)}
 
 
-def _summed_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    if targets.is_floating_point():
-        return F.mse_loss(outputs[:, 0], targets, reduction="sum")
-    return F.cross_entropy(outputs, targets, reduction="sum")
-
-
 def _correlation(first: Tensor, second: Tensor) -> float:
-    """0 where either does not vary."""
+    """Return Pearson's correlation, or 0 if either input is constant."""
     a, b = (each.double() - each.double().mean() for each in (first, second))
     return float(a @ b / (a.norm() * b.norm()).clamp(min=np.finfo(float).tiny))
 

@@ -10,7 +10,7 @@ from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.examples import Examples
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
-from forerun.models.config import BertConfig
+from forerun.models.config import EncoderConfig
 from forerun.settings.batching import complete_batch_sizes
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.memory import micro_batch_rows, shards_of
@@ -48,7 +48,7 @@ class Choices:
 
 def choose(
     scale: Scale,
-    config: BertConfig,
+    config: EncoderConfig,
     examples: Examples,
     efficiency: DataEfficiency,
     context: ParallelContext,
@@ -100,7 +100,7 @@ def choose(
 
 def batch_sizes(
     scale: Scale,
-    config: BertConfig,
+    config: EncoderConfig,
     examples: Examples,
     ranks: int,
     *,
@@ -122,7 +122,7 @@ def batch_sizes(
     return rows, micro_batch, counts_examples
 
 
-def _rows(scale: Scale, config: BertConfig) -> int:
+def _rows(scale: Scale, config: EncoderConfig) -> int:
     settings, device = scale.settings, scale.device
     if settings.global_batch_size:
         return settings.global_batch_size

@@ -30,7 +30,7 @@ from forerun.data.curriculum.schedules import Schedules
 from forerun.data.curriculum.step_plan import special_tokens
 from forerun.files.arrays import cached_array
 from forerun.files.errors import UserError
-from forerun.models.config import BertConfig
+from forerun.models.config import EncoderConfig
 from forerun.settings.base import declarations
 from forerun.settings.batching import ExampleSettings
 from forerun.settings.commands import TrainSettings
@@ -52,7 +52,7 @@ class DataEfficiency:
         self,
         settings: TrainSettings,
         data: TrainingData,
-        config: BertConfig,
+        config: EncoderConfig,
         stores: Path,
         sources: Mapping[str, str] | None = None,
     ) -> None:
@@ -175,7 +175,7 @@ class DataEfficiency:
         return Ranking(*np.split(cached_array(self._folder / f"{name}.bin", parts), 3))
 
 
-def _check(settings: TrainSettings, config: BertConfig) -> None:
+def _check(settings: TrainSettings, config: EncoderConfig) -> None:
     efficiency = settings.efficiency
     if efficiency.token_dropping:
         efficiency.token_dropping.check_depth(config.num_hidden_layers)

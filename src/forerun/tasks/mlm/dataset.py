@@ -19,7 +19,7 @@ from forerun.data.corpus.prepare import check_vocabulary_fit, log_contents, prep
 from forerun.data.corpus.store import TOKENIZER, TokenStore
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.files.errors import UserError
-from forerun.models.config import BertConfig
+from forerun.models.config import EncoderConfig
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.evaluation import Evaluation
 from forerun.tasks.mlm.inputs import Input, Inputs
@@ -84,7 +84,7 @@ def load_evaluation(
     )
 
 
-def check_records_fit(source: Input, config: BertConfig) -> None:
+def check_records_fit(source: Input, config: EncoderConfig) -> None:
     if not source.record_paths:
         return
     summary = source.records.summary

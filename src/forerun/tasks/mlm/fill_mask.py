@@ -1,4 +1,4 @@
-"""A few passages of the evaluation text, with what a model takes their masks for."""
+"""A few passages of the evaluation text, with a model's predictions for their masks."""
 
 import os
 import re
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from forerun.data.batching.examples import Examples
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.corpus.vocabulary import MASK, Vocabulary
-from forerun.models.encoder import Encoder
-from forerun.models.inputs import NO_LABEL
+from forerun.models.heads import PretrainingModel, collate_masked
+from forerun.models.losses import NO_LABEL
 from forerun.tasks.execution import Execution
 from forerun.tasks.mlm.evaluation import evaluating
 
@@ -27,16 +27,17 @@ Passage = list[str | dict[str, Any]]
 
 @torch.no_grad()
 def fill_masks(
-    model: Encoder, examples: Examples, vocabulary: Vocabulary, execution: Execution
+    model: PretrainingModel, examples: Examples, vocabulary: Vocabulary, execution: Execution
 ) -> list[Passage]:
-    """They are evenly spread over the text, and not picked for how well the model does."""
+    """The passages are evenly spread over the text, and not picked for how well the model does."""
     count, collate = examples.count(0), execution.collator(model, training=False)
     numbers = np.unique((2 * np.arange(_PASSAGES) + 1) * count // (2 * _PASSAGES))
     passages = []
     with evaluating(model, execution):
         for number in numbers:
-            inputs = collate(batch := examples.load(0, np.array([number])))
-            states = model.encode(inputs)[inputs.labels != NO_LABEL][:_TOKENS_SHOWN]
+            batch = examples.load(0, np.array([number]))
+            inputs, targets = collate_masked(collate, batch)
+            states = model.encode(inputs)[targets.labels != NO_LABEL][:_TOKENS_SHOWN]
             best = model.logits(states).float().softmax(1)[:, : len(vocabulary)].topk(_GUESSES)
             parts = _parts(batch, best.indices.tolist(), best.values.tolist(), vocabulary)
             passages.append(list(filter(None, parts)))
@@ -44,7 +45,7 @@ def fill_masks(
 
 
 def _parts(
-    batch: Batch, guesses: list[list[int]], chances: list[list[float]], vocabulary: Vocabulary
+    batch: MaskedBatch, guesses: list[list[int]], probs: list[list[float]], vocabulary: Vocabulary
 ) -> Iterator[str | dict[str, Any]]:
     ids = batch.input_ids.copy()
     ids[batch.masked_positions] = batch.masked_labels
@@ -55,7 +56,7 @@ def _parts(
         start = _decode(ids[:position].tolist(), vocabulary)
         return len(os.path.commonprefix([text, start]))  # noqa: RUF071
 
-    for position, own, odds in zip(batch.masked_positions, guesses, chances, strict=False):
+    for position, top_ids, top_probs in zip(batch.masked_positions, guesses, probs, strict=False):
         if position < _TOKENS_SHOWN and batch.input_ids[position] == vocabulary.id_of(MASK):
             end = offset(position + 1)
             start = end - len(text[offset(position) : end].lstrip())
@@ -63,12 +64,12 @@ def _parts(
             yield {
                 "answer": text[start:end] or _token(ids[position], vocabulary),
                 "guesses": [
-                    [_token(each, vocabulary), round(chance, 4), each == int(ids[position])]
-                    for each, chance in zip(own, odds, strict=True)
+                    [_token(each, vocabulary), round(prob, 4), each == int(ids[position])]
+                    for each, prob in zip(top_ids, top_probs, strict=True)
                 ],
             }
             done = end
-    yield text[done:] + " …" * (len(ids) > _TOKENS_SHOWN)
+    yield text[done:] + (" …" if len(ids) > _TOKENS_SHOWN else "")
 
 
 def _decode(ids: Sequence[int], vocabulary: Vocabulary) -> str:

@@ -7,7 +7,8 @@ from typing import Self
 
 import torch
 
-from forerun.models.config import MODEL_SIZES, BertConfig
+from forerun.models.bert.config import BertConfig
+from forerun.models.config import MODEL_SIZES, EncoderConfig
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData
 from forerun.training import hardware
@@ -49,12 +50,12 @@ class Scale:
         def misfit(size: str) -> float:
             config = BertConfig.of_size(size, vocab_size=1 << 15)
             tokens = min(self._run_tokens(config), _MOST_USEFUL_EPOCHS * self.corpus_tokens)
-            weights = config.num_hidden_layers * config.layer_weights
+            weights = config.num_hidden_layers * config.layer_parameters
             return abs(math.log(tokens / weights / _TOKENS_PER_WEIGHT))
 
         return min(MODEL_SIZES, key=misfit)
 
-    def sampled_words(self, config: BertConfig) -> int:
+    def sampled_words(self, config: EncoderConfig) -> int:
         """0 for the whole vocabulary."""
         asked, words = self.settings.sampled_words, _WORDS_PER_DIMENSION * config.hidden_size
         if asked is not None:
@@ -62,10 +63,10 @@ class Scale:
         saves = self._flops(config, words) < (1 - _LEAST_SAVING) * self._flops(config, 0)
         return words if saves and not self.settings.use_tpu else 0
 
-    def tokens_per_second(self, config: BertConfig) -> float:
+    def tokens_per_second(self, config: EncoderConfig) -> float:
         return self.flops_per_second / self._flops(config, self.sampled_words(config))
 
-    def step_tokens(self, config: BertConfig) -> int:
+    def step_tokens(self, config: EncoderConfig) -> int:
         """A power of two that grows with the root of a new model's tokens, as the largest batch
         that wastes none does."""
         settings, usual = self.settings, _STEP_TOKENS[self.device.type]
@@ -82,7 +83,7 @@ class Scale:
                 passes,
             )
 
-    def _run_tokens(self, config: BertConfig) -> float:
+    def _run_tokens(self, config: EncoderConfig) -> float:
         settings = self.settings
         by_time = 60 * (settings.max_minutes or math.inf) * self.tokens_per_second(config)
         passes = (epoch_limit(settings) or math.inf) * (settings.dupe_factor or 1)
@@ -91,7 +92,7 @@ class Scale:
         by_steps = (settings.num_train_steps or math.inf) * step
         return min(by_time, by_steps, passes * self.corpus_tokens)
 
-    def _flops(self, config: BertConfig, words: int) -> float:
+    def _flops(self, config: EncoderConfig, words: int) -> float:
         shape = self.settings.max_seq_length, self.settings.masked_lm_prob
         return config.training_flops_per_token(*shape, words)
 
@@ -103,7 +104,7 @@ def epoch_limit(settings: TrainSettings) -> float | None:
 
 
 def peak_learning_rate(
-    settings: TrainSettings, config: BertConfig, step_tokens: int, steps: int
+    settings: TrainSettings, config: EncoderConfig, step_tokens: int, steps: int
 ) -> float:
     """Tuned on a tiny model. Wider, deeper and longer runs need less, and larger batches bear
     more."""

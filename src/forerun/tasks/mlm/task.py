@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from forerun.data.batching.sampling import (
     prefetched,
     shard_for_rank,
 )
-from forerun.data.batching.sequences import Batch
+from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.token_dropping import KeptTokens, choose_kept, dropping_keys
 from forerun.data.batching.truncation import cut_batch
 from forerun.data.corpus.vocabulary import Vocabulary
@@ -30,10 +30,10 @@ from forerun.data.curriculum.step_plan import StepPlan
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.parallelize import FSDP, DataParallel
 from forerun.distributed.shards import RowShard, full_tensor, local_shard
-from forerun.models.architectures import encoder_class
 from forerun.models.attention import to_device
-from forerun.models.encoder import Encoder
-from forerun.models.inputs import EncoderInputs, NegativeSamples
+from forerun.models.heads import MaskedLMTargets, PretrainingModel, collate_masked
+from forerun.models.inputs import EncoderInputs
+from forerun.models.losses import NegativeSamples
 from forerun.models.pretrained import write_description
 from forerun.tasks.execution import Execution
 from forerun.tasks.mlm.evaluation import Evaluation, evaluate
@@ -43,7 +43,8 @@ from forerun.training.task import StepBatch
 
 class MicroBatch(NamedTuple):
     inputs: EncoderInputs
-    # One over how many the whole step has, on all ranks.
+    targets: MaskedLMTargets
+    # The weights are one over the step's count of predictions and of examples, on all ranks.
     prediction_weight: float
     example_weight: float
 
@@ -51,17 +52,17 @@ class MicroBatch(NamedTuple):
 class _Share(NamedTuple):
     """A rank's part of a step."""
 
-    inputs: list[EncoderInputs]
-    fillers: list[EncoderInputs]
-    """These count for nothing. Every rank must take part in every pass."""
+    inputs: list[tuple[EncoderInputs, MaskedLMTargets]]
+    fillers: list[tuple[EncoderInputs, MaskedLMTargets]]
+    """These have no weight. Every rank must run the same number of micro-batches."""
     counts: list[int]
-    """Of tokens, predictions and examples."""
+    """The numbers of tokens, predictions and examples."""
     step: ScheduledStep
 
 
 @dataclass(kw_only=True)
 class MaskedLM:
-    model: Encoder
+    model: PretrainingModel
     """Already on its device."""
     parallel: DataParallel
     comm: HostCommunicator = field(default_factory=HostCommunicator)
@@ -97,11 +98,11 @@ class MaskedLM:
             for (share, sums), _ in pairwise(counting):
                 tokens, predictions, examples = sums()
                 weights = 1 / max(predictions, 1), 1 / examples
-                real = [MicroBatch(inputs, *weights) for inputs in share.inputs]
-                fillers = [MicroBatch(inputs, 0.0, 0.0) for inputs in share.fillers]
-                step, figures = share.step, self.batch_scheduler.metrics(share.step)
+                real = [MicroBatch(*pair, *weights) for pair in share.inputs]
+                fillers = [MicroBatch(*pair, 0.0, 0.0) for pair in share.fillers]
+                step, metrics = share.step, self.batch_scheduler.metrics(share.step)
                 self.batch_scheduler.log_step(step)
-                yield StepBatch(real + fillers, int(tokens), step.cursor, step.rate_factor, figures)
+                yield StepBatch(real + fillers, int(tokens), step.cursor, step.rate_factor, metrics)
 
     def _shares(self, cursor: Cursor) -> Iterator[_Share]:
         collate = self.execution.collator(self.model, training=True)
@@ -109,21 +110,22 @@ class MaskedLM:
         rows = -(-self.global_batch_rows // nranks)
         passes = self.execution.passes(rows) if nranks > 1 else 1
         for step in self.batch_scheduler.steps(cursor):
-            own = shard_for_rank(step.indices, step.lengths, rank, nranks)
-            parts = self._micro_batches(own, step.plan, rows) if own else []
+            local = shard_for_rank(step.indices, step.lengths, rank, nranks)
+            parts = self._micro_batches(local, step.plan, rows) if local else []
             counts = [
                 (len(part.input_ids), len(part.masked_labels), len(part)) for part, _ in parts
             ]
             fillers = []
             if missing := max(0, passes - len(parts)):
                 epoch, numbers = step.indices[0]
-                fillers = [collate(load_batch(self.examples, [(epoch, numbers[:1])]))] * missing
+                filler = load_batch(self.examples, [(epoch, numbers[:1])])
+                fillers = [collate_masked(collate, filler)] * missing
             totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
-            rivals = self._rivals(step.plan.step)
-            inputs = [replace(collate(*part), rivals=rivals) for part in parts]
+            negatives = self._negatives(step.plan.step)
+            inputs = [collate_masked(collate, part, kept, negatives) for part, kept in parts]
             yield _Share(inputs, fillers, totals, step)
 
-    def _rivals(self, step: int) -> NegativeSamples | None:
+    def _negatives(self, step: int) -> NegativeSamples | None:
         if self.negative_sampler is None:
             return None
         sample = self.negative_sampler.at(step)
@@ -131,7 +133,7 @@ class MaskedLM:
 
     def _micro_batches(
         self, indices: BatchIndices, plan: StepPlan, rows: int
-    ) -> list[tuple[Batch, KeptTokens | None]]:
+    ) -> list[tuple[MaskedBatch, KeptTokens | None]]:
         batch, specials = load_batch(self.examples, indices), self.batch_scheduler.special_tokens
         parts = self.execution.split(cut_batch(batch, plan, specials), rows)
         if not plan.drops:
@@ -141,15 +143,15 @@ class MaskedLM:
         keys = dropping_keys(self.seed, plan.step, numbers, pieces)
         keys_by_part = np.split(keys, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
         return [
-            (part, choose_kept(plan, part.offsets, own))
-            for part, own in zip(parts, keys_by_part, strict=True)
+            (part, choose_kept(plan, part.offsets, part_keys))
+            for part, part_keys in zip(parts, keys_by_part, strict=True)
         ]
 
     def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
         self.execution.seed(seed)
         with self.execution.autocast():
-            words, pairs = self.parallel(micro_batch.inputs)
-        loss: Tensor = words * micro_batch.prediction_weight + pairs * micro_batch.example_weight
+            tokens, pairs = self.parallel(micro_batch.inputs, micro_batch.targets)
+        loss: Tensor = tokens * micro_batch.prediction_weight + pairs * micro_batch.example_weight
         return loss
 
     def evaluate(self) -> dict[str, float]:
@@ -161,13 +163,13 @@ class MaskedLM:
     def weights(self) -> dict[str, Tensor | RowShard]:
         return {name: local_shard(each) for name, each in self.model.state_dict().items()}
 
-    def whole_model(self) -> Encoder:
+    def whole_model(self) -> PretrainingModel:
         """The model or, if it is sharded, a gathered copy. Every rank must ask."""
         model = self.model
         if not isinstance(self.parallel, FSDP):
             return model
         with torch.device("meta"):
-            copy = encoder_class(model.config)(model.config, **model.heads)
+            copy = type(model)(model.config, **model.heads)
         weights = {name: full_tensor(each) for name, each in model.state_dict().items()}
         copy.load_state_dict(weights, assign=True)
         return copy

@@ -11,7 +11,7 @@ from forerun.data.clicks.features import Features
 from forerun.files.atomic import staged_files, write_json
 from forerun.files.errors import UserError
 from forerun.files.structured import read_json, read_versioned_json
-from forerun.models.dlrm import DenseLayers, DlrmConfig, table_name
+from forerun.models.dlrm.model import DenseLayers, DlrmConfig, table_name
 from forerun.models.tensor_files import StoredTensors, serialized, verify_weights
 
 FORMAT_VERSION = 1
@@ -57,7 +57,7 @@ class SavedDlrm:
         return self._layers.eval(), tables
 
     def export(self, folder: Path) -> None:
-        """One file with whole tables, however the ranks had shared them. None is ever held."""
+        """Write one file with whole tables, without ever holding a table in memory."""
 
         def parts(name: str) -> Iterator[Tensor]:
             return (part for _, part in self.weights.parts(name, 0, self._shapes[name][0]))

@@ -16,7 +16,7 @@ from forerun.data.batching.keys import Key, Purpose, make_key, uniform
 from forerun.data.batching.ragged import kernel
 
 _EMBEDDING_BOUND = 0.02
-_BOTTOM_SCALE = 0.1  # so that its vector starts about as long as an embedding
+_BOTTOM_SCALE = 0.1  # The bottom MLP's output starts about as long as an embedding.
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
@@ -42,13 +42,13 @@ class DlrmConfig:
         return [self.embedding_dim + self.vectors * (self.vectors - 1) // 2, *self.top_mlp, 1]
 
     @property
-    def dense_weights(self) -> int:
+    def dense_parameters(self) -> int:
         shapes = *pairwise(self.bottom_widths), *pairwise(self.top_widths)
         return sum((inputs + 1) * outputs for inputs, outputs in shapes)
 
 
 class Interaction(nn.Module):
-    """The first vector, then each vector's dot product with every earlier one."""
+    """The output is the first vector, then each vector's dot product with every earlier one."""
 
     pairs: Tensor
     pair_at: Tensor
@@ -62,12 +62,12 @@ class Interaction(nn.Module):
         self.register_buffer("pair_at", pair_at.flatten(), persistent=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        """[samples, vectors, dim] to [samples, dim + pairs]"""
+        """Map [samples, vectors, dim] to [samples, dim + pairs]."""
         products = (vectors @ vectors.mT).flatten(1)
         return torch.cat([vectors[:, 0], products.index_select(1, self.pairs)], dim=1)
 
     def input_gradient(self, vectors: Tensor, gradient: Tensor) -> Tensor:
-        """With the pairs' gradients in a symmetric matrix it takes one product; autograd, two."""
+        """With the pairs' gradients in a symmetric matrix this takes one product; autograd, two."""
         samples, count, dim = vectors.shape
         by_pair = gradient.index_select(1, self.pair_at + dim).view(samples, count, count)
         by_pair.diagonal(dim1=1, dim2=2).zero_()
@@ -77,7 +77,7 @@ class Interaction(nn.Module):
 
 
 class DenseLayers(nn.Module):
-    """All but the tables: the part that every rank has."""
+    """The layers other than the embedding tables, which every rank has in full."""
 
     def __init__(self, config: DlrmConfig) -> None:
         super().__init__()
@@ -90,9 +90,9 @@ class DenseLayers(nn.Module):
         generator = torch.Generator().manual_seed(int(make_key(seed, Purpose.WEIGHTS)))
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
-                spread = (2 / (layer.in_features + layer.out_features)) ** 0.5
-                for each in (layer.weight, layer.bias):  # drawn on the CPU, for any device
-                    each.copy_(spread * torch.randn(each.shape, generator=generator))
+                std = (2 / (layer.in_features + layer.out_features)) ** 0.5
+                for each in (layer.weight, layer.bias):  # The draws are the CPU's on any device.
+                    each.copy_(std * torch.randn(each.shape, generator=generator))
         for each in self.bottom[-1].parameters():
             each.mul_(_BOTTOM_SCALE)
         self._pass_products_through()
@@ -113,7 +113,7 @@ class DenseLayers(nn.Module):
         last.weight[0] = torch.where(incoming != 0, incoming, last.weight[0].cpu())
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        """[samples, dense features] and [samples, tables, dim] to a logit for each sample."""
+        """Map [samples, dense features] and [samples, tables, dim] to [samples] logits."""
         for layer in self.bottom:
             dense = layer(dense).relu()
         hidden: Tensor = self.interaction(torch.cat([dense[:, None], pooled], dim=1))
@@ -125,7 +125,7 @@ class DenseLayers(nn.Module):
 
 
 def _linears(widths: Sequence[int]) -> nn.ModuleList:
-    with warnings.catch_warnings():  # a log with no dense feature gives a layer with no input
+    with warnings.catch_warnings():  # Without dense features, a layer has no input.
         warnings.filterwarnings("ignore", "Initializing zero-element")
         return nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
 

@@ -1,0 +1,146 @@
+"""The heads that turn hidden states into predictions, each with its targets and its loss.
+
+A new task, such as tagging or question answering, adds a head and its targets here. It gives a
+collator the tokens whose states it needs, and places its labels with `Collator.state_rows`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from forerun.data.batching.sequences import MaskedBatch
+from forerun.data.batching.token_dropping import KeptTokens
+from forerun.models.config import EncoderConfig
+from forerun.models.encoder import ACTIVATIONS, Encoder
+from forerun.models.inputs import Collator, EncoderInputs
+from forerun.models.losses import (
+    NO_LABEL,
+    NegativeSamples,
+    chunked_cross_entropy,
+    sampled_softmax_loss,
+)
+from forerun.models.names import WeightNames
+
+
+@dataclass(frozen=True)
+class MaskedLMTargets:
+    labels: Tensor
+    """[selected] true token ids, or NO_LABEL."""
+    pair_rows: Tensor | None = None
+    """[sequences] rows of the hidden states that belong to [CLS] tokens."""
+    pair_labels: Tensor | None = None
+    negatives: NegativeSamples | None = None
+    """The tokens of a sampled softmax. Without them the softmax is over the whole vocabulary."""
+
+
+def collate_masked(
+    collate: Collator,
+    batch: MaskedBatch,
+    kept: KeptTokens | None = None,
+    negatives: NegativeSamples | None = None,
+) -> tuple[EncoderInputs, MaskedLMTargets]:
+    """Select the masked tokens and, where the sequences are pairs, each [CLS]."""
+    selected, true_ids, starts = batch.masked_positions, batch.masked_labels, batch.offsets[:-1]
+    if batch.pair_labels is not None:
+        before = np.searchsorted(selected, starts)
+        selected = np.insert(selected, before, starts)
+        true_ids = np.insert(true_ids, before, NO_LABEL)
+    inputs, rows = collate(batch, selected, kept), collate.state_rows(batch, selected)
+    labels = np.full(len(inputs.selected), NO_LABEL)
+    labels[rows] = true_ids
+    pair_rows = pair_labels = None
+    if batch.pair_labels is not None:
+        pair_rows = collate.per_sequence(rows[np.searchsorted(selected, starts)], 0)
+        pair_labels = collate.per_sequence(batch.pair_labels, NO_LABEL)
+    return inputs, MaskedLMTargets(collate.tensor(labels), pair_rows, pair_labels, negatives)
+
+
+class MaskedLMHead(nn.Module):
+    """The projection to the vocabulary is tied to the token embeddings, [vocabulary, hidden]."""
+
+    def __init__(
+        self, config: EncoderConfig, activation: str, dense_bias: bool, norm_bias: bool
+    ) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size, dense_bias)
+        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps, bias=norm_bias)
+        self.bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.activation = ACTIVATIONS[activation]
+
+    def forward(self, states: Tensor) -> Tensor:
+        result: Tensor = self.norm(self.activation(self.dense(states)))
+        return result
+
+    def loss(self, states: Tensor, embeddings: Tensor, targets: MaskedLMTargets) -> Tensor:
+        states, labels = self(states), targets.labels
+        if targets.negatives:
+            return sampled_softmax_loss(states, embeddings, self.bias, labels, targets.negatives)
+        return chunked_cross_entropy(states, embeddings, self.bias, labels)
+
+
+@dataclass(frozen=True)
+class ClassificationTargets:
+    labels: Tensor
+    """[sequences] class numbers, or a regression's values as floats."""
+
+
+class ClassificationHead(nn.Linear):
+    @staticmethod
+    def loss(logits: Tensor, labels: Tensor) -> Tensor:
+        """Sum the loss of [sequences, classes] logits, or of a regression's one output."""
+        if labels.is_floating_point():
+            return F.mse_loss(logits[:, 0], labels, reduction="sum")
+        return F.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")
+
+
+class PretrainingModel(Encoder):
+    """An encoder with its pre-training heads, and the class that a family derives from.
+    It extends the encoder instead of wrapping it, because checkpoints pin the flat names."""
+
+    config_class: ClassVar[type[EncoderConfig]]
+    names: ClassVar[WeightNames]
+    optional_heads: ClassVar[tuple[str, ...]] = ()
+    """The keywords of `__init__` that add a head: "pooler", "pair_head", or both."""
+
+    head: MaskedLMHead
+    pooler: nn.Linear | None
+    pair_head: ClassificationHead | None
+
+    @classmethod
+    def empty(cls, config: Any, **heads: bool) -> Self:
+        """Allocate the parameters, but spend no time on values that will be overwritten."""
+        with torch.device("meta"):
+            model = cls(config, **heads)
+        return model.to_empty(device="cpu")
+
+    @property
+    def heads(self) -> dict[str, bool]:
+        return {name: getattr(self, name) is not None for name in self.optional_heads}
+
+    def forward(
+        self, inputs: EncoderInputs, targets: MaskedLMTargets
+    ) -> tuple[Tensor, Tensor | float]:
+        """Return the cross-entropies of the masked tokens and of the pairs, each summed."""
+        states = self.encode(inputs)
+        token_loss = self.head.loss(states, self.embeddings.words.weight, targets)
+        if targets.pair_labels is None:
+            return token_loss, 0.0
+        logits = self.pair_logits(states[targets.pair_rows]).float()
+        return token_loss, ClassificationHead.loss(logits, targets.pair_labels)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Map [tokens, hidden] states to [tokens, vocabulary] logits."""
+        return F.linear(self.head(states), self.embeddings.words.weight, self.head.bias)
+
+    def pair_logits(self, cls_states: Tensor) -> Tensor:
+        assert self.pooler and self.pair_head
+        logits: Tensor = self.pair_head(self.pooler(cls_states).tanh())
+        return logits
+
+    def pool(self, inputs: EncoderInputs) -> Tensor:
+        """Return [sequences, hidden] to classify. The inputs select each sequence's first token."""
+        raise NotImplementedError

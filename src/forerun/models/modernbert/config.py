@@ -1,0 +1,115 @@
+"""ModernBERT's config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from forerun.models.config import Activation, ConfigKeyError, EncoderConfig, checked_value
+
+_LAYER_TYPES = _FULL, _SLIDING = "full_attention", "sliding_attention"
+_THETAS = {_FULL: "global_rope_theta", _SLIDING: "local_rope_theta"}
+_PERIOD = "global_attn_every_n_layers"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModernBertConfig(EncoderConfig):
+    model_type: str = "modernbert"
+    num_hidden_layers: int = 22
+    intermediate_size: int = 1152
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
+    max_position_embeddings: int = 8192
+    layer_norm_eps: float = 1e-5
+    embedding_dropout: float = 0.0
+    norm_bias: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    classifier_bias: bool = False
+    classifier_activation: Activation = "gelu"
+    local_attention: int = 128
+    local_layers: tuple[bool, ...] = ()
+    global_rope_theta: float = 160_000.0
+    local_rope_theta: float = 10_000.0
+
+    supports_tpu = False
+    has_position_embeddings = False
+    planning_caveat = "ModernBERT, as a BERT with as many parameters and no local attention"
+    unwritten_fields = ("first_position", "type_vocab_size", "local_layers")
+    renamed_keys: ClassVar[Mapping[str, str]] = {
+        "hidden_act": "hidden_activation",
+        "hidden_dropout_prob": "mlp_dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "layer_norm_eps": "norm_eps",
+    }
+
+    @classmethod
+    def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
+        """The model has about as many parameters as the BERT of that size, and an attention head
+        for each of the four nearest tokens."""
+        plain = super().of_size(size, vocab_size, max(cls.max_position_embeddings, max_seq_length))
+        return replace(
+            plain,
+            num_attention_heads=max(4, plain.num_attention_heads),
+            intermediate_size=8 * plain.hidden_size // 3 // 32 * 32,
+            local_layers=tuple(index % 3 > 0 for index in range(plain.num_hidden_layers)),
+        )
+
+    def with_dropout(self, rate: float) -> Self:
+        return replace(super().with_dropout(rate), embedding_dropout=rate)
+
+    def for_neighbour_start(self) -> Self:
+        return replace(self, attention_bias=True)
+
+    @property
+    def rotary_window(self) -> int:
+        return self.local_attention // 2
+
+    @property
+    def layer_parameters(self) -> int:
+        return super().layer_parameters + self.hidden_size * self.intermediate_size  # The gates.
+
+    def layer_activations(self, length: int) -> int:
+        return super().layer_activations(length) + 2 * self.intermediate_size  # The gates.
+
+    @classmethod
+    def from_transformers(cls, content: Mapping[str, Any], **derived: Any) -> Self:
+        config = super().from_transformers({**content, **_rope_thetas(content)})
+        if config.head_size % 2:
+            cause = f"does not divide hidden_size {config.hidden_size} into heads of an even size"
+            raise ConfigKeyError("num_attention_heads", cause)
+        return replace(config, local_layers=_local_layers(content, config.num_hidden_layers))
+
+    def to_transformers(self) -> dict[str, Any]:
+        kinds = [_SLIDING if is_local else _FULL for is_local in self.local_layers]
+        # transformers 4 knows only a period, which serves wherever the layers have one.
+        period = [*kinds[1:], _FULL].index(_FULL) + 1
+        return super().to_transformers() | {"layer_types": kinds, _PERIOD: period}
+
+    def classifier_keys(self) -> dict[str, Any]:
+        return {"classifier_pooling": "mean"}
+
+
+def _rope_thetas(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten transformers 5's `rope_parameters`. A local theta of null means the global one."""
+    nested, found = content.get("rope_parameters") or {}, {}
+    for kind, key in _THETAS.items():
+        rope = nested.get(kind) or {} if isinstance(nested, dict) else None
+        if not isinstance(rope, dict) or rope.get("rope_type", "default") != "default":
+            cause = "is not of the default type, the only one supported"
+            raise ConfigKeyError("rope_parameters", cause)
+        if theta := rope.get("rope_theta"):
+            found[key] = theta
+        elif key in content and content[key] is None:
+            found[key] = content.get(_THETAS[_FULL]) or ModernBertConfig.global_rope_theta
+    return found
+
+
+def _local_layers(content: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+    if (kinds := content.get("layer_types")) is None:
+        period = checked_value({_PERIOD: 3, **content}, _PERIOD)
+        return tuple(index % period > 0 for index in range(layers))
+    is_complete = isinstance(kinds, list) and len(kinds) == layers
+    if not is_complete or any(kind not in _LAYER_TYPES for kind in kinds):
+        cause = f"must give {_FULL} or {_SLIDING} for each of {layers} layers"
+        raise ConfigKeyError("layer_types", cause)
+    return tuple(kind == _SLIDING for kind in kinds)

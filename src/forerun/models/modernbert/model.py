@@ -1,0 +1,153 @@
+"""ModernBERT's modules on packed tokens. They compute what transformers' models compute."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from forerun.models.dropout import dropout
+from forerun.models.encoder import ACTIVATIONS, TokenEmbeddings, project_for_attention
+from forerun.models.heads import MaskedLMHead, PretrainingModel
+from forerun.models.initialization import neighbour_offsets
+from forerun.models.inputs import EncoderInputs
+from forerun.models.modernbert.config import ModernBertConfig
+from forerun.models.names import WeightNames
+from forerun.models.rotary import RotaryLayout, frequencies, interleave
+
+_NEIGHBOUR_LEAD = 2.0  # A head's score for its neighbour starts this far above the next token's.
+
+
+def _norm(config: ModernBertConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden_size, config.layer_norm_eps, bias=config.norm_bias)
+
+
+class ModernBertEmbeddings(TokenEmbeddings):
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__(config)
+        self.norm = _norm(config)
+        self.dropout_rate = config.embedding_dropout
+
+    def forward(self, inputs: EncoderInputs) -> Tensor:
+        states = self.norm(self.words(inputs.input_ids))
+        return dropout(states, self.dropout_rate if self.training else 0.0)
+
+
+class GatedFeedForward(nn.Module):
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.intermediate_size
+        self.attention_output = nn.Linear(width, width, config.attention_bias)
+        self.norm = _norm(config)
+        self.expand = nn.Linear(width, 2 * inner, config.mlp_bias)
+        self.contract = nn.Linear(inner, width, config.mlp_bias)
+        self.activation = ACTIVATIONS[config.hidden_act]
+        self.dropout_rates = config.attention_probs_dropout_prob, config.hidden_dropout_prob
+
+    def forward(self, states: Tensor, context: Tensor) -> Tensor:
+        attention_rate, inner_rate = self.dropout_rates if self.training else (0.0, 0.0)
+        states = dropout(self.attention_output(context), attention_rate, residual=states)
+        # Two multiplies, because the activation is twice as slow on half of each row of one.
+        weight, bias, normal = self.expand.weight, self.expand.bias, self.norm(states)
+        halves = zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
+        values, gates = (F.linear(normal, *half) for half in halves)
+        gated = dropout(self.activation(values) * gates, inner_rate)
+        result: Tensor = states + self.contract(gated)
+        return result
+
+
+class ModernBertLayer(nn.Module):
+    def __init__(self, config: ModernBertConfig, index: int) -> None:
+        super().__init__()
+        self.norm = _norm(config) if index else nn.Identity()  # The embeddings end with a norm.
+        self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size, config.attention_bias)
+        self.mixer = GatedFeedForward(config)
+        self.heads = config.num_attention_heads
+        self.dropout_rate = config.attention_probs_dropout_prob
+        self.is_local = config.local_layers[index]
+        self.theta = config.local_rope_theta if self.is_local else config.global_rope_theta
+
+    def forward(
+        self, states: Tensor, layout: RotaryLayout, selected: Tensor | None = None
+    ) -> Tensor:
+        weight = interleave(self.qkv.weight, self.heads)
+        bias = None if self.qkv.bias is None else interleave(self.qkv.bias, self.heads)
+        projected = project_for_attention(weight, bias, self.norm(states), self.heads, selected)
+        attention = layout.local if self.is_local else layout
+        queries, keys_values = layout.rotate(*projected, self.theta)
+        rate = self.dropout_rate if self.training else 0.0
+        context = attention.attend(queries, keys_values, rate)
+        states = states if selected is None else states.index_select(0, selected)
+        result: Tensor = self.mixer(states, context.flatten(1))
+        return result
+
+
+class ModernBert(PretrainingModel):
+    config_class = ModernBertConfig
+    names = WeightNames(
+        class_prefix="ModernBert",
+        prefix="model",
+        modules={
+            "embeddings.words": ".embeddings.tok_embeddings",
+            "embeddings.norm": ".embeddings.norm",
+            "final_norm": ".final_norm",
+            "head.dense": "head.dense",
+            "head.norm": "head.norm",
+            "head": "decoder",
+            "classifier": "classifier",
+        },
+        layers=".layers",
+        layer_modules={
+            "norm": ("attn_norm",),
+            "qkv": ("attn.Wqkv",),
+            "mixer.attention_output": ("attn.Wo",),
+            "mixer.norm": ("mlp_norm",),
+            "mixer.expand": ("mlp.Wi",),
+            "mixer.contract": ("mlp.Wo",),
+        },
+    )
+
+    def __init__(self, config: ModernBertConfig) -> None:
+        super().__init__(config)
+        self.embeddings = ModernBertEmbeddings(config)
+        layers = (ModernBertLayer(config, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(layers)
+        self.final_norm = _norm(config)
+        activation = config.classifier_activation
+        self.head = MaskedLMHead(config, activation, config.classifier_bias, config.norm_bias)
+        self.pooler = self.pair_head = None
+
+    def pool(self, inputs: EncoderInputs) -> Tensor:
+        """The mean of a sequence's states goes through the masked-LM head's dense layer."""
+        positions = inputs.position_ids
+        tokens = torch.arange(len(positions), device=positions.device)
+        states = self.encode(replace(inputs, selected=tokens, selected_layout=inputs.layout))
+        # Padding has position 0 too, and so falls into the rows past the last sequence.
+        rows = torch.arange(1, len(inputs.selected) + 1, device=positions.device)
+        members = (positions == 0).cumsum(0) == rows[:, None]
+        shares = members / members.sum(1, keepdim=True).clamp(min=1)
+        pooled: Tensor = self.head(shares.to(states) @ states)
+        return pooled
+
+    def initial_std(self, name: str) -> float:
+        """What is added to the residual stream starts smaller, since nothing normalises the sum."""
+        is_added = name.endswith(("attention_output.weight", "contract.weight"))
+        return self.config.initializer_range / ((2 * len(self.layers)) ** 0.5 if is_added else 1)
+
+    def aim_at_neighbours(self, generator: torch.Generator) -> int:
+        """The fastest-rotating dimensions of a head hold only biases, and the queries' biases are
+        rotated ahead by the head's offset."""
+        size, width = self.config.head_size, self.config.hidden_size
+        layer: Any
+        for index, layer in enumerate(self.layers):
+            rates = frequencies(layer.theta, size)[: size // 8 or 1]
+            gain = (_NEIGHBOUR_LEAD * size**0.5 / (1 - rates.cos()).sum()) ** 0.5
+            shape = 3, -1, 2, size // 2
+            weights, biases = layer.qkv.weight.view(*shape, width), layer.qkv.bias.view(shape)
+            for head, offset in zip(range(layer.heads), neighbour_offsets(index), strict=False):
+                weights[:2, head, :, : len(rates)] = 0
+                angles = torch.stack([rates * offset, torch.zeros_like(rates)])
+                waves = torch.stack([angles.cos(), angles.sin()], 1)
+                biases[:2, head, :, : len(rates)] = gain * waves
+        return 0
