@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from forerun.cluster.description import Cluster as Cluster
     from forerun.cluster.description import ClusterError as ClusterError
     from forerun.cluster.discovery import discover as discover
-    from forerun.cluster.paddle_calls import get_cloud_cluster as get_cloud_cluster
-    from forerun.cluster.paddle_calls import get_trainers_num as get_trainers_num
-    from forerun.cluster.paddle_calls import use_paddlecloud as use_paddlecloud
+    from forerun.cluster.discovery import get_cloud_cluster as get_cloud_cluster
+    from forerun.cluster.discovery import get_trainers_num as get_trainers_num
+    from forerun.cluster.discovery import use_paddlecloud as use_paddlecloud
     from forerun.commands.dlrm import dlrm as dlrm
     from forerun.commands.evaluate import evaluate as evaluate
     from forerun.commands.export import export as export
@@ -61,8 +61,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "cluster.description": ["Cluster", "ClusterError"],
-    "cluster.discovery": ["discover"],
-    "cluster.paddle_calls": ["get_cloud_cluster", "get_trainers_num", "use_paddlecloud"],
+    "cluster.discovery": ["discover", "get_cloud_cluster", "get_trainers_num", "use_paddlecloud"],
     "data.corpus.store": ["TokenStore"],
     "models.token_dropper": ["TokenDropper"],
     "settings.cluster": ["DiscoverySettings", "LaunchSettings"],

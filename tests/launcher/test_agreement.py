@@ -1,4 +1,4 @@
-"""The parts of a meeting that need no process."""
+"""The parts of a rendezvous that need no process."""
 
 from contextlib import suppress
 
@@ -24,10 +24,10 @@ from forerun.settings.cluster import ClusterSettings
 def member(task, **changes):
     fields = {
         "launcher_rank": task,
-        "most_launchers": 2,
+        "max_launchers": 2,
         "node_rank": None,
         "processes": 1,
-        "hosts_the_meeting": task == 0,
+        "is_coordinator": task == 0,
         "hostname": "a",
         "address": "127.0.0.1",
         "cores": [0, 1],
@@ -42,8 +42,8 @@ def test_ranks_count_node_by_node_whatever_the_order_of_arrival(tasks, random):
     random.shuffle(members)
     hosts = list(dict.fromkeys(host for host, _ in tasks))
     workers = sorted(
-        (placement.first_rank + n, each.hostname, placement.node_rank, placement.local_ranks)
-        for each, placement in zip(members, assign_ranks(members), strict=True)
+        (assignment.first_rank + n, each.hostname, assignment.node_rank, assignment.local_ranks)
+        for each, assignment in zip(members, assign_ranks(members), strict=True)
         for n in range(each.processes)
     )
     expected = [(host, n) for host in hosts for n in range(sum(c for h, c in tasks if h == host))]
@@ -91,27 +91,27 @@ def test_any_line_is_a_message_or_refused(line, data):
 
 
 @pytest.fixture
-def meeting():
-    """A coordinator whose two launchers have met, their seats, and what the first has heard."""
+def rendezvous():
+    """A coordinator whose two launchers have met, their connections, and what the first heard."""
     settings = ClusterSettings(ips="a,b", peer_timeout_seconds=10)
     coordinator = Coordinator(discover(settings, {"NODE_RANK": "0"}), settings, lambda: 1)
     heard = []
-    seats = [
+    connections = [
         Connection(heard.append, lambda: None, "127.0.1.1"),
         Connection(lambda _: None, lambda: None, "192.0.2.1"),
     ]
-    coordinator.receive(seats[0], member(0))
-    coordinator.receive(seats[1], member(1, hostname="b", address="192.0.2.2"))
-    return coordinator, seats, heard
+    coordinator.receive(connections[0], member(0))
+    coordinator.receive(connections[1], member(1, hostname="b", address="192.0.2.2"))
+    return coordinator, connections, heard
 
 
-def test_the_master_learns_its_own_address_from_the_others(meeting):
-    _, _, heard = meeting
-    assert heard[0].placement.addresses == ["192.0.2.1", "192.0.2.2"]
+def test_the_master_learns_its_own_address_from_the_others(rendezvous):
+    _, _, heard = rendezvous
+    assert heard[0].assignment.addresses == ["192.0.2.1", "192.0.2.2"]
 
 
-def test_a_silent_launcher_is_given_up_and_then_missed(meeting):
-    coordinator, (first, _), heard = meeting
+def test_a_silent_launcher_is_given_up_and_then_missed(rendezvous):
+    coordinator, (first, _), heard = rendezvous
 
     def news_after(seconds):
         for _ in range(seconds):

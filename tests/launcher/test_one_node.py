@@ -18,7 +18,7 @@ from forerun.launcher import agent
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(agent, "_SECONDS_FOR_LAST_WORDS", 0.5)
+    monkeypatch.setattr(agent, "_GRACE_SECONDS", 0.5)
 
 
 def launch(*words):
@@ -121,7 +121,7 @@ def test_a_users_error_is_shown_once_and_not_restarted(script, capsys):
         sys.exit(main(["inspect", "absent"]))
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(agent, "_SECONDS_FOR_LAST_WORDS", 60)
+        patch.setattr(agent, "_GRACE_SECONDS", 60)
         assert launch(script(body)) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: absent: ")

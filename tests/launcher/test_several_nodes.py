@@ -29,7 +29,7 @@ def port():
 @pytest.fixture
 def node(port, monkeypatch):
     """Starts a launcher of `worker.py`, and gives the future of its result."""
-    monkeypatch.setattr(agent, "_SECONDS_FOR_LAST_WORDS", 0.5)
+    monkeypatch.setattr(agent, "_GRACE_SECONDS", 0.5)
 
     def run(environ, **flags):
         settings = ClusterSettings(**{"started_port": port, "peer_timeout_seconds": 20} | flags)
@@ -64,7 +64,7 @@ def test_a_death_restarts_every_node_with_the_same_ranks(script, node):
     """)
     results = [node(pod(index), nproc_per_node=2) for index in (1, 0)]
     assert [each.result().restarts for each in results] == [1, 1]
-    assert [each.result().placement.first_rank for each in results] == [2, 0]
+    assert [each.result().assignment.first_rank for each in results] == [2, 0]
     assert seen("environment.2", "GROUP_RANK LOCAL_RANK WORLD_SIZE") == [1, 0, 4]
     assert "rank 3 was killed" in Path("log/node1/workerlog.1").read_text()
 
@@ -81,7 +81,7 @@ def test_tasks_dealt_round_robin_get_ranks_node_by_node(script, node):
     names = "SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID", "SLURM_GTIDS"
     tasks = ("0", "0", "0", "0,2"), ("1", "1", "0", "1"), ("2", "0", "1", "0,2")
     results = [node(step | dict(zip(names, task, strict=True))) for task in tasks]
-    assert [each.result().placement.first_rank for each in results] == [0, 2, 1]
+    assert [each.result().assignment.first_rank for each in results] == [0, 2, 1]
     assert seen("environment.1", "GROUP_RANK LOCAL_RANK LOCAL_WORLD_SIZE") == [0, 1, 2]
 
 
@@ -161,7 +161,7 @@ def test_an_elastic_job_grows_and_shrinks(script, node, start, port, monkeypatch
     second = start("worker.py", env=os.environ | elastic)
     wait_until(lambda: Path("ready2.0").exists() and Path("ready2.1").exists())
     second.terminate()
-    assert (second.wait(), first.result().placement.world_size) == (128 + signal.SIGTERM, 1)
+    assert (second.wait(), first.result().assignment.world_size) == (128 + signal.SIGTERM, 1)
     assert {path.name for path in Path().glob("saved*")} == {"saved1.0", "saved2.0", "saved2.1"}
 
 
@@ -179,7 +179,7 @@ def test_a_node_gives_up_on_a_port_that_something_else_holds(node, port):
 
 def test_a_node_of_another_release_or_slurm_step_is_refused(node, script, monkeypatch):
     script("")
-    monkeypatch.setattr(Rendezvous, "_job", lambda self: f"step {self._cluster.node_rank}")
+    monkeypatch.setattr(Rendezvous, "_job_id", lambda self: f"step {self._cluster.node_rank}")
     first, second = (node(pod(index), peer_timeout_seconds=2) for index in range(2))
     assert "is step 0, and this is step 1" in str(second.exception(30))
     assert "did not arrive" in str(first.exception(30))

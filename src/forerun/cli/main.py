@@ -16,8 +16,7 @@ from forerun.cli.commands import COMMANDS
 from forerun.cluster.machine import has_launcher
 from forerun.console.messages import printable, show_messages
 from forerun.files.errors import UserError, from_os_error, suggestion
-from forerun.launcher.exits import ExitStatus, report_to_launcher, status_of
-from forerun.launcher.signals import interrupting_signals
+from forerun.launcher.exits import ExitStatus, collected_signals, report_to_launcher, status_of
 from forerun.settings.base import Settings
 from forerun.settings.cluster import ClusterSettings
 
@@ -29,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A failure ends in one message, and a status that tells its kind."""
     _open_closed_streams()
     try:
-        with interrupting_signals() as signals:
+        with collected_signals(interrupt=True) as signals:
             _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
     except BrokenPipeError:
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _show_error(UserError("out of memory"), ExitStatus.BAD_INPUT)
     except KeyboardInterrupt as stop:
-        number = next(iter(signals.received), signal.SIGINT)
+        number = next(iter(signals), signal.SIGINT)
         return _show_error(stop, 128 + getattr(stop, "signal_number", number))
     except Exception:
         with suppress(OSError):

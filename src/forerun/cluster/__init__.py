@@ -1,1 +1,1 @@
-"""Which processes make up a job, and where they are, as the environment tells it."""
+"""Cluster discovery reads from the environment which processes make up a job, and where."""

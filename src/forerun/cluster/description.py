@@ -1,4 +1,4 @@
-"""What every source of discovery returns, or raises."""
+"""The `Cluster` that every source of discovery returns, and the error that it raises."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,14 +50,14 @@ class Cluster:
     """`host:port` of every process, in rank order."""
     global_ranks_on_this_node: tuple[int, ...] | None = None
     rank: int | None = None
-    """This process's own, unless it stands for several that are still to be started."""
+    """This process's rank, or None if it stands for several that are still to be started."""
     local_rank: int | None = None
     processes: int = 1
     """How many of the job's processes this one stands for."""
     launcher_rank: int | None = 0
     """This process's place among those that the user or the scheduler started."""
     launchers: range = range(1, 2)
-    """How many of those the job may have: one number, unless it is elastic."""
+    """How many launchers the job may have: one number, unless it is elastic."""
     interface: str | None = None
     """The network interface, where the scheduler names one."""
     warnings: tuple[Notice, ...] = ()
@@ -85,5 +85,6 @@ def exactly(count: int) -> range:
 
 
 def format_ranks(ranks: Sequence[int]) -> str:
+    noun = "ranks" if len(ranks) > 1 else "rank"
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    return f"{noun} {', '.join(map(str, ranks[:8]))}{more}"

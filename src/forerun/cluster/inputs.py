@@ -1,4 +1,4 @@
-"""Reading environment variables, with errors that name them."""
+"""What discovery reads: variables, flags and `host:port` endpoints. Each error names its input."""
 
 import re
 import reprlib
@@ -11,6 +11,8 @@ from forerun.cluster import machine
 from forerun.cluster.description import ClusterError
 from forerun.settings.cluster import MAX_PROCESSES, DiscoverySettings
 
+DEFAULT_PORT = 6170
+_ENDPOINT = re.compile(r"(?:\[(?P<ipv6>[^\[\]\s]+)\]|(?P<host>[^\[\]:\s]+))(?::(?P<port>[^:]+))?")
 _LAST_PORT = 65535
 
 
@@ -48,18 +50,16 @@ class Variables:
 
 def parse_integer(text: str, name: str) -> int:
     if not re.fullmatch(r"[+-]?[0-9]{1,18}", text):
-        raise ClusterError(
-            "bad_integer", f"{name}: expected a whole number, got {reprlib.repr(text)}"
-        )
+        cause = f"{name}: expected a whole number, got {reprlib.repr(text)}"
+        raise ClusterError("bad_integer", cause)
     return int(text)
 
 
 def parse_count(text: str, name: str, at_least: int = 0) -> int:
     count = parse_integer(text, name)
     if not at_least <= count <= MAX_PROCESSES:
-        raise ClusterError(
-            "bad_integer", f"{name}: expected {at_least} to {MAX_PROCESSES:,}, got {count}"
-        )
+        cause = f"{name}: expected {at_least} to {MAX_PROCESSES:,}, got {count}"
+        raise ClusterError("bad_integer", cause)
     return count
 
 
@@ -82,13 +82,9 @@ def split_list(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
-DEFAULT_PORT = 6170
-_ENDPOINT = re.compile(r"(?:\[(?P<ipv6>[^\[\]\s]+)\]|(?P<host>[^\[\]:\s]+))(?::(?P<port>[^:]+))?")
-
-
 class FirstPort(NamedTuple):
     number: int
-    origin: str  # the flag or variable to blame
+    origin: str  # An error names this flag or variable.
 
 
 def endpoint(host: str, port: int) -> str:
@@ -106,7 +102,7 @@ def parse_endpoint(text: str, name: str, default_port: int | None = None) -> tup
 def consecutive_endpoints(
     hosts: Sequence[str], counts: Sequence[int], first: FirstPort, listed_by: str
 ) -> tuple[str, ...]:
-    """Each host's processes on the ports from `first` upwards."""
+    """Give each host's processes the ports from `first` upwards."""
     if sum(counts) > MAX_PROCESSES:
         raise ClusterError("bad_list", f"{listed_by}: more than {MAX_PROCESSES:,} processes")
     check_port(first.number + max(counts) - 1, f"{first.origin} with {max(counts)} processes")
@@ -122,22 +118,23 @@ def consecutive_endpoints(
 
 def distinct(endpoints: Iterable[str], listed_by: str) -> tuple[str, ...]:
     uses = Counter(endpoints)
-    for each, count in uses.items():
+    for address, count in uses.items():
         if count > 1:
-            raise ClusterError(
-                "duplicate_endpoint", f"{listed_by}: {count} processes would share {each}"
-            )
+            cause = f"{listed_by}: {count} processes would share {address}"
+            raise ClusterError("duplicate_endpoint", cause)
     return tuple(uses)
 
 
 @dataclass(frozen=True)
 class DiscoveryInputs:
+    """The variables and flags that a source is given, with the rules for which one wins."""
+
     variables: Variables
     flags: DiscoverySettings
     default_processes: int
 
     def first_port(self, *names: str, default: int = DEFAULT_PORT) -> FirstPort:
-        """The flag, else the first of these variables that is set, else the default."""
+        """Take the flag, else the first of these variables that is set, else the default."""
         if (port := self.flags.started_port) is not None:
             return FirstPort(check_port(port, "--started_port"), "--started_port")
         for name in names:
@@ -146,7 +143,7 @@ class DiscoveryInputs:
         return FirstPort(default, "the default --started_port")
 
     def processes_per_node(self) -> int:
-        """For a source that describes nodes."""
+        """Return how many workers to start on each node, where the source describes nodes."""
         if self.flags.nproc_per_node:
             return self.flags.nproc_per_node
         match self.variables.get("PET_NPROC_PER_NODE"):
@@ -162,7 +159,7 @@ class DiscoveryInputs:
                 return self.variables.count("PET_NPROC_PER_NODE", at_least=1)
 
     def processes_per_task(self, tasks_here: int, counted_by: str, *, one_per_node: bool) -> int:
-        """For srun and mpirun. A task that has its node to itself stands for the whole node."""
+        """A task of srun or mpirun that has its node to itself stands for the whole node."""
         if one_per_node:
             return self.flags.nproc_per_node or self.default_processes
         self.check_running(tasks_here, counted_by)
@@ -178,5 +175,5 @@ class DiscoveryInputs:
 
 
 def ranks_of(index: int, processes: int) -> tuple[int, ...]:
-    """The ranks of the `index`th node or task, when each has so many processes."""
+    """Return the ranks of the `index`th node or task, when each has so many processes."""
     return tuple(range(index * processes, (index + 1) * processes))

@@ -22,14 +22,14 @@ def core_ids() -> list[int]:
 
 
 def usable_cores() -> int:
-    """Physical ones, within this process's binding and its container's quota."""
+    """Count the physical cores within this process's binding and its container's quota."""
     import loky
 
     return int(loky.cpu_count(only_physical_cores=True))
 
 
 def visible_gpus() -> int:
-    """As NVIDIA's driver counts them, so CUDA_VISIBLE_DEVICES applies."""
+    """Count the GPUs through NVIDIA's driver, so that CUDA_VISIBLE_DEVICES applies."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -8,7 +8,7 @@ import psutil
 
 from forerun.files.errors import UserError
 
-_ANY_PORT = 9  # a route does not depend on it
+_ANY_PORT = 9  # A route does not depend on the port.
 
 
 def is_address(host: str) -> bool:
@@ -20,23 +20,23 @@ def is_address(host: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling. A node's own name may resolve to 127.0.1.1 here and not elsewhere."""
+    """Judge by spelling, since a node's name may resolve to 127.0.1.1 here and not elsewhere."""
     return host == "localhost" or (is_address(host) and ipaddress.ip_address(host).is_loopback)
 
 
 def is_this_machine(host: str) -> bool:
     if host == socket.gethostname():
         return True
-    own = _interfaces_by_address()
-    return any(address in own for _, address in _resolve(host))
+    local_addresses = _interfaces_by_address()
+    return any(address in local_addresses for _, address in _resolve(host))
 
 
 def address_towards(host: str) -> str | None:
-    """The local address that packets to `host` would come from."""
+    """Return the local address that packets to `host` would come from."""
     for family, address in _resolve(host):
         try:
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((address, _ANY_PORT))  # for UDP, this only chooses a route
+                probe.connect((address, _ANY_PORT))  # For UDP, this only chooses a route.
                 return str(probe.getsockname()[0])
         except OSError:
             continue
@@ -44,10 +44,10 @@ def address_towards(host: str) -> str | None:
 
 
 def interface_towards(master_host: str) -> str | None:
-    """The local interface that routes to the master, if that can be told."""
+    """Return the local interface that routes to the master, if that can be told."""
     address = address_towards(master_host)
     if address is None or (is_loopback(address) and not is_loopback(master_host)):
-        return None  # the master's own name, as its /etc/hosts has it, says nothing of the route
+        return None  # The master's own name, as its /etc/hosts has it, says nothing of the route.
     return interface_of(address)
 
 
@@ -56,7 +56,7 @@ def interface_of(address: str) -> str | None:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On loopback alone if `host` is that, and otherwise everywhere. Port 0 picks a free one."""
+    """Listen on loopback if `host` is loopback, and otherwise everywhere. Port 0 picks a port."""
     try:
         if is_loopback(host):
             family, address = _resolve(host)[0]
@@ -66,8 +66,8 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(("", port))
     except OSError as error:
         cause = os.strerror(error.errno).lower() if error.errno else error
-        way = "set another with --started_port, or in the variable that gives it"
-        raise UserError(f"cannot listen on port {port} ({cause}); {way}") from None
+        advice = "set another with --started_port, or in the variable that gives it"
+        raise UserError(f"cannot listen on port {port} ({cause}); {advice}") from None
 
 
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
@@ -80,8 +80,8 @@ def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
 
 def _interfaces_by_address() -> dict[str, str]:
     return {
-        each.address.partition("%")[0]: interface
+        entry.address.partition("%")[0]: interface
         for interface, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family in (socket.AF_INET, socket.AF_INET6)
+        for entry in addresses
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
     }

@@ -1,6 +1,5 @@
 """The sources that describe processes which are already running."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -21,8 +20,8 @@ from forerun.settings.cluster import LOOPBACK
 T = TypeVar("T")
 
 
-def torchrun(request: DiscoveryInputs) -> Cluster:
-    variables = request.variables
+def torchrun(inputs: DiscoveryInputs) -> Cluster:
+    variables = inputs.variables
     cluster, rank, size = _torch_convention("torchrun", variables)
     local_size = variables.count("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in variables else None
     if local_size is None:
@@ -36,7 +35,7 @@ def torchrun(request: DiscoveryInputs) -> Cluster:
                 f"RANK, LOCAL_RANK and LOCAL_WORLD_SIZE put ranks {ranks[0]} to {ranks[-1]} on "
                 f"this node, but WORLD_SIZE is {size}",
             )
-        request.check_running(local_size, "LOCAL_WORLD_SIZE")
+        inputs.check_running(local_size, "LOCAL_WORLD_SIZE")
 
     nnodes = node_rank = None
     if "GROUP_WORLD_SIZE" in variables:
@@ -53,41 +52,40 @@ def torchrun(request: DiscoveryInputs) -> Cluster:
     )
 
 
-def env(request: DiscoveryInputs) -> Cluster:
-    cluster, rank, size = _torch_convention("env", request.variables)
-    request.check_running(1, "RANK without LOCAL_RANK")
+def env(inputs: DiscoveryInputs) -> Cluster:
+    cluster, rank, size = _torch_convention("env", inputs.variables)
+    inputs.check_running(1, "RANK without LOCAL_RANK")
     return replace(
         cluster, nnodes=size, node_rank=rank, global_ranks_on_this_node=(rank,), local_rank=0
     )
 
 
-def openmpi(request: DiscoveryInputs) -> Cluster:
+def openmpi(inputs: DiscoveryInputs) -> Cluster:
     names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-    return _mpi(request, "openmpi", *names, how_to_export="mpirun -x MASTER_ADDR=HOST")
+    return _mpi(inputs, "openmpi", *names, how_to_export="mpirun -x MASTER_ADDR=HOST")
 
 
-def mpich(request: DiscoveryInputs) -> Cluster:
+def mpich(inputs: DiscoveryInputs) -> Cluster:
     names = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
-    return _mpi(request, "mpich", *names, how_to_export="mpirun -genv MASTER_ADDR HOST")
+    return _mpi(inputs, "mpich", *names, how_to_export="mpirun -genv MASTER_ADDR HOST")
 
 
-def slurm(request: DiscoveryInputs) -> Cluster:
-    """By the step's variables: the job's may describe a larger allocation."""
-    variables = request.variables
+def slurm(inputs: DiscoveryInputs) -> Cluster:
+    """Read the step's variables, since the job's may describe a larger allocation."""
+    variables = inputs.variables
     hosts, counts = _slurm_layout(variables)
     task = variables.index("SLURM_PROCID", sum(counts), "SLURM_STEP_NUM_TASKS")
     node = variables.index("SLURM_NODEID", len(hosts), "SLURM_STEP_NODELIST")
     local_task = variables.index("SLURM_LOCALID", counts[node], "SLURM_STEP_TASKS_PER_NODE")
     in_order = list(range(sum(counts[:node]), sum(counts[: node + 1])))
-    tasks = _dealt_tasks(variables, counts[node], sum(counts)) or in_order
+    tasks = _assigned_tasks(variables, counts[node], sum(counts)) or in_order
     if task not in tasks:
-        raise ClusterError(
-            "conflict", f"SLURM_PROCID is {task}, but the tasks of node {node} are {tasks}"
-        )
+        cause = f"SLURM_PROCID is {task}, but the tasks of node {node} are {tasks}"
+        raise ClusterError("conflict", cause)
 
-    each = request.processes_per_task(counts[node], "srun", one_per_node=max(counts) == 1)
-    port = request.first_port("MASTER_PORT", default=_job_port(variables))
-    processes = [count * each for count in counts]
+    per_task = inputs.processes_per_task(counts[node], "srun", one_per_node=max(counts) == 1)
+    port = inputs.first_port("MASTER_PORT", default=_job_port(variables))
+    processes = [count * per_task for count in counts]
     endpoints = consecutive_endpoints(hosts, processes, port, "SLURM_STEP_NODELIST")
     return Cluster(
         source="slurm",
@@ -98,10 +96,10 @@ def slurm(request: DiscoveryInputs) -> Cluster:
         node_rank=node,
         hosts=tuple(hosts),
         endpoints=endpoints if tasks == in_order else None,
-        global_ranks_on_this_node=tuple(itertools.chain(*(ranks_of(t, each) for t in tasks))),
-        rank=task if each == 1 else None,
-        local_rank=local_task if each == 1 else None,
-        processes=each,
+        global_ranks_on_this_node=tuple(rank for n in tasks for rank in ranks_of(n, per_task)),
+        rank=task if per_task == 1 else None,
+        local_rank=local_task if per_task == 1 else None,
+        processes=per_task,
         launcher_rank=task,
         launchers=exactly(sum(counts)),
     )
@@ -122,32 +120,31 @@ def _torch_convention(source: str, variables: Variables) -> tuple[Cluster, int, 
     return cluster, rank, size
 
 
-def _mpi(request: DiscoveryInputs, source: str, *names: str, how_to_export: str) -> Cluster:
-    """MPI lists no hosts, and may deal ranks round-robin. So only on one node is the layout known
-    before the ranks meet."""
-    variables = request.variables
+def _mpi(inputs: DiscoveryInputs, source: str, *names: str, how_to_export: str) -> Cluster:
+    """MPI lists no hosts, and may assign ranks round-robin. So only on one node is the layout
+    known before the ranks meet."""
+    variables = inputs.variables
     rank_name, size_name, local_rank_name, local_size_name = names
     size, local_size = variables.count(size_name), variables.count(local_size_name)
     task = variables.index(rank_name, size, size_name)
     local_task = variables.index(local_rank_name, local_size, local_size_name)
     if local_size > size:
-        raise ClusterError(
-            "conflict", f"{local_size_name} is {local_size}, but {size_name} is only {size}"
-        )
+        cause = f"{local_size_name} is {local_size}, but {size_name} is only {size}"
+        raise ClusterError("conflict", cause)
 
-    each = request.processes_per_task(local_size, local_size_name, one_per_node=local_size == 1)
+    per_task = inputs.processes_per_task(local_size, local_size_name, one_per_node=local_size == 1)
     one_node, in_slurm = local_size == size, "SLURM_JOB_ID" in variables
     default_port = _job_port(variables) if in_slurm else DEFAULT_PORT
-    port = request.first_port("MASTER_PORT", default=default_port)
+    port = inputs.first_port("MASTER_PORT", default=default_port)
     cluster = Cluster(
         source=source,
         master_host=variables.get("MASTER_ADDR")
         or (LOOPBACK if one_node else _first_allocated_node(variables, how_to_export)),
         master_port=port.number,
-        world_size=size * each,
-        rank=task if each == 1 else None,
-        local_rank=local_task if each == 1 else None,
-        processes=each,
+        world_size=size * per_task,
+        rank=task if per_task == 1 else None,
+        local_rank=local_task if per_task == 1 else None,
+        processes=per_task,
         launcher_rank=task,
         launchers=exactly(size),
     )
@@ -158,8 +155,8 @@ def _mpi(request: DiscoveryInputs, source: str, *names: str, how_to_export: str)
         nnodes=1,
         node_rank=0,
         hosts=(LOOPBACK,),
-        endpoints=consecutive_endpoints([LOOPBACK], [size * each], port, size_name),
-        global_ranks_on_this_node=ranks_of(0, size * each),
+        endpoints=consecutive_endpoints([LOOPBACK], [size * per_task], port, size_name),
+        global_ranks_on_this_node=ranks_of(0, size * per_task),
     )
 
 
@@ -185,19 +182,19 @@ def _slurm_layout(variables: Variables) -> tuple[list[str], list[int]]:
     return hosts, counts
 
 
-def _dealt_tasks(variables: Variables, tasks_here: int, tasks: int) -> list[int] | None:
+def _assigned_tasks(variables: Variables, expected: int, tasks: int) -> list[int] | None:
     name = "SLURM_GTIDS"
     if name not in variables:
         return None
-    dealt = _expanded(variables, name, lambda text: sorted(map(int, split_list(text))))
-    for task in dealt:
+    assigned = _expanded(variables, name, lambda text: sorted(map(int, split_list(text))))
+    for task in assigned:
         check_index(task, name, tasks, "SLURM_STEP_NUM_TASKS")
-    if not len(dealt) == len(set(dealt)) == tasks_here:
+    if not len(assigned) == len(set(assigned)) == expected:
         raise ClusterError(
             "conflict",
-            f"{name} is {dealt}, but SLURM_STEP_TASKS_PER_NODE gives this node {tasks_here} tasks",
+            f"{name} is {assigned}, but SLURM_STEP_TASKS_PER_NODE gives this node {expected} tasks",
         )
-    return dealt
+    return assigned
 
 
 def _job_port(variables: Variables) -> int:

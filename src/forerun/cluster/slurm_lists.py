@@ -1,4 +1,4 @@
-"""Slurm's compressed lists. Each raises ValueError rather than expand past `MAX_ENTRIES`."""
+"""Parsers of Slurm's compressed lists. They raise ValueError rather than go past `MAX_ENTRIES`."""
 
 import itertools
 import math
@@ -40,20 +40,21 @@ def expand_tasks(text: str) -> list[int]:
 
 
 def _expand_name(pattern: str, room: int) -> list[str]:
-    pieces = _BRACKET.split(pattern)  # text and brackets in turn
-    brackets = [[_parse_range(item) for item in each.split(",")] for each in pieces[1::2]]
-    _check_room(math.prod(sum(len(numbers) for numbers, _ in each) for each in brackets), room)
+    pieces = _BRACKET.split(pattern)  # Text and brackets alternate.
+    brackets = [[_parse_range(item) for item in text.split(",")] for text in pieces[1::2]]
+    _check_room(math.prod(sum(len(numbers) for numbers, _ in spans) for spans in brackets), room)
     choices = [[piece] for piece in pieces]
     choices[1::2] = (
-        [f"{number:0{width}}" for numbers, width in each for number in numbers] for each in brackets
+        [f"{number:0{width}}" for numbers, width in spans for number in numbers]
+        for spans in brackets
     )
-    if sum(max(map(len, each)) for each in choices) > MAX_NAME_LENGTH:
+    if sum(max(map(len, options)) for options in choices) > MAX_NAME_LENGTH:
         raise ValueError(f"a name is longer than {MAX_NAME_LENGTH} characters")
     return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
 def _parse_range(text: str) -> tuple[range, int]:
-    """The numbers, and the width that they are padded to."""
+    """Return the numbers, and the width that they are padded to."""
     found = _RANGE.fullmatch(text)
     if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
         raise ValueError(f"expected a number or an ascending range, got {reprlib.repr(text)}")

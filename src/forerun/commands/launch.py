@@ -1,4 +1,4 @@
-"""Running a command on every rank of a job."""
+"""`forerun launch`, which runs a command on every rank of a job."""
 
 import io
 import json
@@ -25,8 +25,8 @@ from forerun.settings.functions import Functions
 logger = logging.getLogger(__name__)
 
 _FORERUN = sys.executable, "-P", "-m", "forerun"
-_ON_DEVICES = "train", "finetune", "dlrm", "profile"
-_FOR_MANY_RANKS = *_ON_DEVICES, "cluster"
+_DEVICE_COMMANDS = "train", "finetune", "dlrm", "profile"
+_MULTI_RANK_COMMANDS = *_DEVICE_COMMANDS, "cluster"
 
 
 def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, 
             "RANK and LOCAL_RANK are set, so a launcher has already started this process; "
             "give it the command without `forerun launch`",
         )
-    _refuse_copies(settings.command, cluster)
+    _refuse_single_rank_command(settings.command, cluster)
     show_warnings(cluster)
     stdout = None if cluster.is_follower else stdout or sys.stdout
     return _run(command, cluster, settings, settings.log_dir or Path("log"), devices, stdout)
@@ -56,23 +56,26 @@ def launch(settings: LaunchSettings, stdout: TextIO | None = None) -> dict[str, 
 def _with_flags_passed_on(settings: LaunchSettings) -> LaunchSettings:
     """A command of forerun's has to know the launcher's timeout and GPUs."""
     match settings.command:
-        case ["forerun", name, *flags] if name in _ON_DEVICES:
+        case ["forerun", name, *flags] if name in _DEVICE_COMMANDS:
             if timeout := settings.given.get("peer_timeout_seconds"):
                 flags.append(f"--peer_timeout_seconds={timeout}")
-            has_own = any(flag.replace("-", "_").startswith("__device_ids") for flag in flags)
-            if settings.device_ids and not has_own:
+            has_device_ids = any(
+                flag.replace("-", "_").startswith("__device_ids") for flag in flags
+            )
+            if settings.device_ids and not has_device_ids:
                 flags.append(f"--device_ids={','.join(map(str, settings.device_ids))}")
             return settings.replace(command=("forerun", name, *flags))
     return settings
 
 
-def _refuse_copies(command: Sequence[str], cluster: Cluster) -> None:
+def _refuse_single_rank_command(command: Sequence[str], cluster: Cluster) -> None:
     """Every rank would do all of the work, and write to the same files."""
     match command:
-        case ["forerun", name, *_] if name not in _FOR_MANY_RANKS and cluster.world_size != 1:
+        case ["forerun", name, *_] if name not in _MULTI_RANK_COMMANDS and cluster.world_size != 1:
             cause = f"`forerun {name}` is not shared among ranks; run it once, without `launch`"
-            hint = ". It uses every core, and `train` copies its store to the other nodes"
-            raise UserError(cause + hint * (name == "prepare"))
+            if name == "prepare":
+                cause += ". It uses every core, and `train` copies its store to the other nodes"
+            raise UserError(cause)
 
 
 def run_in_workers(
@@ -93,17 +96,19 @@ def run_in_workers(
                 logger.warning("--%s has no effect, since forerun starts no worker here", name)
         return None
 
-    settled = declarations(DiscoverySettings)
-    given = {name: value for name, value in settings.given.items() if name not in settled}
+    discovery_flags = declarations(DiscoverySettings)
+    given = {name: value for name, value in settings.given.items() if name not in discovery_flags}
     for name, value in given.items():
         if isinstance(value, Functions) and any(map(callable, value.values())):
             raise UserError(f"--{name}: workers cannot be sent a function; give FILE.py:FUNCTION")
     quiet = [] if logger.isEnabledFor(logging.INFO) else ["--quiet"]
     with tempfile.TemporaryDirectory(prefix="forerun-") as folder:
-        write_json(config := Path(folder, "settings.json"), given)
+        config = Path(folder, "settings.json")
+        write_json(config, given)
         words = [*_FORERUN, command, f"--config={config}", "--json", *quiet]
-        _run(words, cluster, settings, log_folder(settings), devices, output := io.StringIO())
-    # Libraries may have printed before it, and so may an earlier attempt.
+        output = io.StringIO()
+        _run(words, cluster, settings, log_folder(settings), devices, output)
+    # Libraries may have printed before the result, and so may an earlier attempt.
     results = [line for line in output.getvalue().splitlines() if line.startswith("{")]
     result: dict[str, Any] = json.loads(results[-1])
     return result
@@ -128,19 +133,11 @@ def _run(
     from forerun.launcher.worker import OutputStreams
 
     echo = OutputStreams(stdout, None if cluster.is_follower else sys.stderr)
-    job = LaunchJob(
-        command=command,
-        cluster=cluster,
-        settings=settings,
-        log_dir=log_dir,
-        devices=devices,
-        echo=echo,
-    )
-    start = run_job(job)
+    start = run_job(LaunchJob(command, cluster, settings, log_dir, devices, echo))
     return {
-        "world_size": start.placement.world_size,
-        "nnodes": start.placement.nnodes,
-        "node_rank": start.placement.node_rank,
+        "world_size": start.assignment.world_size,
+        "nnodes": start.assignment.nnodes,
+        "node_rank": start.assignment.node_rank,
         "restarts": start.restarts,
         "log_dir": str(log_dir),
     }
@@ -155,7 +152,6 @@ def _resolve(command: Sequence[str]) -> list[str]:
     if shutil.which(program):
         return [program, *arguments]
     if Path(program).is_file():
-        raise UserError(
-            f"cannot be run as {program}; make it executable and give its path", program
-        )
+        cause = f"cannot be run as {program}; make it executable and give its path"
+        raise UserError(cause, program)
     raise UserError("is no forerun command, Python script or program", program)

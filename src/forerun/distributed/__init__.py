@@ -1,1 +1,1 @@
-"""Working together across processes: rings of collectives, and the exchange of gradients."""
+"""Communication among ranks: collectives, heartbeats, sharding and the exchange of gradients."""

@@ -51,28 +51,30 @@ def reduce_scatter(source: Tensor, destination: Tensor, group: Group) -> Finish:
 
 
 def sparse_all_reduce(source: Tensor, destination: Tensor, group: Group) -> Finish:
-    """Every rank's entries, in rank order, duplicates kept. The host waits for the counts."""
+    """Join all ranks' entries in rank order, with duplicates. The host waits for the counts."""
     indices, values = source._indices().T, source._values()
     counts = indices.new_empty(0)
     all_gather(indices.new_tensor([len(indices)]), counts, group)()
     sizes = counts.tolist()
     longest = max(1, *sizes)
-    gathered, finishes = [], []
-    for own in (indices, values):
-        padded = own.new_zeros(longest, *own.shape[1:])
-        padded[: len(own)] = own
-        gathered.append(own.new_empty(0))
-        finishes.append(all_gather(padded, gathered[-1], group))
+
+    def start_gather(entries: Tensor) -> Callable[[], Tensor]:
+        padded, gathered = entries.new_zeros(longest, *entries.shape[1:]), entries.new_empty(0)
+        padded[: len(entries)] = entries
+        wait = all_gather(padded, gathered, group)
+
+        def unpadded() -> Tensor:
+            wait()
+            parts = zip(gathered.split(longest), sizes, strict=True)
+            return torch.cat([part[:size] for part, size in parts])
+
+        return unpadded
+
+    all_indices, all_values = start_gather(indices), start_gather(values)
 
     def finish() -> None:
-        for each in finishes:
-            each()
-        all_indices, all_values = (
-            torch.cat([part[:size] for part, size in zip(each.split(longest), sizes, strict=True)])
-            for each in gathered
-        )
         total = torch.sparse_coo_tensor(
-            all_indices.T, all_values, source.shape, check_invariants=False
+            all_indices().T, all_values(), source.shape, check_invariants=False
         )
         destination.sparse_resize_and_clear_(total.shape, total.sparse_dim(), total.dense_dim())
         destination.copy_(total)
@@ -86,9 +88,9 @@ def all_to_all(
     """`tag` tells this exchange from others that are under way in the group."""
     if group is None:
         destinations[0].copy_(sources[0])
-        return _nothing
-    outgoing = [each.contiguous() for each in sources]
-    incoming = [each.contiguous() for each in destinations]
+        return lambda: None
+    outgoing = [tensor.contiguous() for tensor in sources]
+    incoming = [tensor.contiguous() for tensor in destinations]
     if sources[0].is_cuda:
         wait = dist.all_to_all(incoming, outgoing, group=group, async_op=True).wait
     else:
@@ -107,7 +109,7 @@ def _exchange_on_gloo(
     outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: dist.ProcessGroup, tag: int
 ) -> Finish:
     """gloo sends only once the receiver says that it is ready, and in gloo's own all-to-all that
-    word can queue behind the receiver's data, so the two directions take turns. Here every
+    notice can queue behind the receiver's data, so the two directions take turns. Here every
     receive is posted before anyone sends."""
     rank, nranks = group.rank(), group.size()
     others = [(rank + step) % nranks for step in range(1, nranks)]
@@ -132,11 +134,13 @@ def _exchange_on_gloo(
 
 def _in_place(tensor: Tensor, group: Group, operation: Callable[..., dist.Work]) -> Finish:
     if group is None:
-        return _nothing
+        return lambda: None
     buffer = tensor.contiguous()
     work = operation(buffer, group=group, async_op=True)
-    return lambda: (work.wait(), buffer is tensor or tensor.copy_(buffer))
 
+    def finish() -> None:
+        work.wait()
+        if buffer is not tensor:
+            tensor.copy_(buffer)
 
-def _nothing() -> None:
-    pass
+    return finish

@@ -19,14 +19,14 @@ from forerun.distributed.collectives import Finish, Group
 from forerun.distributed.health import HeartbeatMonitor
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.rings import CudaRing, Handle, HostRing, LaunchOrder, Ring
-from forerun.distributed.store import join_at, wait_for_ranks
+from forerun.distributed.store import join_store, wait_for_ranks
 from forerun.distributed.strategy import ParallelStrategy
 from forerun.distributed.timing import PhaseTimer
 from forerun.files.errors import UserError
 
 Operation = Callable[[Group], Finish]
 
-_SECONDS_TO_NAME_A_RANK = 15  # before NCCL aborts the process
+_DIAGNOSIS_SECONDS = 15  # NCCL waits this much longer before it aborts the process.
 
 
 class ParallelContext:
@@ -49,7 +49,7 @@ class ParallelContext:
         """While it runs, it books a step's waits for collectives. `init` moves it to the GPU."""
         self._rings: list[Ring] = []
         self._groups: list[dist.ProcessGroup] = []
-        self._peers: HeartbeatMonitor | None = None
+        self._monitor: HeartbeatMonitor | None = None
         self._owns_the_world = False
         self._exchanges = 0
 
@@ -66,7 +66,7 @@ class ParallelContext:
         return self.strategy.nrings
 
     def init(self) -> Self:
-        """Meet the other ranks. If torch.distributed is already set up, its world is used."""
+        """Join the other ranks. If torch.distributed is already set up, its world is used."""
         if self._rings:
             return self
         self.strategy.validate()
@@ -78,9 +78,9 @@ class ParallelContext:
             self.timer = PhaseTimer(self.device)
         order = LaunchOrder() if on_cuda and self.nranks > 1 else None
         if self.nranks > 1:
-            self._meet(on_cuda)
+            self._rendezvous(on_cuda)
         with self.failures_named():
-            self.comm = HostCommunicator(self._new_group("gloo"), self._peers)
+            self.comm = HostCommunicator(self._new_group("gloo"), self._monitor)
             if len(counts := set(self.comm.gather(self.nrings))) > 1:
                 raise UserError(f"the ranks disagree on nrings: {min(counts)} and {max(counts)}")
             self._rings = [
@@ -97,8 +97,8 @@ class ParallelContext:
             with self.failures_named():
                 for ring in self._rings:
                     ring.wait_comm()
-                if self._peers:
-                    self._peers.stop()
+                if self._monitor:
+                    self._monitor.stop()
                 self.comm.sum([0])
         finally:
             self._leave()
@@ -120,11 +120,11 @@ class ParallelContext:
     def all_reduce_by_stream(
         self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
     ) -> Handle:
-        """The sum of every rank's `src` into `dst`, which is resized and may be `src`.
+        """Sum every rank's `src` into `dst`, which is resized and may be `src`.
         Both are dense, or both sparse COO."""
         if src.layout != dst.layout or src.dtype != dst.dtype:
-            kinds = (f"{each.layout} {each.dtype}" for each in (src, dst))
-            raise ValueError("src is {}, but dst is {}".format(*kinds))
+            cause = f"src is {src.layout} {src.dtype}, but dst is {dst.layout} {dst.dtype}"
+            raise ValueError(cause)
         operation = collectives.sparse_all_reduce if src.is_sparse else collectives.all_reduce
         return self._run_timed(partial(operation, src, dst), [src, dst], ring_id, use_calc_stream)
 
@@ -139,7 +139,7 @@ class ParallelContext:
     def all_gather(
         self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
     ) -> Handle:
-        """Every rank's `src`, all of one shape, end to end into `dst`, which is resized."""
+        """Concatenate every rank's `src`, all of one shape, into `dst`, which is resized."""
         operation = partial(collectives.all_gather, src, dst)
         return self._run_timed(operation, [src, dst], ring_id, use_calc_stream)
 
@@ -168,7 +168,7 @@ class ParallelContext:
         return self._run_timed(operation, [*sources, *destinations], ring_id, use_calc_stream)
 
     def get_device_context(self, ring_id: int = 0) -> Ring:
-        """The ring's `device`, `group` and `stream`."""
+        """Return the ring, with its `device`, `group` and `stream`."""
         if not self._rings:
             raise RuntimeError("call init() first")
         if not 0 <= ring_id < self.nrings:
@@ -184,21 +184,21 @@ class ParallelContext:
         self.get_device_context(ring_id).wait_comm()
 
     def failures_named(self) -> AbstractContextManager[object]:
-        """Turns a failure of any collective within into a `PeerFailure` that names the rank."""
-        return self._peers.blamed() if self._peers else nullcontext()
+        """Turn a failure of any collective within into a `PeerFailure` that names the rank."""
+        return self._monitor.diagnosing_failures() if self._monitor else nullcontext()
 
     def is_first_with(self, news: str) -> bool:
-        """Whether no other rank has asked this before. Unlike a collective, it waits for none."""
-        return not self._peers or self._peers.is_first_with(news)
+        """Return whether this rank is the first to report `news`. It waits for no other rank."""
+        return not self._monitor or self._monitor.is_first_with(news)
 
     def sum_later(self, tensor: Tensor, ring_id: int) -> Future[Tensor]:
         """All-reduce in place, in the form that a DDP communication hook returns."""
-        self._count()
+        self._count_collective()
         return self.get_device_context(ring_id).sum_later(tensor)
 
     def new_comm(self) -> HostCommunicator:
-        """For another thread."""
-        return HostCommunicator(self._new_group("gloo"), self._peers, name=str(len(self._groups)))
+        """Make a host communicator for another thread to use."""
+        return HostCommunicator(self._new_group("gloo"), self._monitor, name=str(len(self._groups)))
 
     # The first release had these under other names.
     new_team = new_comm
@@ -208,7 +208,7 @@ class ParallelContext:
         self, operation: Operation, tensors: Sequence[Tensor], ring_id: int, inline: bool
     ) -> Handle:
         ring = self.get_device_context(ring_id)
-        self._count()
+        self._count_collective()
         with torch.no_grad():
             return ring.run(lambda: operation(ring.group), tensors, inline)
 
@@ -221,28 +221,31 @@ class ParallelContext:
         with self.timer.exchange():
             return _TimedHandle(self._run(operation, tensors, ring_id, inline), self.timer)
 
-    def _count(self) -> None:
-        if self._peers:
-            self._peers.count_collective()
+    def _count_collective(self) -> None:
+        if self._monitor:
+            self._monitor.count_collective()
 
-    def _meet(self, on_cuda: bool) -> None:
+    def _rendezvous(self, on_cuda: bool) -> None:
         rank, nranks, seconds = self.rank, self.nranks, self.strategy.timeout_seconds
         if dist.is_initialized():
-            if (theirs := (dist.get_rank(), dist.get_world_size())) != (rank, nranks):
-                cause = "torch.distributed has this as rank {} of {}".format(*theirs)
+            torch_rank, world_size = dist.get_rank(), dist.get_world_size()
+            if (torch_rank, world_size) != (rank, nranks):
+                cause = f"torch.distributed has this as rank {torch_rank} of {world_size}"
                 raise ValueError(f"{cause}, but the strategy as rank {rank} of {nranks}")
             store = wait_for_ranks(
                 dist.distributed_c10d._get_default_store(), rank, nranks, seconds
             )
         else:
             host, port = self.strategy.master_address
-            store = join_at(host, port, rank, nranks, seconds)
+            store = join_store(host, port, rank, nranks, seconds)
             if interface := interface_towards(host):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # A connection of its own, since one that waits for a key holds up all who share it.
-        own = store.clone()  # type: ignore[attr-defined]
-        self._peers = HeartbeatMonitor(dist.PrefixStore("peers", own), rank, nranks, seconds)
-        self._peers.start(speak_up=on_cuda)
+        # Heartbeats get their own connection, since a wait for a key blocks all who share one.
+        connection = store.clone()  # type: ignore[attr-defined]
+        self._monitor = HeartbeatMonitor(
+            dist.PrefixStore("peers", connection), rank, nranks, seconds
+        )
+        self._monitor.start(log_stalls=on_cuda)
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
             with self.failures_named():
@@ -254,19 +257,21 @@ class ParallelContext:
     def _new_group(self, backend: str) -> Group:
         if self.nranks == 1:
             return None
-        seconds = self.strategy.timeout_seconds + _SECONDS_TO_NAME_A_RANK * (backend == "nccl")
+        seconds = self.strategy.timeout_seconds
+        if backend == "nccl":
+            seconds += _DIAGNOSIS_SECONDS
         self._groups.append(dist.new_group(timeout=timedelta(seconds=seconds), backend=backend))
         return self._groups[-1]
 
     def _leave(self, *, at_once: bool = False) -> None:
         """NCCL's orderly end waits for the peers, who may be waiting for this rank."""
-        if self._peers:
-            self._peers.stop()
+        if self._monitor:
+            self._monitor.stop()
         end = dist.distributed_c10d._abort_process_group if at_once else dist.destroy_process_group
         for group in [None] if self._owns_the_world else self._groups:
             end(group)
         self.comm, self._rings, self._groups = HostCommunicator(), [], []
-        self._peers, self._owns_the_world = None, False
+        self._monitor, self._owns_the_world = None, False
 
 
 class _TimedHandle:
@@ -279,6 +284,6 @@ class _TimedHandle:
 
 
 def _gpu_by_rank() -> int:
-    """For a script that has chosen none."""
+    """Choose a GPU for a script that has chosen none."""
     local_rank = int(os.environ.get("LOCAL_RANK") or 0)
     return local_rank if local_rank < torch.cuda.device_count() else 0

@@ -19,14 +19,14 @@ from forerun.distributed.rings import Handle
 
 
 class DeviceBags(NamedTuple):
-    """`Bags` on a device."""
+    """`Bags` on a device: row indices `[lookups]`, and each bag's start `[bags + 1]`."""
 
     members: Tensor
     offsets: Tensor
 
     @classmethod
     def from_bags(cls, bags: Bags, device: torch.device) -> Self:
-        return cls(*(torch.from_numpy(each).to(device) for each in bags))
+        return cls(*(torch.from_numpy(array).to(device) for array in bags))
 
     def sums(self, vectors: Tensor) -> Tensor:
         return functional.embedding_bag(
@@ -41,16 +41,17 @@ class FusedTables:
         self.shards = shards
         self.weight = torch.empty(sum(shard.rows for shard in shards), dim, device=device)
 
-    def pool(self, lookup: DeviceBags, samples: int) -> Tensor:
-        return lookup.sums(self.weight).view(samples, len(self.shards), self.weight.shape[1])
+    def pool(self, bags: DeviceBags, samples: int) -> Tensor:
+        """Sum each bag's rows, giving `[samples, shards, dim]`."""
+        return bags.sums(self.weight).view(samples, len(self.shards), self.weight.shape[1])
 
     def by_shard(self, stacked: Tensor) -> Iterator[tuple[Shard, Tensor]]:
-        """Views of the weight, or of anything else with an entry for each row."""
+        """Yield views of the weight, or of anything else with an entry for each row."""
         return zip(self.shards, stacked.split([shard.rows for shard in self.shards]), strict=True)
 
 
 class EmbeddingExchange:
-    """Turns [all samples, own shards, dim] into [own samples, all tables, dim], and back."""
+    """Turns `[all samples, local shards, dim]` into `[local samples, all tables, dim]` and back."""
 
     def __init__(self, placement: Placement, context: ParallelContext, ring: int) -> None:
         self._context, self._ring = context, ring
@@ -60,17 +61,17 @@ class EmbeddingExchange:
         self._shape = samples, _, dim = pooled.shape
         self._shares = rank_slices(samples, self._context.nranks)
         sources = [pooled[share] for share in self._shares]
-        own = len(sources[self._context.rank])
-        self._received = [pooled.new_empty(own, len(tables), dim) for tables in self._tables_of]
+        count = len(sources[self._context.rank])
+        self._received = [pooled.new_empty(count, len(tables), dim) for tables in self._tables_of]
         return self._start(sources, self._received)
 
     def add_received(self, pooled: Tensor) -> None:
-        """Once `send_pooled` is done."""
+        """Add what arrived into `[local samples, all tables, dim]`, once `send_pooled` is done."""
         for tables, part in zip(self._tables_of, self._received, strict=True):
             pooled.index_add_(1, tables, part)
 
     def send_gradient(self, gradient: Tensor) -> tuple[Handle, Tensor]:
-        """Also gives where the gradient of this rank's shards will be."""
+        """Return the handle, and the `[all samples, local shards, dim]` tensor that it fills."""
         result = gradient.new_empty(self._shape)
         sources = [gradient.index_select(1, tables) for tables in self._tables_of]
         return self._start(sources, [result[share] for share in self._shares]), result

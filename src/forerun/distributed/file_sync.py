@@ -17,7 +17,7 @@ from forerun.files.errors import UserError
 _CHUNK_BYTES = 1 << 23
 
 Listing = dict[str, list[int]]
-"""An entry's files by their relative paths, each with its size and its time in seconds."""
+"""A listing maps the relative paths of an entry's files to their size and mtime in seconds."""
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,20 @@ class FileSystemGroups:
 
     @classmethod
     def find(cls, comm: HostCommunicator, folder: Path | None) -> Self:
-        """By leaving marks there, since paths and host names cannot tell. A rank that gives no
-        folder is in no group."""
+        """Find the groups through marker files, since paths and host names cannot tell. A rank
+        that gives no folder is in no group."""
         if comm.size == 1:
             return cls() if folder else cls(())
         left = [rank for rank, has_folder in enumerate(comm.gather(bool(folder))) if has_folder]
-        leaders: list[int | None] = [None] * comm.size
-        # Mostly all see the first one's mark, and a shared file system is spared thousands more.
-        for markers in (slice(1), slice(None)):
-            if left:
-                marks = _MarkerFiles(folder if comm.rank in left else None, _token(comm))
-                seen = marks.lowest_seen(comm, left[markers])
-                leaders = [
-                    old if new is None else new for old, new in zip(leaders, seen, strict=True)
-                ]
-                left = [rank for rank in left if leaders[rank] is None]
         groups: dict[int, list[int]] = {}
-        for rank, first in enumerate(leaders):
-            if first is not None:
-                groups.setdefault(first, []).append(rank)
+        # Mostly all see the first rank's marker, and a shared file system is spared thousands more.
+        for writers in (slice(1), slice(None)):
+            if left:
+                seen = _first_visible(comm, folder if comm.rank in left else None, left[writers])
+                for rank, leader in enumerate(seen):
+                    if leader is not None:
+                        groups.setdefault(leader, []).append(rank)
+                left = [rank for rank in left if seen[rank] is None]
         return cls(tuple(map(tuple, groups.values())))
 
     @property
@@ -54,36 +49,27 @@ class FileSystemGroups:
         return [group[0] for group in self.groups]
 
 
-def _token(comm: HostCommunicator) -> str:
-    return str(comm.gather(os.urandom(4).hex())[0])
+def _first_visible(
+    comm: HostCommunicator, folder: Path | None, writers: Sequence[int]
+) -> list[int | None]:
+    """Each of `writers` leaves a marker file. Return for each rank the first writer it sees."""
+    token = comm.gather(os.urandom(4).hex())[0]
+    markers = {rank: folder / f".rank-{rank}.{token}.partial" for rank in writers if folder}
+    marker = markers.get(comm.rank)
 
+    def write_marker() -> None:
+        if marker:
+            if marker.parent.exists() and not marker.parent.is_dir():
+                raise UserError("is a file, where a folder is needed", marker.parent)
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
-@dataclass(frozen=True)
-class _MarkerFiles:
-    folder: Path | None
-    token: str
-
-    def lowest_seen(self, comm: HostCommunicator, markers: Sequence[int]) -> list[int | None]:
-        """For each rank, the first of `markers` whose mark it can see."""
-        own = self._path(comm.rank) if comm.rank in markers else None
-        try:
-            comm.run_and_sync(lambda: self._leave(own))
-            seen = (each for each in markers if (path := self._path(each)) and path.exists())
-            return comm.gather(next(seen, None))
-        finally:
-            if own and own.exists():
-                own.unlink()
-
-    def _path(self, rank: int) -> Path | None:
-        return self.folder and self.folder / f".rank-{rank}.{self.token}.partial"
-
-    def _leave(self, mark: Path | None) -> None:
-        if mark is None:
-            return
-        if mark.parent.exists() and not mark.parent.is_dir():
-            raise UserError("is a file, where a folder is needed", mark.parent)
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+    try:
+        comm.run_and_sync(write_marker)
+        return comm.gather(next((rank for rank, path in markers.items() if path.exists()), None))
+    finally:
+        if marker and marker.exists():
+            marker.unlink()
 
 
 def copy_entries(
@@ -107,17 +93,17 @@ def copy_entries(
         else None
     )[source]
     names = [name for entry, files in wanted.items() for name in (entry, *files)]
-    if wanted.keys() != {*entries} or any(map(_leads_out, names)):
+    if wanted.keys() != {*entries} or any(map(_escapes_folder, names)):
         raise UserError(f"rank {source} offers files that do not belong in this folder", folder)
     stale = [
         entry for entry, files in wanted.items() if folder and files != _listing(folder, entry)
     ]
-    all_stale = {entry for each in comm.gather(stale) for entry in each}
+    all_stale = set().union(*comm.gather(stale))
     if not all_stale:
         return
     leaders = FileSystemGroups.find(comm, folder if stale else None).leaders
     # A network file system may be slow to show a new file, which must not be copied onto itself.
-    beside_source = _MarkerFiles(folder, _token(comm)).lowest_seen(comm, leaders)[source]
+    beside_source = _first_visible(comm, folder, leaders)[source]
     chain = [source, *(rank for rank in leaders if rank != beside_source)]
     in_the_way = [folder / entry for entry in stale if folder and owner and _listing(folder, entry)]
     comm.run_and_sync(lambda: _make_room(in_the_way, owner), here=comm.rank in chain[1:])
@@ -126,13 +112,13 @@ def copy_entries(
         assert folder
         moved = {entry: files for entry, files in wanted.items() if entry in all_stale}
         names = [name for files in moved.values() for name in files]
-        chunks = _passed_along(comm, chain, folder, names)
+        chunks = _relay_chunks(comm, chain, folder, names)
         try:
             for entry, files in moved.items():
-                _take(chunks, folder, entry, files, keeps=entry in stale)
+                _write_entry(chunks, folder, entry, files, is_stale=entry in stale)
         finally:
             if not isinstance(sys.exception(), KeyboardInterrupt):
-                deque(chunks, maxlen=0)  # or a full disk here would leave the others waiting
+                deque(chunks, maxlen=0)  # A full disk here must not leave the others waiting.
 
     comm.run_and_sync(relay_all, here=comm.rank in chain and len(chain) > 1)
 
@@ -145,19 +131,19 @@ def broadcast_prepared(
     manifest: str,
     identity: Callable[[Path], str],
 ) -> Path:
-    """Where this rank finds what rank 0 prepared in its `folder`, of which `manifest` is the
-    last entry. Something else that a user prepared under that name stays, and `spare` is used."""
-    own = None
-    with suppress(UserError):  # there is none, or a copy was cut short
-        own = identity(folder)
-    is_other = own not in (None, comm.gather(own)[0])
+    """Copy what rank 0 prepared in `folder` to every node, and return where this rank finds it.
+    `manifest` is the last entry. If a user prepared something else there, `spare` is used."""
+    found = None
+    with suppress(UserError):  # There is none, or a copy was cut short.
+        found = identity(folder)
+    is_other = found not in (None, comm.gather(found)[0])
     target = spare if is_other else folder
-    has_it = comm.rank > 0 and own is not None and not is_other
+    has_it = comm.rank > 0 and found is not None and not is_other
     copy_entries(comm, None if has_it else target, entries, owner=manifest)
     return target
 
 
-def _leads_out(name: str) -> bool:
+def _escapes_folder(name: str) -> bool:
     return Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts
 
 
@@ -165,22 +151,22 @@ def _listing(folder: Path, entry: str) -> Listing:
     path = folder / entry
     files = filter(Path.is_file, [path, *sorted(path.rglob("[!.]*"))])
     statuses = {file.relative_to(folder).as_posix(): file.stat() for file in files}
-    return {name: [each.st_size, int(each.st_mtime)] for name, each in statuses.items()}
+    return {name: [stat.st_size, int(stat.st_mtime)] for name, stat in statuses.items()}
 
 
 def _make_room(in_the_way: Sequence[Path], owner: str) -> None:
-    """All at once, so that a copy which is cut short leaves no mix of old and new."""
+    """Remove all first, so that a copy which is cut short leaves no mix of old and new."""
     if in_the_way and not in_the_way[0].with_name(owner).exists():
         raise UserError("was not written by forerun, and is in the way", in_the_way[0])
     for path in in_the_way:
         remove_folder(path)
 
 
-def _passed_along(
+def _relay_chunks(
     comm: HostCommunicator, chain: Sequence[int], folder: Path, names: Sequence[str]
 ) -> Iterator[bytes | memoryview]:
-    """The files' chunks, with an empty one after each. Each node passes a chunk on as it gets it,
-    so many nodes take little longer than one."""
+    """Yield the files' chunks, with an empty one after each file. Each node forwards a chunk as
+    it arrives, so many nodes take little longer than one."""
     place = chain.index(comm.rank)
     onward = chain[place + 1 : place + 2]
     try:
@@ -191,29 +177,34 @@ def _passed_along(
                 yield chunk
     except (OSError, TransferAborted):
         for rank in onward:
-            comm.break_off(rank)
+            comm.abort_transfer(rank)
         raise
 
 
-def _take(
-    chunks: Iterator[bytes | memoryview], folder: Path, entry: str, files: Listing, *, keeps: bool
+def _write_entry(
+    chunks: Iterator[bytes | memoryview],
+    folder: Path,
+    entry: str,
+    files: Listing,
+    *,
+    is_stale: bool,
 ) -> None:
     with ExitStack() as stack:
-        is_folder = keeps and files and entry not in files
+        is_folder = is_stale and files and entry not in files
         root = stack.enter_context(atomic_folder(folder / entry)) if is_folder else folder / entry
         for name, (_, time) in files.items():
             path, content = root / Path(name).relative_to(entry), takewhile(len, chunks)
-            if keeps:
+            if is_stale:
                 with atomic_file(path) as file:
                     file.writelines(content)
                 os.utime(path, (time, time))
             deque(content, maxlen=0)
-    if keeps and not files:
+    if is_stale and not files:
         remove_folder(folder / entry)
 
 
 def _read(path: Path) -> Iterator[bytes | memoryview]:
-    """Like `_received`, it ends with an empty chunk."""
+    """Yield a file's chunks and then an empty one, as `_received` does."""
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk

@@ -1,7 +1,7 @@
-"""Knowing which rank is at fault: one that never came, has died or hangs.
+"""Heartbeats, which tell which rank has died or hangs.
 
-A failed collective says only that some socket closed or timed out. So each rank keeps a pulse in
-the store, with the number of collectives that it has started.
+A failed collective says only that some socket closed or timed out. So each rank keeps a
+heartbeat in the store, with the number of collectives that it has started.
 """
 
 import logging
@@ -18,29 +18,33 @@ from forerun.files.errors import PeerFailure
 
 logger = logging.getLogger(__name__)
 
-_BEATS_TO_JUDGE = 4
-_SIGNS_OF_THE_NETWORK = ("gloo", "NCCL", "Timed out", "Connection closed", "Connection reset")
+_BEATS_TO_DIAGNOSE = 4
+_NETWORK_ERRORS = ("gloo", "NCCL", "Timed out", "Connection closed", "Connection reset")
 
 
 class HeartbeatMonitor:
+    """Publishes this rank's heartbeat from a thread, and reads the others' after a failure."""
+
     def __init__(self, store: dist.Store, rank: int, nranks: int, timeout_seconds: float) -> None:
         self._store, self._rank, self._nranks = store, rank, nranks
         self._timeout_seconds = timeout_seconds
         self._beat_seconds = max(0.2, nranks / 1000)
         self._collectives = 0
         self._stopped = threading.Event()
-        self._pulse: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
-    def start(self, *, speak_up: bool) -> None:
-        """NCCL answers a timeout by aborting the process, so there the pulse must `speak_up`."""
+    def start(self, *, log_stalls: bool) -> None:
+        """NCCL answers a timeout by aborting the process, so there the thread must `log_stalls`."""
         self._publish(0)
-        self._pulse = threading.Thread(target=self._beat, args=[speak_up], daemon=True)
-        self._pulse.start()
+        self._thread = threading.Thread(
+            target=self._send_heartbeats, args=[log_stalls], daemon=True
+        )
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._pulse:
-            self._pulse.join(timeout=1)
+        if self._thread:
+            self._thread.join(timeout=1)
 
     def count_collective(self) -> None:
         self._collectives += 1
@@ -48,62 +52,65 @@ class HeartbeatMonitor:
     def is_first_with(self, news: str) -> bool:
         return self._store.add(f"news/{news}", 1) == 1
 
-    def wait_for(self, ranks: Sequence[int], occasion: str) -> None:
-        """Until these ranks have called this too, however long that takes, so long as they live."""
-        done = f"done/{occasion}"
-        with self.blamed():
+    def wait_for(self, ranks: Sequence[int], name: str) -> None:
+        """Wait until these ranks have called this too, for as long as their heartbeats go on."""
+        done = f"done/{name}"
+        with self.diagnosing_failures():
             if self._rank in ranks and self._store.add(f"{done}/count", 1) == len(ranks):
                 self._store.set(done, "")
-            pulses: dict[int, list[int]] = {}
-            seconds = 1.0  # mostly it is over before any pulse has to be read
+            heartbeats: dict[int, list[int]] = {}
+            seconds = 1.0  # The wait is mostly over before any heartbeat has to be read.
             while not wait_for_key(self._store, done, time.monotonic() + seconds):
                 seconds = self._timeout_seconds
-                before, pulses = pulses, {rank: self._read(rank) for rank in ranks}
-                if silent := [rank for rank in ranks if before.get(rank) == pulses[rank]]:
+                before, heartbeats = heartbeats, {rank: self._read(rank) for rank in ranks}
+                if silent := [rank for rank in ranks if before.get(rank) == heartbeats[rank]]:
                     raise PeerFailure(f"{format_ranks(silent)} died or froze")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Turns a failure of the network into a message that names the rank."""
+    def diagnosing_failures(self) -> Iterator[None]:
+        """Turn a failure of the network into a message that names the rank."""
         try:
             yield
         except RuntimeError as error:
-            told = any(sign in str(error) for sign in _SIGNS_OF_THE_NETWORK)
-            if not (told or isinstance(error, dist.DistError)):
+            is_network = any(text in str(error) for text in _NETWORK_ERRORS)
+            if not (is_network or isinstance(error, dist.DistError)):
                 raise
-            verdict = self._unless_the_store_is_lost(self._shared_verdict)
-            raise PeerFailure(verdict or f"the ranks lost touch: {error}") from error
+            diagnosis = self._with_timeout(self._shared_diagnosis)
+            raise PeerFailure(diagnosis or f"the ranks lost touch: {error}") from error
 
-    def _beat(self, speak_up: bool) -> None:
+    def _send_heartbeats(self, log_stalls: bool) -> None:
         beats, seen, stalled_beats = 0, 0, 0
-        with suppress(RuntimeError):  # the main thread will find the store gone too
+        with suppress(RuntimeError):  # The main thread will find the store gone too.
             while not self._stopped.wait(self._beat_seconds):
-                self._publish(beats := beats + 1)
-                stalled_beats = stalled_beats + 1 if seen == (seen := self._collectives) else 0
-                if speak_up and stalled_beats == int(self._timeout_seconds / self._beat_seconds):
+                beats += 1
+                self._publish(beats)
+                before, seen = seen, self._collectives
+                stalled_beats = stalled_beats + 1 if before == seen else 0
+                if log_stalls and stalled_beats == int(self._timeout_seconds / self._beat_seconds):
                     threading.Thread(target=self._warn, daemon=True).start()
 
     def _warn(self) -> None:
-        if verdict := self._unless_the_store_is_lost(self._judge):
-            logger.error("%s", verdict)
+        if diagnosis := self._with_timeout(self._diagnose):
+            logger.error("%s", diagnosis)
 
     def _publish(self, beats: int) -> None:
-        self._store.set(f"pulse/{self._rank}", f"{beats} {self._collectives}")
+        self._store.set(f"heartbeat/{self._rank}", f"{beats} {self._collectives}")
 
     def _read(self, rank: int) -> list[int]:
-        key = f"pulse/{rank}"
+        key = f"heartbeat/{rank}"
         return list(map(int, self._store.get(key).split())) if self._store.check([key]) else [0, 0]
 
-    def _shared_verdict(self) -> str:
-        """The first to be reached stands, since those who then leave would be blamed too."""
-        if not self._store.check(["verdict"]) and (verdict := self._judge()):
-            self._store.compare_set("verdict", "", verdict)
-        return self._store.get("verdict").decode() if self._store.check(["verdict"]) else ""
+    def _shared_diagnosis(self) -> str:
+        """The first diagnosis stands, since the ranks that then leave would be blamed too."""
+        key = "diagnosis"
+        if not self._store.check([key]) and (diagnosis := self._diagnose()):
+            self._store.compare_set(key, "", diagnosis)
+        return self._store.get(key).decode() if self._store.check([key]) else ""
 
-    def _judge(self) -> str:
+    def _diagnose(self) -> str:
         ranks = range(self._nranks)
         before = [self._read(rank) for rank in ranks]
-        time.sleep(_BEATS_TO_JUDGE * self._beat_seconds)
+        time.sleep(_BEATS_TO_DIAGNOSE * self._beat_seconds)
         after = [self._read(rank) for rank in ranks]
         if silent := [rank for rank in ranks if rank != self._rank and before[rank] == after[rank]]:
             return f"{format_ranks(silent)} died or froze"
@@ -116,15 +123,15 @@ class HeartbeatMonitor:
             "if that is no hang, raise --peer_timeout_seconds"
         )
 
-    def _unless_the_store_is_lost(self, judge: Callable[[], str]) -> str:
-        """In a thread, because a store in a frozen process never answers."""
-        verdicts = ["rank 0, or the launcher on its node, died or froze"]
+    def _with_timeout(self, diagnose: Callable[[], str]) -> str:
+        """Diagnose in a thread, because a store in a frozen process never answers."""
+        diagnoses = ["rank 0, or the launcher on its node, died or froze"]
 
         def run() -> None:
             with suppress(RuntimeError):
-                verdicts.append(judge())
+                diagnoses.append(diagnose())
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
-        thread.join(timeout=5 + 2 * _BEATS_TO_JUDGE * self._beat_seconds)
-        return verdicts[-1]
+        thread.join(timeout=5 + 2 * _BEATS_TO_DIAGNOSE * self._beat_seconds)
+        return diagnoses[-1]

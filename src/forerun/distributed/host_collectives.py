@@ -1,4 +1,4 @@
-"""What the ranks tell each other on the host: a few numbers, JSON or bytes. Never a pickle."""
+"""Collectives on the host, for a few numbers, JSON or bytes. No pickle is ever sent."""
 
 import json
 import os
@@ -24,53 +24,55 @@ class HostCommunicator:
     """A gloo group, for one thread. Without one it is a world of one."""
 
     def __init__(
-        self, group: Group = None, peers: HeartbeatMonitor | None = None, name: str = ""
+        self, group: Group = None, monitor: HeartbeatMonitor | None = None, name: str = ""
     ) -> None:
-        """Only the main thread's has no name. Its collectives tell how far a rank has come."""
-        self._group, self._peers, self._name, self._waits = group, peers, name, 0
+        """The main thread's communicator has no name. Only its collectives count as progress."""
+        self._group, self._monitor, self._name, self._waits = group, monitor, name, 0
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
 
     def start_sum(self, values: Sequence[float]) -> Callable[[], list[float]]:
-        """The function that it returns waits for the sums."""
-        if self._peers and not self._name:
-            self._peers.count_collective()
+        """Start an all-reduce of `values`, and return a function that waits for the sums."""
+        if self._monitor and not self._name:
+            self._monitor.count_collective()
         tensor = torch.tensor(values, dtype=torch.float64)
         finish = collectives.all_reduce(tensor, tensor, self._group)
-        return lambda: (finish(), tensor.tolist())[1]
+
+        def wait() -> list[float]:
+            finish()
+            return tensor.tolist()
+
+        return wait
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self.start_sum(values)()
 
     def gather(self, value: object) -> list[Any]:
-        """Every rank's value, as JSON gives it back."""
+        """Return every rank's value, after a round trip through JSON."""
         encoded = json.dumps(value, default=os.fspath).encode()
-        sizes = self.sum([len(encoded) * (rank == self.rank) for rank in range(self.size)])
-        padded, texts = (
-            _as_tensor(encoded.ljust(int(max(sizes)))),
-            torch.empty(0, dtype=torch.uint8),
-        )
+        sizes = self.sum([len(encoded) if rank == self.rank else 0 for rank in range(self.size)])
+        padded = _as_tensor(encoded.ljust(int(max(sizes))))
+        texts = torch.empty(0, dtype=torch.uint8)
         collectives.all_gather(padded, texts, self._group)()
         return [json.loads(text.numpy().tobytes()) for text in texts.view(self.size, -1)]
 
     def run_and_sync(self, work: Callable[[], T], *, here: bool = True) -> T | None:
         """Each rank with `here` does its `work`, which may take any time, and gets its own result.
         A user's error on any rank is raised on all."""
-        workers = (
-            [rank for rank, works in enumerate(self.gather(here)) if works] if self._peers else []
-        )
+        working = self.gather(here) if self._monitor else []
+        workers = [rank for rank, is_working in enumerate(working) if is_working]
         result, failure = _attempt(work) if here else (None, None)
-        if self._peers and workers:
+        if self._monitor and workers:
             self._waits += 1
-            self._peers.wait_for(workers, f"{self._name}/{self._waits}")
+            self._monitor.wait_for(workers, f"{self._name}/{self._waits}")
         self._raise_first(failure)
         return result
 
     def on_rank0(self, work: Callable[[], T]) -> T | None:
-        """Rank 0 alone works."""
+        """Run `work` on rank 0 while the others wait. They get None."""
         return self.run_and_sync(work, here=self.rank == 0)
 
     def broadcast_from_rank0(self, work: Callable[[], object]) -> Any:
-        """As `by_one`, but every rank gets the result, as JSON gives it back."""
+        """Run `work` on rank 0, and give every rank the result, which travels as JSON."""
         return self.gather(self.on_rank0(work))[0]
 
     def send(self, data: bytes | memoryview, rank: int) -> None:
@@ -78,8 +80,8 @@ class HostCommunicator:
         if len(data):
             dist.send(_as_tensor(data), rank, self._group)
 
-    def break_off(self, rank: int) -> None:
-        """In place of a `send` that `rank` waits for."""
+    def abort_transfer(self, rank: int) -> None:
+        """Make the `receive` that `rank` waits in raise `TransferAborted`."""
         dist.send(torch.tensor([-1]), rank, self._group)
 
     def receive(self, rank: int) -> memoryview:

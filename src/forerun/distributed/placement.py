@@ -8,31 +8,29 @@ from forerun.console.quantities import format_memory
 from forerun.data.clicks.bags import Shard
 from forerun.files.errors import UserError
 
-MAX_BYTES_TO_COPY = 64_000_000  # for a checkpoint; larger tables would halve what a rank can hold
+MAX_BYTES_TO_COPY = 64_000_000  # A checkpoint's copy of more would halve what a rank can hold.
 
 
 class TableSpec(NamedTuple):
     name: str
     rows: int
-    lookups: float
-    """For each sample, on average."""
+    lookups: float  # This is the mean for one sample.
 
 
 @dataclass(frozen=True)
 class Placement:
     tables: Sequence[TableSpec]
-    row_bytes: int
-    """With the optimizer's state."""
+    row_bytes: int  # This includes the optimizer's state.
     replicated: Sequence[Shard]
     """Whole tables that every rank has, and looks up for its own samples."""
     shards: Sequence[Sequence[Shard]]
-    """For each rank, the rows that it alone has, and looks up for every sample."""
+    """Each rank has a list of the rows that it alone holds, and looks up for every sample."""
 
     def bytes_on(self, rank: int) -> int:
         return self.row_bytes * sum(shard.rows for shard in (*self.replicated, *self.shards[rank]))
 
     def lookups_on(self, rank: int) -> float:
-        """For each sample of the global batch."""
+        """Return the rank's look-ups for each sample of the global batch."""
         shared = sum(map(self._lookups, self.replicated)) / len(self.shards)
         return shared + sum(map(self._lookups, self.shards[rank]))
 
@@ -66,24 +64,24 @@ def place(
     replicate_up_to: int,
 ) -> Placement:
     """Tables of up to `replicate_up_to` rows go to every rank, if there is room. The others are
-    dealt out, heaviest first, and one that no rank has room for is split by rows. So the tables
+    assigned heaviest first, and one that no rank has room for is split by rows. So the tables
     are refused only if all the ranks together cannot hold them."""
     capacity = rank_bytes // row_bytes
     spare = nranks * capacity - sum(table.rows for table in tables)
     if spare < 0:
         raise UserError(_too_large(tables, nranks, row_bytes, rank_bytes))
     replicated = []
-    for index, table in sorted(enumerate(tables), key=lambda each: each[1].rows):
+    for index, table in sorted(enumerate(tables), key=lambda item: item[1].rows):
         if nranks > 1 and table.rows <= min(replicate_up_to, spare // (nranks - 1)):
             replicated.append(Shard(index, 0, table.rows))
             spare -= table.rows * (nranks - 1)
     copied = {shard.table for shard in replicated}
     others = {index: table for index, table in enumerate(tables) if index not in copied}
-    shards = _deal(others, nranks, capacity - sum(shard.rows for shard in replicated))
+    shards = _assign(others, nranks, capacity - sum(shard.rows for shard in replicated))
     return Placement(tables, row_bytes, sorted(replicated), shards)
 
 
-def _deal(tables: dict[int, TableSpec], nranks: int, capacity: int) -> list[list[Shard]]:
+def _assign(tables: dict[int, TableSpec], nranks: int, capacity: int) -> list[list[Shard]]:
     """Rows and look-ups count alike, each as a share of its total. A table goes where it adds
     least to the sum of the squares of the ranks' shares."""
     all_rows = sum(table.rows for table in tables.values())
@@ -97,15 +95,15 @@ def _deal(tables: dict[int, TableSpec], nranks: int, capacity: int) -> list[list
 
     for index in sorted(tables, key=weight, reverse=True):
         table = tables[index]
-        crowding = {
+        added_load = {
             rank: rows[rank] * table.rows / all_rows**2
             + lookups[rank] * table.lookups / all_lookups**2
             for rank in range(nranks)
             if rows[rank] + table.rows <= capacity
         }
-        whole = {min(crowding, key=crowding.__getitem__): table.rows} if crowding else None
+        whole = {min(added_load, key=added_load.__getitem__): table.rows} if added_load else None
         first = 0
-        for rank, count in (whole or _level(rows, table.rows)).items():
+        for rank, count in (whole or _split_rows(rows, table.rows)).items():
             shards[rank].append(Shard(index, first, first + count))
             first += count
             rows[rank] += count
@@ -113,13 +111,13 @@ def _deal(tables: dict[int, TableSpec], nranks: int, capacity: int) -> list[list
     return list(map(sorted, shards))
 
 
-def _level(held: Sequence[int], count: int) -> dict[int, int]:
-    """How many of `count` rows each rank takes, so that the emptiest end up equally full."""
-    takers = sorted(range(len(held)), key=held.__getitem__)
-    while held[takers[-1]] * len(takers) >= count + sum(held[rank] for rank in takers):
-        takers.pop()
-    level, more = divmod(count + sum(held[rank] for rank in takers), len(takers))
-    counts = {rank: level + (turn < more) - held[rank] for turn, rank in enumerate(takers)}
+def _split_rows(held: Sequence[int], count: int) -> dict[int, int]:
+    """Divide `count` rows among the ranks, so that the emptiest end up equally full."""
+    ranks = sorted(range(len(held)), key=held.__getitem__)
+    while held[ranks[-1]] * len(ranks) >= count + sum(held[rank] for rank in ranks):
+        ranks.pop()
+    level, more = divmod(count + sum(held[rank] for rank in ranks), len(ranks))
+    counts = {rank: level + (turn < more) - held[rank] for turn, rank in enumerate(ranks)}
     return {rank: counts[rank] for rank in sorted(counts) if counts[rank]}
 
 
@@ -129,9 +127,9 @@ def _too_large(tables: Sequence[TableSpec], nranks: int, row_bytes: int, rank_by
         for table in sorted(tables, key=lambda table: -table.rows)[:3]
     )
     needed = row_bytes * sum(table.rows for table in tables)
+    room = format_memory(rank_bytes) + (f" on each of {nranks} ranks" if nranks > 1 else "")
     return (
-        f"the tables need {format_memory(needed)}, but there is "
-        f"room for {format_memory(rank_bytes)}{f' on each of {nranks} ranks' * (nranks > 1)}. The "
-        f"largest: {largest}. Give them fewer rows or a lower --embedding_dim, use more machines, "
+        f"the tables need {format_memory(needed)}, but there is room for {room}. The largest: "
+        f"{largest}. Give them fewer rows or a lower --embedding_dim, use more machines, "
         "or raise --table_memory_gb"
     )

@@ -21,26 +21,8 @@ class Handle(Protocol):
         """After this, whatever is computed sees the collective's result."""
 
 
-class Ring(Protocol):
-    device: torch.device
-    group: Group
-
-    @property
-    def stream(self) -> torch.cuda.Stream | None: ...
-
-    def run(self, start: Callable[[], Finish], tensors: Sequence[Tensor], inline: bool) -> Handle:
-        """A collective that reads or writes `tensors`: in line with the computation, or beside."""
-
-    def sum_later(self, tensor: Tensor) -> Future[Tensor]:
-        """All-reduce in place, after what has been computed so far."""
-
-    def wait_compute(self) -> None: ...
-
-    def wait_comm(self) -> None: ...
-
-
 class HostRing:
-    """On gloo, whose own threads do the work while the caller goes on."""
+    """A ring on gloo, whose own threads do the work while the caller goes on."""
 
     stream = None
 
@@ -49,8 +31,9 @@ class HostRing:
         self.pending: list[_HostHandle] = []
 
     def run(self, start: Callable[[], Finish], tensors: Sequence[Tensor], inline: bool) -> Handle:
+        """Start a collective that reads or writes `tensors`, and wait for it if `inline`."""
         # A stream keeps its order, but gloo runs two collectives at once.
-        for earlier in [each for each in self.pending if each.touches(tensors)]:
+        for earlier in [handle for handle in self.pending if handle.touches(tensors)]:
             earlier.wait()
         with self.guard():
             handle = _HostHandle(self, start(), tensors)
@@ -60,6 +43,7 @@ class HostRing:
         return handle
 
     def sum_later(self, tensor: Tensor) -> Future[Tensor]:
+        """All-reduce in place, after what has been computed so far."""
         work = dist.all_reduce(tensor, group=self.group, async_op=True)
         future: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return future
@@ -92,7 +76,7 @@ class _HostHandle:
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses that a tensor spans. A sparse one gets new memory, so it stands for itself."""
+    """Return the addresses that a tensor spans. A sparse one gets new memory, so its id is used."""
     if tensor.is_sparse:
         return id(tensor), id(tensor) + 1
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -105,7 +89,7 @@ class LaunchOrder:
 
     def __init__(self) -> None:
         can_keep_order = tuple(torch.cuda.nccl.version()) >= (2, 26)
-        if can_keep_order and not dist.is_initialized():  # NCCL reads it once, at its start
+        if can_keep_order and not dist.is_initialized():  # NCCL reads it once, at its start.
             os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         self._is_kept = can_keep_order and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
         self._last: torch.cuda.Event | None = None
@@ -114,13 +98,13 @@ class LaunchOrder:
         if self._last is not None and not self._is_kept:
             stream.wait_event(self._last)
         with torch.cuda.stream(stream):
-            start()()  # on CUDA, completing makes the stream wait and not the host
+            start()()  # On CUDA, completing makes the stream wait and not the host.
         self._last = done = stream.record_event()
         return done  # type: ignore[no-any-return]
 
 
 class CudaRing:
-    """On NCCL, with a stream of its own."""
+    """A ring on NCCL, with a stream of its own."""
 
     def __init__(self, device: torch.device, group: Group, order: LaunchOrder) -> None:
         self.device, self.group, self._order = device, group, order
@@ -141,7 +125,7 @@ class CudaRing:
         self.run(lambda: collectives.all_reduce(tensor, tensor, self.group), [tensor], False)
         future: Future[Tensor] = Future(devices=[self.device])
         with torch.cuda.stream(self.stream):
-            future.set_result(tensor)  # whoever takes it will wait for this stream
+            future.set_result(tensor)  # Whoever takes it will wait for this stream.
         return future
 
     def wait_compute(self) -> None:
@@ -149,6 +133,9 @@ class CudaRing:
 
     def wait_comm(self) -> None:
         torch.cuda.current_stream(self.device).wait_stream(self.stream)
+
+
+Ring = HostRing | CudaRing
 
 
 class _CudaHandle:

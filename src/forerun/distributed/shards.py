@@ -1,6 +1,7 @@
-"""Tensors of which each rank holds some rows. These take FSDP's and plain ones alike."""
+"""Functions on tensors that are sharded by rows. They take FSDP's and plain ones alike."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class RowShard:
-    """This rank's part of a taller tensor."""
+    """This rank's rows of a tensor that has `total` rows, from row `first` on."""
 
     tensor: Tensor
     first: int
@@ -21,26 +22,26 @@ class RowShard:
 
 
 def to_local(tensor: Any) -> Tensor:
-    """The rows held here, sharing their memory."""
+    """Return a view of this rank's rows."""
     result: Tensor = tensor.to_local() if _is_sharded(tensor) else tensor
     return result
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """A collective, if the tensor is sharded."""
+    """Gather all the rows. This is a collective if the tensor is sharded."""
     result: Tensor = tensor.full_tensor() if _is_sharded(tensor) else tensor
     return result
 
 
 def sum_over_shards(partial: Tensor, like: Any) -> Tensor:
-    """Over the ranks that share `like`: a collective, if it is sharded."""
+    """Sum over the ranks that share `like`. This is a collective if `like` is sharded."""
     if _is_sharded(like):
         dist.all_reduce(partial, group=like.device_mesh.get_group())
     return partial
 
 
 def local_rows(full: Tensor, like: Tensor) -> Tensor:
-    """The part of `full` that matches `local(like)`."""
+    """Return the rows of `full` that match `to_local(like)`."""
     held = local_shard(like)
     return full[held.span] if isinstance(held, RowShard) else full
 
@@ -49,9 +50,9 @@ def local_shard(tensor: Any) -> Tensor | RowShard:
     if not _is_sharded(tensor):
         return to_local(tensor)
     mesh, total = tensor.device_mesh, len(tensor)
-    first = min(mesh.get_local_rank() * -(-total // mesh.size()), total)  # as torch.chunk cuts
+    first = min(mesh.get_local_rank() * ceil(total / mesh.size()), total)  # torch.chunk cuts so.
     return RowShard(to_local(tensor), first, total)
 
 
 def _is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # importing DTensor would slow every start
+    return hasattr(tensor, "device_mesh")  # Importing DTensor would slow every start.

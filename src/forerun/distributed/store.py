@@ -1,4 +1,4 @@
-"""The key-value store at which a job's processes meet."""
+"""The key-value store through which a job's ranks rendezvous."""
 
 import os
 import socket
@@ -15,15 +15,20 @@ from forerun.distributed.strategy import launcher_hosts_store
 from forerun.files.errors import PeerFailure
 
 _POLL_SECONDS = 0.01
-_SECONDS_BETWEEN_KNOCKS = 0.05
+_RETRY_SECONDS = 0.05
 
 
-def join_at(host: str, port: int, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
-    """Once every rank has come. One that comes straight from an earlier job at this port may
-    first reach that job's store, as rank 0 is about to close it."""
+def join_store(host: str, port: int, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
+    """Return the store once every rank has come. A rank that comes straight from an earlier job
+    at this port may first reach that job's store, as rank 0 is about to close it."""
 
     def attempt() -> dist.Store:
-        store = open_store(host, port, is_first=rank == 0, timeout_seconds=timeout_seconds)
+        if rank == 0 and not launcher_hosts_store():
+            store = host_store(host, port)
+        else:
+            # torch would wait too, but in long pauses and with a stack trace for each.
+            connect_to_rank0(host, port, timeout_seconds).close()
+            store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_seconds))
         return wait_for_ranks(store, rank, nranks, timeout_seconds)
 
     try:
@@ -34,17 +39,8 @@ def join_at(host: str, port: int, rank: int, nranks: int, timeout_seconds: float
     return attempt()
 
 
-def open_store(host: str, port: int, *, is_first: bool, timeout_seconds: float) -> dist.TCPStore:
-    """Rank 0 hosts it, unless a launcher does."""
-    if is_first and not launcher_hosts_store():
-        return host_store(host, port)
-    # torch would wait too, but in long pauses and with a stack trace for each.
-    reach_first_rank(host, port, timeout_seconds).close()
-    return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_seconds))
-
-
 def host_store(host: str, port: int) -> dist.TCPStore:
-    """On loopback alone if `host` is that; torch's own listens everywhere. Port 0 picks one."""
+    """Host a store that, unlike torch's own, stays on loopback if `host` is. Port 0 picks one."""
     listener = listen(host, port)
     bound = listener.getsockname()[1]
     return dist.TCPStore(
@@ -52,63 +48,64 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     )
 
 
-def reach_first_rank(
+def connect_to_rank0(
     host: str, port: int, timeout_seconds: float, meanwhile: Callable[[], None] = lambda: None
 ) -> socket.socket:
-    """Knock until it listens. `meanwhile` is called before each knock, and may raise."""
+    """Retry until rank 0 listens. `meanwhile` is called before each try, and may raise."""
     deadline = time.monotonic() + timeout_seconds
     while True:
         meanwhile()
         try:
             return socket.create_connection((host, port), timeout=min(timeout_seconds, 5))
-        except (OSError, UnicodeError) as error:  # a pod's name resolves only once it runs
+        except (OSError, UnicodeError) as error:  # A pod's name resolves only once it runs.
             if time.monotonic() > deadline:
                 raise PeerFailure(
                     f"rank 0 did not arrive within {timeout_seconds:g} s: nothing answers at "
                     f"{endpoint(host, port)} ({getattr(error, 'strerror', None) or error})"
                 ) from None
-        time.sleep(_SECONDS_BETWEEN_KNOCKS)
+        time.sleep(_RETRY_SECONDS)
 
 
 class StoreLost(PeerFailure):
-    """The store closed during a roll call."""
+    """The store closed while the ranks were arriving."""
 
 
 def wait_for_ranks(store: dist.Store, rank: int, nranks: int, timeout_seconds: float) -> dist.Store:
-    """Wait for every rank, and give a part of the store that no earlier attempt has written to.
+    """Wait for every rank, and return a prefix of the store that no earlier attempt has written to.
 
-    A store may outlive a restart, and restart counts differ between nodes. So each rank greets
-    with a fresh number, and rank 0 answers under that number with the name of the new part.
+    A store may outlive a restart, and restart counts differ between nodes. So each rank posts
+    a fresh nonce, and rank 0 answers under that nonce with the new prefix.
     """
-    number, deadline = os.urandom(8).hex(), time.monotonic() + timeout_seconds
-    store.set(f"forerun/greeting/{rank}", number)
+    nonce, deadline = os.urandom(8).hex(), time.monotonic() + timeout_seconds
+    store.set(f"forerun/greeting/{rank}", nonce)
     try:
         if rank == 0:
-            _welcome(store, number, nranks, deadline)
-        elif not wait_for_key(store, f"forerun/answer/{number}", deadline):
+            _answer_greetings(store, nonce, nranks, deadline)
+        elif not wait_for_key(store, f"forerun/answer/{nonce}", deadline):
             raise PeerFailure(f"rank 0 did not arrive within {timeout_seconds:g} s")
-        ours = dist.PrefixStore(store.get(f"forerun/answer/{number}").decode(), store)
-        ours.set(f"arrived/{rank}", "")
-        all_came = wait_for_key(ours, "called", deadline) and ours.get("called") == b"0"
-        absent = [] if all_came else _absent(ours, range(1, nranks))
+        prefixed = dist.PrefixStore(store.get(f"forerun/answer/{nonce}").decode(), store)
+        prefixed.set(f"arrived/{rank}", "")
+        all_came = wait_for_key(prefixed, "absent", deadline) and prefixed.get("absent") == b"0"
+        absent = [] if all_came else _absent(prefixed, range(1, nranks))
     except dist.DistError:
         raise StoreLost("rank 0 left before all the ranks had arrived") from None
     if absent:
-        time.sleep(1 if rank == 0 else 0)  # its store tells the others whom they were waiting for
+        if rank == 0:
+            time.sleep(1)  # Its store tells the others whom they were waiting for.
         raise PeerFailure(f"{format_ranks(absent)} did not arrive within {timeout_seconds:g} s")
-    return ours
+    return prefixed
 
 
-def _welcome(store: dist.Store, name: str, nranks: int, deadline: float) -> None:
-    ours, absent = dist.PrefixStore(name, store), list(range(1, nranks))
+def _answer_greetings(store: dist.Store, name: str, nranks: int, deadline: float) -> None:
+    prefixed, absent = dist.PrefixStore(name, store), list(range(1, nranks))
     store.set(f"forerun/answer/{name}", name)
     while absent and time.monotonic() < deadline:
         for rank in absent:
             if store.check([key := f"forerun/greeting/{rank}"]):
                 store.set(f"forerun/answer/{store.get(key).decode()}", name)
         time.sleep(_POLL_SECONDS)
-        absent = _absent(ours, absent)
-    ours.set("called", str(len(absent)))
+        absent = _absent(prefixed, absent)
+    prefixed.set("absent", str(len(absent)))
 
 
 def _absent(store: dist.Store, ranks: Sequence[int]) -> list[int]:

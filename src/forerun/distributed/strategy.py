@@ -21,13 +21,13 @@ class ParallelStrategy:
     current_endpoint: str = ""
     nrings: int = 1
     master_endpoint: str = ""
-    """Where the ranks meet; by default the first endpoint, or MASTER_ADDR and MASTER_PORT."""
+    """The ranks meet here. By default it is the first endpoint, or MASTER_ADDR and MASTER_PORT."""
     timeout_seconds: float = 300.0
     """How long to wait for a peer that is absent or hangs."""
 
     @classmethod
     def from_environment(cls, nrings: int = 1, timeout_seconds: float | None = None) -> Self:
-        """That of a process started by `forerun launch`, torchrun, srun or mpirun, or alone.
+        """Describe a process started by `forerun launch`, torchrun, srun or mpirun, or by hand.
         The timeout is by default the launcher's `--peer_timeout_seconds`."""
         if timeout_seconds is None:
             timeout_seconds = float(os.environ.get(PEER_TIMEOUT_VARIABLE) or cls.timeout_seconds)
@@ -50,9 +50,8 @@ class ParallelStrategy:
     def validate(self) -> None:
         nranks, rank, endpoints = self.nranks, self.local_rank, self.trainer_endpoints
         if nranks < 1 or self.nrings < 1:
-            raise ValueError(
-                f"nranks and nrings must be at least 1, not {nranks} and {self.nrings}"
-            )
+            cause = f"nranks and nrings must be at least 1, not {nranks} and {self.nrings}"
+            raise ValueError(cause)
         if not 0 <= rank < nranks:
             raise ValueError(f"local_rank must be from 0 to {nranks - 1}, not {rank}")
         if endpoints and len(endpoints) != nranks:
@@ -63,15 +62,15 @@ class ParallelStrategy:
 
     @property
     def master_address(self) -> tuple[str, int]:
-        own = self.master_endpoint or next(iter(self.trainer_endpoints), "")
-        if launcher_hosts_store() or not own:
-            host, port = (os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT"))
+        address = self.master_endpoint or next(iter(self.trainer_endpoints), "")
+        if launcher_hosts_store() or not address:
+            host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
             if not (host and port):
                 cause = "give trainer_endpoints, or set MASTER_ADDR and MASTER_PORT"
                 raise ValueError(f"the ranks have nowhere to meet; {cause}")
-            own = f"[{host}]:{port}"
+            address = f"[{host}]:{port}"
         try:
-            return parse_endpoint(own, "the first rank's endpoint")
+            return parse_endpoint(address, "the first rank's endpoint")
         except ClusterError as error:
             raise ValueError(error.cause) from None
 

@@ -1,1 +1,1 @@
-"""Starting a job's workers on this node, watching them, and starting them again."""
+"""The launcher starts a job's workers on this node, monitors them and restarts them."""

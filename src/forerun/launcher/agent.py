@@ -1,11 +1,12 @@
 """torchrun's elastic agent, with forerun's workers and its rules for when to restart.
 
-torch's loop meets, starts, monitors and restarts. What it is told here about an attempt is the
-coordinator's verdict, so that every node does the same.
+torch's loop does the rendezvous, then starts, monitors and restarts the workers. The state that it
+is given for an attempt is the coordinator's result, so that every node does the same.
 """
 
 import logging
 import math
+import os
 import signal
 import tempfile
 import time
@@ -24,31 +25,32 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 
+from forerun.cluster import machine, network
 from forerun.cluster.description import Cluster
+from forerun.cluster.inputs import endpoint
 from forerun.files.errors import from_os_error
-from forerun.launcher.environment import worker_environment
-from forerun.launcher.exits import ExitReason, ExitStatus
-from forerun.launcher.messages import AttemptResult, AttemptStart, WorkersExited
+from forerun.launcher.exits import ExitReason, ExitStatus, collected_signals
+from forerun.launcher.messages import AttemptResult, AttemptStart, RankAssignment, WorkersExited
 from forerun.launcher.rendezvous import Rendezvous
-from forerun.launcher.signals import ReceivedSignals, collected_signals
 from forerun.launcher.worker import OutputStreams, WorkerProcess
-from forerun.settings.cluster import ClusterSettings
+from forerun.settings.cluster import PEER_TIMEOUT_VARIABLE, ClusterSettings
 
 logger = logging.getLogger(__name__)
 
 _MONITOR_SECONDS = 0.05
-_SECONDS_FOR_LAST_WORDS = 3.0  # a worker that seems only to follow may yet report the real cause
-_SECONDS_TO_DIE = 30.0
+_GRACE_SECONDS = 3.0  # After one worker fails, another may yet report the root cause.
+_SHUTDOWN_SECONDS = 30.0
+_MAX_VARIABLE_LENGTH = 120_000  # Linux starts no program that is given one of over 128 KiB.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LaunchJob:
     command: Sequence[str]
     cluster: Cluster
     settings: ClusterSettings
     log_dir: Path
     devices: Sequence[int]
-    echo: OutputStreams  # where the output of this launcher's first worker goes, besides its log
+    echo: OutputStreams  # The first worker's output goes here as well as to its log.
 
 
 def run_job(job: LaunchJob) -> AttemptStart:
@@ -64,13 +66,14 @@ def run_job(job: LaunchJob) -> AttemptStart:
         if not (cause := agent.cause):
             return rendezvous.start
         restarts = rendezvous.start.restarts if cause.is_worth_a_restart else 0
-        outcome = f"giving up after {restarts} restart{'s' * (restarts > 1)}" if restarts else ""
-        raise cause.as_exception(outcome, is_repeat=rendezvous.is_spoken_for)
+        noun = "restarts" if restarts > 1 else "restart"
+        outcome = f"giving up after {restarts} {noun}" if restarts else ""
+        raise cause.as_exception(outcome, is_repeat=rendezvous.is_reported_elsewhere)
 
 
 class _Agent(SimpleElasticAgent):
     def __init__(
-        self, job: LaunchJob, rendezvous: Rendezvous, signals: ReceivedSignals, reports: Path
+        self, job: LaunchJob, rendezvous: Rendezvous, signals: list[int], reports: Path
     ) -> None:
         spec = WorkerSpec(
             role="default",
@@ -81,101 +84,103 @@ class _Agent(SimpleElasticAgent):
             monitor_interval=_MONITOR_SECONDS,
         )
         super().__init__(spec)
-        self._job, self._meeting, self._signals, self._reports = job, rendezvous, signals, reports
+        self._job, self._handler = job, rendezvous
+        self._signals, self._reports = signals, reports
         self._processes: list[WorkerProcess] = []
         self._kill_at = math.inf
         self._is_idle = False
+        self._signals_forwarded = 0
         self.cause: ExitReason | None = None
 
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
     ) -> list[Worker]:
-        placement = self._meeting.start.placement
-        first, size = placement.first_rank, placement.world_size
+        assignment = self._handler.start.assignment
+        first, size = assignment.first_rank, assignment.world_size
         return [Worker(n, first + n, first + n, size, size) for n in range(spec.local_world_size)]
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        start = self._meeting.start
+        start = self._handler.start
         self._remaining_restarts = start.max_restarts - start.restarts
         self._processes, self._kill_at, self._is_idle = [], math.inf, False
         try:
             for worker in worker_group.workers:
                 self._processes.append(self._spawn(worker.global_rank))
         except OSError as error:
-            self._meeting.send(
-                ExitReason("user_error", str(from_os_error(error)), ExitStatus.BAD_INPUT)
-            )
+            cause = str(from_os_error(error))
+            self._handler.send(ExitReason("user_error", cause, ExitStatus.BAD_INPUT))
         return {index: process.pid for index, process in enumerate(self._processes)}
 
     def _spawn(self, rank: int) -> WorkerProcess:
-        job, start = self._job, self._meeting.start
-        placement = start.placement
+        job, start = self._job, self._handler.start
+        assignment = start.assignment
         # Nodes may share a file system, and each has a workerlog.0.
-        logs = job.log_dir / f"node{placement.node_rank}" if placement.node_rank else job.log_dir
+        logs = job.log_dir / f"node{assignment.node_rank}" if assignment.node_rank else job.log_dir
         return WorkerProcess(
             job.command,
-            worker_environment(job.cluster, job.settings, start, self._meeting.host, rank),
+            _worker_environment(job.cluster, job.settings, start, self._handler.host, rank),
             rank=rank,
-            log_file=logs / f"workerlog.{placement.local_ranks[rank]}",
+            log_file=logs / f"workerlog.{assignment.local_ranks[rank]}",
             report_file=self._reports / f"{rank}.json",
-            echo=job.echo if rank == placement.first_rank else OutputStreams(),
-            on_ending=self._meeting.send,
+            echo=job.echo if rank == assignment.first_rank else OutputStreams(),
+            on_exit=self._handler.send,
         )
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        for number in self._signals.take():
-            self._pass_on(number)
-        while message := self._meeting.receive():
+        for number in self._signals[self._signals_forwarded :]:
+            self._signals_forwarded += 1
+            self._forward_signal(number)
+        while message := self._handler.receive():
             if isinstance(message, AttemptResult):
-                return self._accept(message, worker_group)
+                return self._to_run_result(message, worker_group)
             if isinstance(message, ExitReason):
-                self._wind_down(message)
+                self._schedule_kill(message)
         running = [process for process in self._processes if not process.has_ended]
         for process in running:
             process.check_frozen(_MONITOR_SECONDS, self._job.settings.peer_timeout_seconds)
             if time.monotonic() >= self._kill_at:
                 process.kill()
         if not (running or self._is_idle):
-            self._meeting.send(WorkersExited())
+            self._handler.send(WorkersExited())
             self._is_idle = True
         return RunResult(WorkerState.HEALTHY)
 
-    def _pass_on(self, number: int) -> None:
-        self._wind_down(self._meeting.announce_stop(number))
-        if number == signal.SIGINT and self._signals.received.count(number) > 1:
-            self._signal_all(number)  # a second Ctrl-C means at once
-            self._kill_at = min(self._kill_at, time.monotonic() + _SECONDS_FOR_LAST_WORDS)
+    def _forward_signal(self, number: int) -> None:
+        self._schedule_kill(self._handler.announce_stop(number))
+        if number == signal.SIGINT and self._signals.count(number) > 1:
+            self._signal_all(number)  # A second Ctrl-C means at once.
+            self._kill_at = min(self._kill_at, time.monotonic() + _GRACE_SECONDS)
 
-    def _wind_down(self, ending: ExitReason) -> None:
-        """The first news from any node decides how long the workers here have left."""
+    def _schedule_kill(self, reason: ExitReason) -> None:
+        """The first exit on any node decides how long the workers here have left."""
         if self._kill_at < math.inf:
             return
-        if ending.is_stop or ending.kind == "regroup":
-            self._signal_all(ending.status - 128 if ending.is_stop else signal.SIGTERM)
-            seconds = max(self._job.settings.peer_timeout_seconds, _SECONDS_TO_DIE)  # to save
+        if reason.is_stop or reason.kind == "regroup":
+            self._signal_all(reason.status - 128 if reason.is_stop else signal.SIGTERM)
+            # The workers need time to save a checkpoint.
+            seconds = max(self._job.settings.peer_timeout_seconds, _SHUTDOWN_SECONDS)
         else:
-            seconds = 0 if ending.kind in ("death", "lost") else _SECONDS_FOR_LAST_WORDS
+            seconds = 0 if reason.kind in ("death", "lost") else _GRACE_SECONDS
         self._kill_at = time.monotonic() + seconds
 
     def _signal_all(self, number: int) -> None:
         for process in self._processes:
             process.send_signal(number)
 
-    def _accept(self, verdict: AttemptResult, worker_group: WorkerGroup) -> RunResult:
-        cause = self.cause = verdict.cause
+    def _to_run_result(self, result: AttemptResult, worker_group: WorkerGroup) -> RunResult:
+        cause = self.cause = result.cause
         if cause is None:
             ranks = (worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
         if cause.kind == "regroup":
             logger.info("%s", cause.message)
-            return RunResult(WorkerState.HEALTHY)  # torch then restarts without counting it
-        if verdict.is_final:
+            return RunResult(WorkerState.HEALTHY)  # torch then restarts without counting it.
+        if result.is_final:
             self._remaining_restarts = 0
-        elif self._remaining_restarts and not self._meeting.is_spoken_for:
-            start = self._meeting.start
-            logger.warning(
-                "%s", cause.told(f"restart {start.restarts + 1} of {start.max_restarts}")
-            )
+        elif self._remaining_restarts and not self._handler.is_reported_elsewhere:
+            start = self._handler.start
+            outcome = f"restart {start.restarts + 1} of {start.max_restarts}"
+            logger.warning("%s", cause.describe(outcome))
         return RunResult(WorkerState.FAILED)
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
@@ -185,7 +190,80 @@ class _Agent(SimpleElasticAgent):
         for process in self._processes:
             process.kill()
         for process in self._processes:
-            process.join(_SECONDS_TO_DIE)
+            process.join(_SHUTDOWN_SECONDS)
 
     def _exit_barrier(self) -> None:
-        """The verdict was one."""
+        """No exit barrier is needed: the coordinator's result already synchronized the nodes."""
+
+
+def _worker_environment(
+    cluster: Cluster, settings: ClusterSettings, start: AttemptStart, master_host: str, rank: int
+) -> dict[str, str]:
+    """Return torch's variables, Paddle's, and those that give a worker its share of the cores."""
+    variables = {
+        **_default_variables(cluster, start.assignment, rank),
+        **os.environ,
+        **_torch_variables(start, master_host, rank),
+        **_paddle_variables(cluster, start.assignment, rank),
+        PEER_TIMEOUT_VARIABLE: settings.peer_timeout_seconds,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _default_variables(
+    cluster: Cluster, assignment: RankAssignment, rank: int
+) -> dict[str, object]:
+    """Return the variables that the user's environment may override."""
+    defaults: dict[str, object] = {
+        "OMP_NUM_THREADS": max(1, machine.usable_cores() // assignment.workers_on_these_cores),
+        "PYTHONUNBUFFERED": 1,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+    }
+    # Left to itself, gloo listens at whatever the host's name resolves to. NCCL chooses well.
+    address = assignment.addresses[rank]
+    if interface := cluster.interface or network.interface_of(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+        if cluster.interface or network.is_loopback(address):
+            defaults["NCCL_SOCKET_IFNAME"] = interface
+    return defaults
+
+
+def _torch_variables(start: AttemptStart, master_host: str, rank: int) -> dict[str, object]:
+    assignment = start.assignment
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": assignment.world_size,
+        "LOCAL_RANK": assignment.local_ranks[rank],
+        "LOCAL_WORLD_SIZE": assignment.local_world_size,
+        "GROUP_RANK": assignment.node_rank,
+        "GROUP_WORLD_SIZE": assignment.nnodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": assignment.world_size,
+        "MASTER_ADDR": master_host,
+        "MASTER_PORT": start.store_port,
+        "TORCHELASTIC_RUN_ID": start.run_id,
+        "TORCHELASTIC_RESTART_COUNT": start.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+
+
+def _paddle_variables(cluster: Cluster, assignment: RankAssignment, rank: int) -> dict[str, object]:
+    endpoints = cluster.endpoints or ()
+    if len(endpoints) != assignment.world_size:
+        ports = (cluster.master_port + local_rank for local_rank in assignment.local_ranks)
+        endpoints = tuple(map(endpoint, assignment.addresses, ports))
+    devices = ["" if device is None else str(device) for device in assignment.devices]
+    variables: dict[str, object] = {
+        "PADDLE_TRAINER_ID": rank,
+        "PADDLE_TRAINERS_NUM": assignment.world_size,
+        "PADDLE_RANK_IN_NODE": assignment.local_ranks[rank],
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_LOCAL_DEVICE_IDS": devices[rank],
+        "PADDLE_WORLD_DEVICE_IDS": ",".join(devices),
+    }
+    if devices[rank]:
+        variables["FLAGS_selected_accelerators"] = variables["FLAGS_selected_gpus"] = devices[rank]
+    return {name: text for name, text in variables.items() if len(str(text)) < _MAX_VARIABLE_LENGTH}

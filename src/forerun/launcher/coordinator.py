@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.cluster.description import Cluster, format_ranks
+from forerun.cluster.inputs import ranks_of
 from forerun.cluster.network import is_loopback
 from forerun.launcher.exits import ExitReason, ExitStatus, root_cause
 from forerun.launcher.messages import (
@@ -23,8 +24,8 @@ from forerun.launcher.messages import (
 )
 from forerun.settings.cluster import ClusterSettings
 
-_LAST_CALL_SECONDS = 5.0  # for more nodes, once an elastic job has enough
-_TICKS_TO_YIELD_A_SEAT = 5
+_LAST_CALL_SECONDS = 5.0  # An elastic job that has enough nodes waits this long for more.
+_STALE_TICKS = 5  # After this long a silence, a new launcher may take over a rank.
 
 
 def tick_seconds(settings: ClusterSettings) -> float:
@@ -34,17 +35,17 @@ def tick_seconds(settings: ClusterSettings) -> float:
 
 @dataclass(eq=False)
 class Connection:
-    """A connection to a launcher."""
+    """The coordinator's end of its connection to one launcher."""
 
     send: Callable[[Message], None]
-    hang_up: Callable[[], None]
-    reached_us_at: str
+    close: Callable[[], None]
+    local_address: str
     launcher_rank: int | None = None
     silent_ticks: int = 0
 
 
 class Coordinator:
-    """It does no input or output itself. `open_store` hosts a fresh store and gives its port."""
+    """A state machine without I/O. `open_store` hosts a fresh store and returns its port."""
 
     def __init__(
         self,
@@ -56,221 +57,218 @@ class Coordinator:
         self._cluster, self._settings, self._open_store = cluster, settings, open_store
         self._job, self._run_id = job, secrets.token_hex(8)
         self._restarts = 0
-        self._seats: set[Connection] = set()
-        self._waiting: dict[Connection, JoinRequest] = {}  # for the next attempt
-        self._waited_ticks = self._quorate_ticks = 0
-        self._running: dict[Connection, range] = {}  # in this attempt, with their ranks
-        self._busy: set[Connection] = set()  # those of them that still have workers
-        self._endings: list[ExitReason] = []
-        self._final: AttemptResult | None = None
+        self._connections: set[Connection] = set()
+        self._waiting: dict[Connection, JoinRequest] = {}  # These will join the next attempt.
+        self._waited_ticks = self._ticks_with_quorum = 0
+        self._running: dict[Connection, range] = {}  # These have ranks in this attempt.
+        self._busy: set[Connection] = set()  # These still have live workers.
+        self._exit_reasons: list[ExitReason] = []
+        self._final_result: AttemptResult | None = None
 
-    def receive(self, seat: Connection, message: Message) -> None:
-        seat.silent_ticks = 0
+    def receive(self, connection: Connection, message: Message) -> None:
+        connection.silent_ticks = 0
         match message:
             case JoinRequest():
-                self._admit(seat, message)
-            case ExitReason() if seat in self._running:
-                self._note(message)
-            case ExitReason(kind="signal") if seat in self._seats and not self._running:
+                self._admit(connection, message)
+            case ExitReason() if connection in self._running:
+                self._record_exit(message)
+            case ExitReason(kind="signal") if connection in self._connections and not self._running:
                 self._end_job(message)
             case WorkersExited():
-                self._busy.discard(seat)
+                self._busy.discard(connection)
         self._advance()
 
-    def lose(self, seat: Connection, how: str = "is gone") -> None:
-        seat.hang_up()
-        self._seats.discard(seat)
-        self._waiting.pop(seat, None)
-        if seat in self._busy:
-            self._busy.remove(seat)
-            self._note(
-                ExitReason("lost", f"the launcher of {format_ranks(self._running[seat])} {how}")
-            )
+    def lose(self, connection: Connection, how: str = "is gone") -> None:
+        connection.close()
+        self._connections.discard(connection)
+        self._waiting.pop(connection, None)
+        if connection in self._busy:
+            self._busy.remove(connection)
+            ranks = format_ranks(self._running[connection])
+            self._record_exit(ExitReason("lost", f"the launcher of {ranks} {how}"))
         self._advance()
 
     def tick(self) -> None:
         timeout, tick = self._settings.peer_timeout_seconds, tick_seconds(self._settings)
-        for seat in list(self._seats):
-            seat.silent_ticks += 1
-            seat.send(Heartbeat())
-            if seat.silent_ticks * tick > timeout:
-                self.lose(seat, f"has been silent for {timeout:g} s")
+        for connection in list(self._connections):
+            connection.silent_ticks += 1
+            connection.send(Heartbeat())
+            if connection.silent_ticks * tick > timeout:
+                self.lose(connection, f"has been silent for {timeout:g} s")
         if not self._running:
             self._waited_ticks += 1
-            self._quorate_ticks += self._has_quorum()
-            if not self._has_quorum() and self._waited_ticks * tick > timeout:
-                self._end_job(ExitReason("absent", f"{self._absent()} within {timeout:g} s"))
+            if self._has_quorum():
+                self._ticks_with_quorum += 1
+            elif self._waited_ticks * tick > timeout:
+                message = f"{self._describe_absent()} within {timeout:g} s"
+                self._end_job(ExitReason("absent", message))
         self._advance()
 
-    def _admit(self, seat: Connection, member: JoinRequest) -> None:
-        if refusal := self._refusal(seat, member):
-            seat.send(
-                AttemptResult(
-                    ExitReason("user_error", refusal, ExitStatus.BAD_INPUT), is_final=True
-                )
-            )
-        elif self._final:
-            seat.send(self._final)
+    def _admit(self, connection: Connection, request: JoinRequest) -> None:
+        if refusal := self._refusal(connection, request):
+            reason = ExitReason("user_error", refusal, ExitStatus.BAD_INPUT)
+            connection.send(AttemptResult(reason, is_final=True))
+        elif self._final_result:
+            connection.send(self._final_result)
         else:
-            for replaced in self._rivals(seat, member):
+            for replaced in self._holders_of_rank(connection, request):
                 self.lose(replaced, "was replaced")
-            seat.launcher_rank = member.launcher_rank
-            self._seats.add(seat)
-            self._waiting[seat] = member
+            connection.launcher_rank = request.launcher_rank
+            self._connections.add(connection)
+            self._waiting[connection] = request
             if 0 < len(self._running) < self._cluster.launchers[-1]:
-                self._note(ExitReason("regroup", f"{member.hostname} joins the job"))
+                self._record_exit(ExitReason("regroup", f"{request.hostname} joins the job"))
 
-    def _refusal(self, seat: Connection, member: JoinRequest) -> str | None:
+    def _refusal(self, connection: Connection, request: JoinRequest) -> str | None:
         job = f"the job at port {self._cluster.master_port} of {self._cluster.master_host}"
         advice = "check each node's variables, or give separate jobs their own --started_port"
-        if member.most_launchers != (most := self._cluster.launchers[-1]):
-            return f"{job} has {most} nodes or tasks, not {member.most_launchers}; {advice}"
-        if member.job != self._job:
-            return f"{job} is {self._job}, and this is {member.job}; {advice}"
-        if any(each.silent_ticks < _TICKS_TO_YIELD_A_SEAT for each in self._rivals(seat, member)):
-            return f"{job} already has a node or task {member.launcher_rank}; {advice}"
+        if request.max_launchers != (most := self._cluster.launchers[-1]):
+            return f"{job} has {most} nodes or tasks, not {request.max_launchers}; {advice}"
+        if request.job != self._job:
+            return f"{job} is {self._job}, and this is {request.job}; {advice}"
+        holders = self._holders_of_rank(connection, request)
+        if any(holder.silent_ticks < _STALE_TICKS for holder in holders):
+            return f"{job} already has a node or task {request.launcher_rank}; {advice}"
         return None
 
-    def _rivals(self, seat: Connection, member: JoinRequest) -> list[Connection]:
-        rank = member.launcher_rank
-        return [s for s in self._seats if s is not seat and s.launcher_rank == rank is not None]
+    def _holders_of_rank(self, connection: Connection, request: JoinRequest) -> list[Connection]:
+        rank, others = request.launcher_rank, self._connections - {connection}
+        return [other for other in others if rank is not None and other.launcher_rank == rank]
 
-    def _note(self, ending: ExitReason) -> None:
-        if not self._endings:
-            for seat in self._busy:
-                seat.send(ending)
-        self._endings.append(ending)
+    def _record_exit(self, reason: ExitReason) -> None:
+        if not self._exit_reasons:
+            for connection in self._busy:
+                connection.send(reason)
+        self._exit_reasons.append(reason)
 
     def _advance(self) -> None:
         if self._running and not self._busy:
-            self._conclude()
-        if not (self._running or self._final) and self._is_complete():
-            self._start()
+            self._end_attempt()
+        if not (self._running or self._final_result) and self._is_complete():
+            self._start_attempt()
 
     def _has_quorum(self) -> bool:
-        is_host_here = any(member.hosts_the_meeting for member in self._waiting.values())
+        is_host_here = any(request.is_coordinator for request in self._waiting.values())
         return is_host_here and len(self._waiting) >= self._cluster.launchers[0]
 
     def _is_complete(self) -> bool:
         last_call = min(_LAST_CALL_SECONDS, self._settings.peer_timeout_seconds / 2)
         return self._has_quorum() and (
             len(self._waiting) >= self._cluster.launchers[-1]
-            or self._quorate_ticks * tick_seconds(self._settings) >= last_call
+            or self._ticks_with_quorum * tick_seconds(self._settings) >= last_call
         )
 
-    def _start(self) -> None:
-        seats = sorted(self._waiting, key=lambda seat: not self._waiting[seat].hosts_the_meeting)
-        del seats[self._cluster.launchers[-1] :]  # spares go on waiting
-        members = [self._waiting.pop(seat) for seat in seats]
+    def _start_attempt(self) -> None:
+        connections = sorted(self._waiting, key=lambda key: not self._waiting[key].is_coordinator)
+        del connections[self._cluster.launchers[-1] :]  # Spare launchers go on waiting.
+        requests = [self._waiting.pop(connection) for connection in connections]
         # The master's own name often means 127.0.1.1 to it. The others show its real address.
-        if outside := [seat.reached_us_at for seat in seats if not is_loopback(seat.reached_us_at)]:
-            members = [
-                replace(member, address=outside[0]) if is_loopback(member.address) else member
-                for member in members
+        addresses = [connection.local_address for connection in connections]
+        if outside := [address for address in addresses if not is_loopback(address)]:
+            requests = [
+                replace(request, address=outside[0]) if is_loopback(request.address) else request
+                for request in requests
             ]
-        port, most = self._open_store(), self._settings.max_restarts
-        for seat, member, placement in zip(seats, members, assign_ranks(members), strict=True):
-            first = placement.first_rank
-            self._running[seat] = range(first, first + member.processes)
-            seat.send(AttemptStart(placement, self._run_id, port, self._restarts, most))
-        self._busy = set(seats)
-        self._waited_ticks = self._quorate_ticks = 0
+        port, max_restarts = self._open_store(), self._settings.max_restarts
+        assignments = assign_ranks(requests)
+        for connection, request, assignment in zip(connections, requests, assignments, strict=True):
+            first = assignment.first_rank
+            self._running[connection] = range(first, first + request.processes)
+            start = AttemptStart(assignment, self._run_id, port, self._restarts, max_restarts)
+            connection.send(start)
+        self._busy = set(connections)
+        self._waited_ticks = self._ticks_with_quorum = 0
 
-    def _conclude(self) -> None:
-        cause = root_cause(self._endings) if self._endings else None
-        seats, self._running, self._endings = self._running, {}, []
+    def _end_attempt(self) -> None:
+        cause = root_cause(self._exit_reasons) if self._exit_reasons else None
+        connections, self._running, self._exit_reasons = self._running, {}, []
         if cause and self._may_restart(cause):
-            self._restarts += cause.kind != "regroup"
-            for seat in self._seats.intersection(seats):
-                seat.send(AttemptResult(cause, is_final=False))
+            if cause.kind != "regroup":
+                self._restarts += 1
+            for connection in self._connections.intersection(connections):
+                connection.send(AttemptResult(cause, is_final=False))
         else:
             self._end_job(cause)
 
     def _may_restart(self, cause: ExitReason) -> bool:
         if cause.kind == "lost" and self._cluster.is_one_command:
-            return False  # nothing starts that task again
+            return False  # Nothing starts that task again.
         has_restarts = self._restarts < self._settings.max_restarts
         return cause.kind == "regroup" or (cause.is_worth_a_restart and has_restarts)
 
     def _end_job(self, cause: ExitReason | None) -> None:
-        if not self._final:
-            self._final = AttemptResult(cause, is_final=True)
-            for seat in self._seats:
-                seat.send(self._final)
+        if not self._final_result:
+            self._final_result = AttemptResult(cause, is_final=True)
+            for connection in self._connections:
+                connection.send(self._final_result)
 
-    def _absent(self) -> str:
+    def _describe_absent(self) -> str:
         cluster = self._cluster
         if cluster.launcher_rank is None:
             return f"only {len(self._waiting)} of at least {cluster.launchers[0]} nodes arrived"
-        present = {member.launcher_rank for member in self._waiting.values()}
-        absent = [each for each in range(cluster.launchers[0]) if each not in present]
-        ranks = [each * cluster.processes + n for each in absent for n in range(cluster.processes)]
+        present = {request.launcher_rank for request in self._waiting.values()}
+        absent = sorted(set(range(cluster.launchers[0])) - present)
+        ranks = [rank for index in absent for rank in ranks_of(index, cluster.processes)]
         hosts = cluster.hosts if len(cluster.hosts or ()) == cluster.launchers[0] else None
-        where = f" (on {', '.join(hosts[each] for each in absent[:8])})" if hosts else ""
+        where = f" (on {', '.join(hosts[index] for index in absent[:8])})" if hosts else ""
         return f"{format_ranks(ranks)}{where} did not arrive"
 
 
-def assign_ranks(members: Sequence[JoinRequest]) -> list[RankAssignment]:
-    """A placement for each member. Ranks count node by node, however the scheduler dealt its
-    tasks, because torch's LOCAL_RANK and GROUP_RANK promise that."""
-    nodes = _nodes(members)
-    seated = [index for node in nodes for index in node]
+def assign_ranks(requests: Sequence[JoinRequest]) -> list[RankAssignment]:
+    """Return an assignment for each launcher. Ranks count node by node, however the scheduler
+    laid out its tasks, because torch's LOCAL_RANK and GROUP_RANK promise that."""
+    nodes = _group_by_node(requests)
+    in_rank_order = [index for node in nodes for index in node]
     addresses: list[str] = []
     local_ranks: list[int] = []
     devices: list[int | None] = []
     by_machine = defaultdict(list)
-    for member in members:
-        by_machine[member.hostname].append(member)
+    for request in requests:
+        by_machine[request.hostname].append(request)
 
-    placements = {}
+    assignments = {}
     for node_rank, node in enumerate(nodes):
         node_start = len(addresses)
         for index in node:
-            member, first_rank = members[index], len(addresses)
-            placements[index] = RankAssignment(
-                launcher_rank=seated.index(index),
-                launchers=len(members),
+            request, first_rank = requests[index], len(addresses)
+            # srun and mpirun may have bound each task to cores of its own.
+            cores, neighbours = set(request.cores), by_machine[request.hostname]
+            sharing = (peer for peer in neighbours if not cores.isdisjoint(peer.cores))
+            assignments[index] = RankAssignment(
+                launcher_rank=in_rank_order.index(index),
+                launchers=len(requests),
                 node_rank=node_rank,
                 nnodes=len(nodes),
                 first_rank=first_rank,
-                first_local_rank=first_rank - node_start,
-                local_world_size=sum(members[each].processes for each in node),
-                workers_on_these_cores=_sharers(member, by_machine[member.hostname]),
-                addresses=addresses,  # shared by all, and complete once the loop ends
+                local_world_size=sum(requests[peer].processes for peer in node),
+                workers_on_these_cores=sum(peer.processes for peer in sharing),
+                addresses=addresses,  # All share these lists, which the loop completes.
                 local_ranks=local_ranks,
                 devices=devices,
             )
-            for rank in range(first_rank, first_rank + member.processes):
-                addresses.append(member.address)
+            gpus = request.devices
+            for rank in range(first_rank, first_rank + request.processes):
+                addresses.append(request.address)
                 local_ranks.append(rank - node_start)
-                devices.append(_device(member, rank - node_start))
-    return [placements[index] for index in range(len(members))]
+                devices.append(gpus[(rank - node_start) % len(gpus)] if gpus else None)
+    return [assignments[index] for index in range(len(requests))]
 
 
-def _nodes(members: Sequence[JoinRequest]) -> list[list[int]]:
-    """The members' indices, grouped by node, in the discovered order or else that of arrival."""
+def _group_by_node(requests: Sequence[JoinRequest]) -> list[list[int]]:
+    """Group the launchers' indices by node, in the discovered order or else that of arrival."""
 
     def order(index: int) -> tuple[int, int, bool]:
-        member = members[index]
-        return member.node_rank or 0, member.launcher_rank or 0, not member.hosts_the_meeting
+        request = requests[index]
+        return request.node_rank or 0, request.launcher_rank or 0, not request.is_coordinator
 
     def node_of(index: int) -> Hashable:
-        member = members[index]
-        if member.launcher_rank is None:
+        request = requests[index]
+        if request.launcher_rank is None:
             return index
-        return (member.hostname, member.address) if member.node_rank is None else member.node_rank
+        machine = request.hostname, request.address
+        return machine if request.node_rank is None else request.node_rank
 
     nodes = defaultdict(list)
-    for index in sorted(range(len(members)), key=order):
+    for index in sorted(range(len(requests)), key=order):
         nodes[node_of(index)].append(index)
     return list(nodes.values())
-
-
-def _sharers(member: JoinRequest, on_its_machine: Sequence[JoinRequest]) -> int:
-    """srun and mpirun may have bound each task to cores of its own."""
-    cores = set(member.cores)
-    return sum(each.processes for each in on_its_machine if not cores.isdisjoint(each.cores))
-
-
-def _device(member: JoinRequest, local_rank: int) -> int | None:
-    return member.devices[local_rank % len(member.devices)] if member.devices else None

@@ -1,27 +1,35 @@
-"""The ways in which an attempt ends early, and which of several is the cause."""
+"""How a command or a worker ends: exit statuses, exit reasons, and the signals that stop it.
+
+An exit status cannot say why a forerun command failed, so the command also writes a report, which
+its launcher reads.
+"""
 
 import json
 import os
 import signal
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
-from forerun.cluster.machine import REPORT_FILE_VARIABLE
+from forerun.cluster.machine import REPORT_FILE_VARIABLE, STOP_SIGNALS
 from forerun.files.errors import PeerFailure, UserError
 
+_LAUNCHER_PID_VARIABLE = "FORERUN_LAUNCHER_PID"
+
 ExitKind = Literal[
-    "user_error",  # starting again would not help
-    "signal",  # a launcher was asked to stop
-    "stopped",  # a worker was, and has left in good order
-    "death",  # a worker was killed, or froze
-    "crash",  # a worker exited with a failure
-    "lost",  # a launcher is gone
-    "peer_failure",  # a worker gave up on another
-    "absent",  # a launcher never came
-    "regroup",  # a node joins or leaves an elastic job
+    "user_error",  # A restart would not help.
+    "signal",  # A launcher was asked to stop.
+    "stopped",  # A worker was asked to stop, and has left in good order.
+    "death",  # A worker was killed, or froze.
+    "crash",  # A worker exited with a failure.
+    "lost",  # A launcher is gone.
+    "peer_failure",  # A worker gave up on another.
+    "absent",  # A launcher never came.
+    "regroup",  # A node joins or leaves an elastic job.
 ]
 
 
@@ -32,7 +40,7 @@ class ExitStatus(IntEnum):
     BAD_INPUT = 1
     WRONG_USAGE = 2
     CRASH = 70
-    LOST_PEER = 75  # the same command may well succeed
+    LOST_PEER = 75  # The same command may well succeed.
 
 
 class WorkerFailure(UserError):
@@ -42,7 +50,7 @@ class WorkerFailure(UserError):
 
 
 class LostWorker(WorkerFailure, PeerFailure):
-    """It failed through no error of the user's."""
+    """A launched job failed through no error of the user's."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -56,8 +64,8 @@ class Stopped(KeyboardInterrupt):
 class ExitReason:
     kind: ExitKind
     message: str
-    status: int = ExitStatus.LOST_PEER  # for the launcher to exit with
-    details: str = ""  # the worker's last words
+    status: int = ExitStatus.LOST_PEER  # The launcher exits with it.
+    details: str = ""  # These are the last lines of the worker's output.
 
     @classmethod
     def by_signal(cls, number: int) -> "ExitReason":
@@ -71,7 +79,7 @@ class ExitReason:
     def is_worth_a_restart(self) -> bool:
         return self.kind in ("death", "crash", "lost", "peer_failure")
 
-    def told(self, outcome: str = "") -> str:
+    def describe(self, outcome: str = "") -> str:
         headline = "; ".join(filter(None, (self.message, outcome)))
         return f"{headline}\n{self.details}".rstrip()
 
@@ -81,7 +89,8 @@ class ExitReason:
             error = Stopped(self.message)
             error.signal_number = self.status - 128
         else:
-            error = (WorkerFailure if self.kind == "user_error" else LostWorker)(self.told(outcome))
+            error_class = WorkerFailure if self.kind == "user_error" else LostWorker
+            error = error_class(self.describe(outcome))
             error.exit_status = self.status
         error.is_repeat = is_repeat
         return error
@@ -93,20 +102,17 @@ def status_of(error: UserError) -> int:
     return ExitStatus.LOST_PEER if isinstance(error, PeerFailure) else ExitStatus.BAD_INPUT
 
 
-def root_cause(endings: Sequence[ExitReason]) -> ExitReason:
-    """One worker's end brings on the others', and the news may come in any order."""
+def root_cause(reasons: Sequence[ExitReason]) -> ExitReason:
+    """One worker's exit brings on the others', and their reports may come in any order."""
 
     def first(*kinds: ExitKind) -> ExitReason | None:
-        return next((ending for ending in endings if ending.kind in kinds), None)
+        return next((reason for reason in reasons if reason.kind in kinds), None)
 
     if user_error := first("user_error"):
         return user_error
-    if endings[0].kind == "regroup" and not first("signal"):
-        return endings[0]  # the workers stopped because they were told to
-    return first("stopped") or first("signal") or first("death", "crash", "lost") or endings[0]
-
-
-_LAUNCHER_PID_VARIABLE = "FORERUN_LAUNCHER_PID"
+    if reasons[0].kind == "regroup" and not first("signal"):
+        return reasons[0]  # The workers stopped because they were told to.
+    return first("stopped") or first("signal") or first("death", "crash", "lost") or reasons[0]
 
 
 def report_variables(path: Path) -> dict[str, str]:
@@ -114,7 +120,7 @@ def report_variables(path: Path) -> dict[str, str]:
 
 
 def report_to_launcher(error: UserError | KeyboardInterrupt, message: str, status: int) -> bool:
-    """Returns whether the launcher will show the message. With a script between the two it may
+    """Return whether the launcher will show the message. With a script between the two it may
     not, since the script can carry on."""
     if not (path := os.environ.get(REPORT_FILE_VARIABLE)):
         return False
@@ -132,4 +138,22 @@ def read_report(path: Path) -> ExitReason | None:
     try:
         return ExitReason(**json.loads(path.read_text()))
     except (OSError, ValueError):
-        return None  # there is none, or its writer was killed
+        return None  # There is none, or its writer was killed.
+
+
+@contextmanager
+def collected_signals(*, interrupt: bool = False) -> Iterator[list[int]]:
+    """Yield a list that gains each stop signal as it arrives. With `interrupt` each also acts as
+    Ctrl-C does, so that child processes end and staged files are cleared away."""
+    received: list[int] = []
+
+    def handle(number: int, frame: object) -> None:
+        received.append(number)
+        if interrupt:
+            raise KeyboardInterrupt(f"Stopped by {signal.Signals(number).name}.")
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                restore.callback(signal.signal, number, signal.signal(number, handle))
+        yield received

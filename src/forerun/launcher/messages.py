@@ -1,4 +1,4 @@
-"""What launchers and their coordinator say to each other, as lines of JSON."""
+"""The messages between launchers and their coordinator, sent as lines of JSON."""
 
 import json
 import typing
@@ -13,31 +13,30 @@ MAX_MESSAGE_BYTES = 1 << 24
 class JoinRequest:
     """A launcher asks for a place in the next attempt."""
 
-    launcher_rank: int | None  # None in an elastic job
-    most_launchers: int
+    launcher_rank: int | None  # It is None in an elastic job.
+    max_launchers: int
     node_rank: int | None
     processes: int
-    hosts_the_meeting: bool
+    is_coordinator: bool
     hostname: str
     address: str
     cores: list[int]
     devices: list[int]
-    job: str = ""  # what all of a job's launchers have in common
+    job: str = ""  # All of a job's launchers have the same one.
 
 
 @dataclass(frozen=True)
 class RankAssignment:
-    """Where one launcher's workers stand in the job."""
+    """The ranks, addresses and devices of one launcher's workers within the job."""
 
     launcher_rank: int
     launchers: int
     node_rank: int
     nnodes: int
     first_rank: int
-    first_local_rank: int
     local_world_size: int
     workers_on_these_cores: int
-    addresses: list[str]  # these three have an entry for each rank
+    addresses: list[str]  # These three lists have an entry for each rank.
     local_ranks: list[int]
     devices: list[int | None]
 
@@ -50,7 +49,7 @@ class RankAssignment:
 class AttemptStart:
     """An attempt begins."""
 
-    placement: RankAssignment
+    assignment: RankAssignment
     run_id: str
     store_port: int
     restarts: int
@@ -72,12 +71,12 @@ class AttemptResult:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """A sign of life."""
+    """The coordinator sends one at each tick, and a launcher echoes it."""
 
 
 Message = JoinRequest | AttemptStart | ExitReason | WorkersExited | AttemptResult | Heartbeat
 _TYPES = {kind.__name__: kind for kind in typing.get_args(Message)}
-_NESTED = {"placement": RankAssignment, "cause": ExitReason}
+_NESTED = {"assignment": RankAssignment, "cause": ExitReason}
 
 
 def encode(message: Message) -> bytes:
@@ -85,7 +84,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(line: bytes) -> Message:
-    """Raises ValueError for anything else, such as a port scanner's greeting."""
+    """Parse one message. Anything else raises ValueError, such as a port scanner's greeting."""
     try:
         name, fields = json.loads(line)
         nested = {key: kind(**fields[key]) for key, kind in _NESTED.items() if fields.get(key)}

@@ -9,13 +9,13 @@ from contextlib import suppress
 from forerun.launcher.coordinator import Connection, Coordinator
 from forerun.launcher.messages import MAX_MESSAGE_BYTES, Heartbeat, Message, decode, encode
 
-_FAREWELL_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
 
 
 class CoordinatorServer:
     def __init__(self, coordinator: Coordinator, listener: socket.socket, tick: float) -> None:
         self._coordinator, self._listener, self._tick = coordinator, listener, tick
-        self._callers: set[asyncio.Task[object] | None] = set()
+        self._handlers: set[asyncio.Task[object] | None] = set()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -32,15 +32,15 @@ class CoordinatorServer:
         server = await asyncio.start_server(
             self._listen, sock=self._listener, limit=MAX_MESSAGE_BYTES, backlog=socket.SOMAXCONN
         )
-        clock = asyncio.create_task(self._keep_time())
+        clock = asyncio.create_task(self._run_clock())
         await self._closing.wait()
         clock.cancel()
         server.close()
-        if callers := list(filter(None, self._callers)):
-            # Hanging up first could discard a verdict that they have yet to read.
-            await asyncio.wait(callers, timeout=_FAREWELL_SECONDS)
+        if handlers := list(filter(None, self._handlers)):
+            # Closing first could discard a result that the launchers have yet to read.
+            await asyncio.wait(handlers, timeout=_LINGER_SECONDS)
 
-    async def _keep_time(self) -> None:
+    async def _run_clock(self) -> None:
         while True:
             await asyncio.sleep(self._tick)
             self._coordinator.tick()
@@ -50,33 +50,35 @@ class CoordinatorServer:
             if not writer.is_closing():
                 writer.write(encode(message))
 
-        self._callers.add(task := asyncio.current_task())
-        seat = Connection(send, writer.close, _own_address(writer.get_extra_info("sockname")))
+        self._handlers.add(task := asyncio.current_task())
+        connection = Connection(
+            send, writer.close, _local_address(writer.get_extra_info("sockname"))
+        )
         with suppress(OSError, ValueError, asyncio.CancelledError):
             while line := await reader.readline():
-                self._coordinator.receive(seat, decode(line))
-        self._coordinator.lose(seat)
-        self._callers.remove(task)
+                self._coordinator.receive(connection, decode(line))
+        self._coordinator.lose(connection)
+        self._handlers.remove(task)
 
 
 class CoordinatorClient:
-    """A launcher's end. It answers pulses by itself, however busy the launcher is."""
+    """A launcher's connection. Its thread answers heartbeats, however busy the launcher is."""
 
     def __init__(self, connection: socket.socket, timeout_seconds: float) -> None:
         connection.settimeout(timeout_seconds / 2)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.address = _own_address(connection.getsockname())
+        self.address = _local_address(connection.getsockname())
         self._connection, self._sending = connection, threading.Lock()
         self.was_answered = False
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: Message) -> None:
-        with self._sending, suppress(OSError):  # `receive` tells of a lost line
+        with self._sending, suppress(OSError):  # `receive` reports a lost connection.
             self._connection.sendall(encode(message))
 
     def receive(self, seconds: float) -> Message | None:
-        """The next message, if one comes in time. Raises ConnectionError once the line is lost."""
+        """Return the next message, if one comes in time. A lost connection is a ConnectionError."""
         try:
             message = self._inbox.get(timeout=seconds)
         except queue.Empty:
@@ -101,11 +103,11 @@ class CoordinatorClient:
         self._inbox.put(None)
 
     def _read(self) -> bytes:
-        """In two waits, since the first may have run out while the whole job was suspended."""
+        """Wait twice, since the first wait may have run out while the whole job was suspended."""
         with suppress(TimeoutError):
             return self._connection.recv(1 << 16)
         return self._connection.recv(1 << 16)
 
 
-def _own_address(socket_name: tuple[str, int]) -> str:
-    return socket_name[0].removeprefix("::ffff:")  # IPv4, as a socket for both kinds spells it
+def _local_address(socket_name: tuple[str, int]) -> str:
+    return socket_name[0].removeprefix("::ffff:")  # A dual-stack socket spells IPv4 so.

@@ -1,12 +1,16 @@
-"""One worker process, from its start to the reason for its end."""
+"""One worker process: its start, the relay of its output, and the reason for its exit."""
 
+import codecs
 import os
 import re
+import selectors
 import signal
 import subprocess
+import termios
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import tty
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +20,22 @@ import psutil
 
 from forerun.cluster.machine import STOP_SIGNALS
 from forerun.launcher.exits import ExitReason, read_report, report_variables
-from forerun.launcher.output import Relay
 
-# Leaves a shell in the worker's process group, which kills the group when its input closes. That
-# happens however the launcher ends, and unlike PR_SET_PDEATHSIG it reaches grandchildren.
+# This leaves a shell in the worker's process group, which kills the group when its input closes.
+# That happens however the launcher ends, and unlike PR_SET_PDEATHSIG it reaches grandchildren.
 _GUARD = "trap '' HUP INT TERM USR1; exec 3<&0; { read -r _ <&3; kill -s KILL 0; } >&- 2>&- &"
 _STATUSES_OF_A_WRONG_COMMAND = 2, 126, 127
 _CANNOT_START = re.compile(r"^(Syntax|Indentation|Tab|Import|ModuleNotFound)Error: .*\s*\Z", re.M)
-# How the traceback of a script ends when a call to forerun has refused its input.
+# The traceback of a script ends like this when a call to forerun has refused its input.
 _UNCAUGHT_USER_ERROR = re.compile(r"forerun\.[\w.]+\.(?:User|Cluster)Error: (.+)\Z")
+
+_KEPT_CHARACTERS = 1 << 16
+_LAST_LINES = 40
+_HOLD_SECONDS = 5.0
+_READS_AFTER_THE_END = 64
+_TRACEBACK = re.compile(r"^.*Traceback \(most recent call last\)", re.MULTILINE)
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_HIDE_CURSOR, _SHOW_CURSOR, _ERASE_LINE = "\x1b[?25l", "\x1b[?25h", "\r\x1b[2K"
 
 
 class OutputStreams(NamedTuple):
@@ -42,20 +53,21 @@ class WorkerProcess:
         log_file: Path,
         report_file: Path,
         echo: OutputStreams,
-        on_ending: Callable[[ExitReason], None],
+        on_exit: Callable[[ExitReason], None],
     ) -> None:
         self._rank, self._log_file, self._report_file = rank, log_file, report_file
-        self._on_ending = on_ending
+        self._on_exit = on_exit
         self._was_killed = False
         self._frozen_checks = 0
         report_file.unlink(missing_ok=True)
         log_file.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as cleanup, ExitStack() as inlets:
+        with ExitStack() as cleanup, ExitStack() as write_fds:
             self._log = cleanup.enter_context(log_file.open("a", encoding="utf-8"))
-            self._note(f"rank {rank} starts")
-            self._stdout, self._stderr = (Relay(self._log, stream) for stream in echo)
-            inlets.callback(os.close, self._stdout.inlet)
-            inlets.callback(os.close, self._stderr.inlet)
+            self._log_event(f"rank {rank} starts")
+            self._stdout = _Relay(self._log, echo.stdout)
+            self._stderr = _Relay(self._log, echo.stderr)
+            write_fds.callback(os.close, self._stdout.write_fd)
+            write_fds.callback(os.close, self._stderr.write_fd)
             guard = subprocess.Popen(
                 ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0
             )
@@ -65,8 +77,8 @@ class WorkerProcess:
                 command,
                 env={**environment, **report_variables(report_file)},
                 stdin=subprocess.DEVNULL,
-                stdout=self._stdout.inlet,
-                stderr=self._stderr.inlet,
+                stdout=self._stdout.write_fd,
+                stderr=self._stderr.write_fd,
                 process_group=self._group,
             )
             self._cleanup = cleanup.pop_all()
@@ -79,7 +91,7 @@ class WorkerProcess:
         return not self._watcher.is_alive()
 
     def send_signal(self, number: int) -> None:
-        """To the worker alone: its helpers must live while it saves."""
+        """Signal the worker alone, because its child processes must live while it saves."""
         self._process.send_signal(number)
 
     def kill(self) -> None:
@@ -97,7 +109,7 @@ class WorkerProcess:
             return
         self._frozen_checks = self._frozen_checks + 1 if is_frozen else 0
         if self._frozen_checks * seconds_between_checks > limit_seconds and not self._was_killed:
-            self._on_ending(ExitReason("death", f"rank {self._rank} froze for {limit_seconds:g} s"))
+            self._on_exit(ExitReason("death", f"rank {self._rank} froze for {limit_seconds:g} s"))
             self.kill()
 
     def _watch(self) -> None:
@@ -106,11 +118,11 @@ class WorkerProcess:
             with suppress(OSError):
                 os.killpg(self._group, signal.SIGKILL)
             self._stdout.finish(succeeded=True)
-            if ending := self._ending(status, self._stderr.finish(succeeded=status == 0)):
-                self._on_ending(ending)
-                self._note(ending.message)
+            if reason := self._exit_reason(status, self._stderr.finish(succeeded=status == 0)):
+                self._on_exit(reason)
+                self._log_event(reason.message)
 
-    def _ending(self, status: int, last_words: str) -> ExitReason | None:
+    def _exit_reason(self, status: int, stderr_tail: str) -> ExitReason | None:
         was_killed = self._was_killed and status == -signal.SIGKILL
         report = read_report(self._report_file)
         if report and (status == report.status or status < 0):
@@ -119,19 +131,121 @@ class WorkerProcess:
             return None
         rank, log = f"rank {self._rank}", f"(its log is {self._log_file})"
         if status < 0:
-            message = f"{rank} was killed by {_name(-status)} {log}"
-            return ExitReason("death", message, details=last_words)
+            message = f"{rank} was killed by {_signal_name(-status)} {log}"
+            return ExitReason("death", message, details=stderr_tail)
         if status - 128 in STOP_SIGNALS:
             return replace(ExitReason.by_signal(status - 128), kind="stopped")
-        if refusal := _UNCAUGHT_USER_ERROR.search(last_words):
+        if refusal := _UNCAUGHT_USER_ERROR.search(stderr_tail):
             return ExitReason("user_error", refusal[1], status)
         message = f"{rank} exited with status {status} {log}"
-        is_wrong = status in _STATUSES_OF_A_WRONG_COMMAND or _CANNOT_START.search(last_words)
-        return ExitReason("user_error" if is_wrong else "crash", message, status, last_words)
+        is_wrong = status in _STATUSES_OF_A_WRONG_COMMAND or _CANNOT_START.search(stderr_tail)
+        return ExitReason("user_error" if is_wrong else "crash", message, status, stderr_tail)
 
-    def _note(self, text: str) -> None:
+    def _log_event(self, text: str) -> None:
         print(f"[{time.strftime('%F %T')}] {text}", file=self._log, flush=True)
 
 
-def _name(number: int) -> str:
+def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+class _Relay:
+    """Relays one stream. The worker writes to `write_fd`, which is a terminal if `echo` is one.
+
+    A traceback is held back for a moment: it is often the result of another worker's failure,
+    which must be shown first.
+    """
+
+    def __init__(self, log: TextIO, echo: TextIO | None) -> None:
+        self._log, self._echo = log, echo
+        self._terminal = echo.fileno() if echo and echo.isatty() else None
+        self._read_fd, self.write_fd = os.pipe() if self._terminal is None else os.openpty()
+        if self._terminal is not None:
+            tty.setraw(self.write_fd)
+            self._sync_window_size()
+        self._line = self._unshown = ""
+        self._held_until: float | None = None
+        self._hides_cursor = self._has_ended = False
+        self._thread = threading.Thread(target=self._relay, daemon=True)
+        self._thread.start()
+
+    def finish(self, *, succeeded: bool) -> str:
+        """Drain the stream of a worker that has ended, and return the last lines not yet shown."""
+        self._has_ended = True
+        self._thread.join()
+        if self._hides_cursor:
+            self._show(_ERASE_LINE + _SHOW_CURSOR)
+        if succeeded:
+            self._release()
+        return "\n".join(_strip_terminal_codes(self._unshown).splitlines()[-_LAST_LINES:])
+
+    def _relay(self) -> None:
+        with suppress(OSError):  # A terminal raises it once no writer is left.
+            for text in codecs.iterdecode(self._chunks(), "utf-8", "replace"):
+                self._write_log(text)
+                self._echo_or_hold(text)
+        self._write_log("\n" if _strip_terminal_codes(self._line) else "")
+        os.close(self._read_fd)
+
+    def _chunks(self) -> Iterator[bytes]:
+        """Read until the worker ends, since a daemon that it left may keep the stream open."""
+        reads_left = _READS_AFTER_THE_END
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._read_fd, selectors.EVENT_READ)
+            while reads_left:
+                if self._held_until and time.monotonic() > self._held_until:
+                    self._release()
+                had_ended = self._has_ended
+                is_ready = selector.select(timeout=0.2)
+                if chunk := os.read(self._read_fd, 1 << 16) if is_ready else b"":
+                    if had_ended:
+                        reads_left -= 1
+                    yield chunk
+                elif is_ready or had_ended:
+                    return
+
+    def _write_log(self, text: str) -> None:
+        """Log whole lines, without the frames of a progress bar that were drawn over."""
+        lines, newline, rest = (self._line + text).rpartition("\n")
+        self._line = rest[rest.rfind("\r", 0, -1) + 1 :]
+        if len(self._line) > _KEPT_CHARACTERS:
+            lines, newline, self._line = lines + newline + self._line, "", ""
+        with suppress(OSError, ValueError):  # A full disk is for the worker to report.
+            self._log.write(_strip_terminal_codes(lines + newline))
+            self._log.flush()
+
+    def _echo_or_hold(self, text: str) -> None:
+        if self._echo and not self._held_until:
+            found = _TRACEBACK.search(text)
+            shown = found.start() if found else len(text)
+            self._show(text[:shown])
+            text = text[shown:]
+            self._held_until = time.monotonic() + _HOLD_SECONDS if found else None
+        self._unshown += text
+        if len(self._unshown) > _KEPT_CHARACTERS:
+            self._release()
+            self._unshown = self._unshown[-_KEPT_CHARACTERS:]
+
+    def _release(self) -> None:
+        if self._held_until:
+            self._show(self._unshown)
+            self._unshown, self._held_until = "", None
+
+    def _show(self, text: str) -> None:
+        assert self._echo
+        if _HIDE_CURSOR in text or _SHOW_CURSOR in text:
+            self._hides_cursor = text.rfind(_HIDE_CURSOR) > text.rfind(_SHOW_CURSOR)
+        with suppress(OSError, ValueError):  # A lost terminal must not end a run.
+            self._echo.write(text)
+            self._echo.flush()
+        self._sync_window_size()
+
+    def _sync_window_size(self) -> None:
+        if self._terminal is not None:
+            with suppress(termios.error):
+                termios.tcsetwinsize(self._read_fd, termios.tcgetwinsize(self._terminal))
+
+
+def _strip_terminal_codes(text: str) -> str:
+    lines = _ESCAPE.sub("", text).split("\n")
+    return "\n".join(line.removesuffix("\r").rpartition("\r")[2] for line in lines)
