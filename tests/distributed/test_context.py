@@ -238,3 +238,27 @@ def test_a_rank_that_reaches_the_store_of_the_job_before_comes_again():
             return context.comm.sum([1])
 
     assert results(2, join) == [[2], [2]]
+
+
+@pytest.mark.parametrize("nranks", [1, 2])
+def test_only_a_steps_collectives_among_several_ranks_are_timed_as_exchange(nranks):
+    def run(rank):
+        with joined() as context:
+            tensor, timer = torch.ones(2), context.timer
+
+            def books_exchange(phase, collective):
+                with timer.running(seconds := {}), timer.during(phase):
+                    collective()
+                return "exchange" in seconds
+
+            def start():
+                return context.all_reduce_by_stream(tensor, tensor, use_calc_stream=False)
+
+            return [
+                books_exchange("forward", start),
+                books_exchange("update", start().wait),
+                books_exchange("evaluation", lambda: start().wait()),
+                books_exchange("backward", lambda: context.broadcast(tensor)),
+            ]
+
+    assert results(nranks, run) == [[nranks > 1, nranks > 1, False, False]] * nranks

@@ -161,13 +161,13 @@ def _cluster(settings: DiscoverySettings, as_json: bool) -> None:
 
     keys = ["source", "world_size", "nnodes", "node_rank", "master_host", "master_port"]
     keys += ["endpoints", "global_ranks_on_this_node"]
-    result = dict.fromkeys(keys) | {"trainers_num": None, "warnings": [], "error": None}
+    result: dict[str, Any] = dict.fromkeys([*keys, "trainers_num", "warnings", "error"])
     try:
         cluster = forerun.discover(settings, default_processes=visible_gpus() or 1)
         result["trainers_num"] = forerun.get_trainers_num()
     except forerun.ClusterError as error:
         if as_json:
-            _print_result(result | {"error": error.code}, as_json)
+            _print_result(result | {"warnings": [], "error": error.code}, as_json)
         raise
     show_warnings(cluster)
     result |= {key: getattr(cluster, key) for key in keys}

@@ -136,10 +136,13 @@ def _mpi(inputs: DiscoveryInputs, source: str, *names: str, how_to_export: str) 
     one_node, in_slurm = local_size == size, "SLURM_JOB_ID" in variables
     default_port = _job_port(variables) if in_slurm else DEFAULT_PORT
     port = inputs.first_port("MASTER_PORT", default=default_port)
+    master = variables.get("MASTER_ADDR") or (LOOPBACK if one_node else None)
+    if not master and "SLURM_JOB_NODELIST" not in variables:
+        cause = f"MASTER_ADDR is not set, and MPI does not say where rank 0 is; use {how_to_export}"
+        raise ClusterError("missing_variable", cause)
     cluster = Cluster(
         source=source,
-        master_host=variables.get("MASTER_ADDR")
-        or (LOOPBACK if one_node else _first_allocated_node(variables, how_to_export)),
+        master_host=master or _expanded(variables, "SLURM_JOB_NODELIST", expand_nodes)[0],
         master_port=port.number,
         world_size=size * per_task,
         rank=task if per_task == 1 else None,
@@ -158,15 +161,6 @@ def _mpi(inputs: DiscoveryInputs, source: str, *names: str, how_to_export: str) 
         endpoints=consecutive_endpoints([LOOPBACK], [size * per_task], port, size_name),
         global_ranks_on_this_node=ranks_of(0, size * per_task),
     )
-
-
-def _first_allocated_node(variables: Variables, how_to_export: str) -> str:
-    if "SLURM_JOB_NODELIST" not in variables:
-        raise ClusterError(
-            "missing_variable",
-            f"MASTER_ADDR is not set, and MPI does not say where rank 0 is; use {how_to_export}",
-        )
-    return _expanded(variables, "SLURM_JOB_NODELIST", expand_nodes)[0]
 
 
 def _slurm_layout(variables: Variables) -> tuple[list[str], list[int]]:

@@ -64,7 +64,9 @@ class HostCommunicator:
         if self._monitor and workers:
             self._waits += 1
             self._monitor.wait_for(workers, f"{self._name}/{self._waits}")
-        self._raise_first(failure)
+        reports = self.gather(failure and [failure.cause, failure.path, failure.line])
+        if report := next(filter(None, reports), None):
+            raise failure or UserError(*report)
         return result
 
     def on_rank0(self, work: Callable[[], T]) -> T | None:
@@ -93,13 +95,6 @@ class HostCommunicator:
         if len(data):
             dist.recv(data, rank, self._group)
         return data.numpy().data
-
-    def _raise_first(self, failure: UserError | None) -> None:
-        reports = self.gather(failure and [failure.cause, failure.path, failure.line])
-        if failure:
-            raise failure
-        for report in filter(None, reports):
-            raise UserError(*report)
 
 
 def _attempt(work: Callable[[], T]) -> tuple[T | None, UserError | None]:
