@@ -33,8 +33,8 @@ from forerun.data.clicks.columns import choose_columns
 from forerun.data.clicks.store import ClickStore
 from forerun.data.corpus.sources import find_sources
 from forerun.settings.dlrm import DlrmSettings
-from forerun.tasks.dlrm.build import placed_model
 from forerun.tasks.dlrm.hybrid import HybridDlrm
+from forerun.tasks.dlrm.placement import placed_model
 from forerun.tasks.dlrm.task import ClickPrediction
 from forerun.training.hardware import tune_process
 from forerun.training.loop import train_step

@@ -23,17 +23,17 @@ from measuring import judge, machine
 from torch.nn.parallel import DistributedDataParallel
 
 import forerun
-from forerun.commands.assembly import assemble
-from forerun.commands.handing_out import hand_out
-from forerun.commands.request import Request
 from forerun.data.batching.keys import Purpose, make_key
-from forerun.training.checkpoint.manager import are_sound
+from forerun.reporting.monitor import RunMonitor
+from forerun.tasks.mlm.job import PretrainingJob
+from forerun.training.checkpoint.manager import are_healthy
 from forerun.training.checkpoint.replication import open_run_dir
 from forerun.training.checkpoint.writer import CheckpointWriter
 from forerun.training.loop import train_step
 from forerun.training.optim.optimizers import make_optimizers
 from forerun.training.signals import StopRequest
 from forerun.training.step_sync import StepSync
+from forerun.training.trainer import Trainer
 
 LINKS = {"loopback": None, "1gbit": "1gbit", "200mbit": "200mbit"}
 LARGE_MEGABYTES = {"loopback": 100, "1gbit": 16, "200mbit": 8}  # each takes 60 ms or more
@@ -51,11 +51,13 @@ JOB = {
 def make_loop(context, folder, name, **changes):
     paths = {"data_dir": folder / "store", "output_dir": folder / name}
     settings = forerun.TrainSettings(**JOB, **paths, **changes)
-    request, comm = Request(settings, context), context.comm
-    comm.on_rank0(request.check)
+    trainer = Trainer(PretrainingJob(check_memory=lambda *_: None), settings, RunMonitor(settings))
+    comm = context.comm
+    comm.on_rank0(lambda: trainer._find_inputs(context))
     with open_run_dir(settings.output_dir, comm) as storage:
-        setup = hand_out(comm.on_rank0(request.set_up), settings, storage.run, comm)
-        return assemble(setup, storage, context)[0]
+        comm.on_rank0(trainer._check_resume)
+        config = trainer._broadcast_run_config(comm.on_rank0(trainer._resolve), storage.run, comm)
+        return trainer._build_loop(config, storage, context)
 
 
 def forerun_step(loop):
@@ -66,7 +68,7 @@ def forerun_step(loop):
 
     def step():
         share, _ = train_step(loop.task, loop.updater, next(batches), RATE, key)
-        agreement.stepped(share, 0)
+        agreement.after_step(share, 0)
 
     return step
 
@@ -132,8 +134,8 @@ def saving(loop, step):
 
     def save():
         loop.state.step += 1
-        loop.context.comm.sum([are_sound(weights := loop.task.weights())])
-        writer.save(weights, loop.updater.state(), loop.state, loop.task.describe)
+        loop.context.comm.sum([are_healthy(weights := loop.task.state_dict())])
+        writer.save(weights, loop.updater.state(), loop.state, loop.task.save_config)
 
     def pause():
         started = time.perf_counter()

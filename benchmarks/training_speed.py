@@ -32,7 +32,7 @@ from forerun.data.batching.masking import Masker
 from forerun.data.batching.negative_samples import NegativeSampler
 from forerun.data.batching.sampling import Cursor, TokenBudgetSampler
 from forerun.data.curriculum.schedules import Schedules
-from forerun.distributed.parallelize import SingleDevice
+from forerun.distributed.parallelize import DataParallel
 from forerun.models.config import MODEL_SIZES
 from forerun.models.registry import config_class
 from forerun.tasks.execution import Execution
@@ -65,7 +65,7 @@ def forerun_step(
     sampler = words and NegativeSampler(store.token_counts, config.vocab_size, words, SETTINGS.seed)
     task = MaskedLM(
         model=model,
-        parallel=SingleDevice(model),
+        parallel=DataParallel(model),
         vocabulary=store.vocabulary,
         examples=examples,
         batch_scheduler=BatchScheduler(
@@ -75,9 +75,9 @@ def forerun_step(
         evaluation=None,
         token_counts=store.token_counts,
         max_seq_length=LENGTH,
-        global_batch_rows=rows,
+        global_batch_size=rows,
         execution=Execution(
-            device=CPU, precision=precision, micro_batch_rows=rows, compile=compiled, prefetch=0
+            device=CPU, precision=precision, micro_batch_size=rows, compile=compiled, prefetch=0
         ),
     )
     task.execution.place(model.train())

@@ -7,7 +7,7 @@ does not wait for it.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from forerun._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from forerun.cluster.description import Cluster as Cluster
@@ -16,10 +16,8 @@ if TYPE_CHECKING:
     from forerun.cluster.discovery import get_cloud_cluster as get_cloud_cluster
     from forerun.cluster.discovery import get_trainers_num as get_trainers_num
     from forerun.cluster.discovery import use_paddlecloud as use_paddlecloud
-    from forerun.commands.dlrm import dlrm as dlrm
     from forerun.commands.evaluate import evaluate as evaluate
     from forerun.commands.export import export as export
-    from forerun.commands.finetune import finetune as finetune
     from forerun.commands.inspect import inspect as inspect
     from forerun.commands.launch import launch as launch
     from forerun.commands.plan import plan as plan
@@ -30,6 +28,8 @@ if TYPE_CHECKING:
     from forerun.commands.score import score as score
     from forerun.commands.simulate import simulate as simulate
     from forerun.commands.simulate import sweep as sweep
+    from forerun.commands.train import dlrm as dlrm
+    from forerun.commands.train import finetune as finetune
     from forerun.commands.train import train as train
     from forerun.data.batching.step_sampler import Step as Step
     from forerun.data.batching.step_sampler import StepSampler as StepSampler
@@ -88,9 +88,7 @@ _EXPORTS = {
     "settings.simulation": ["SimulateSettings"],
     "training.signals": ["Interrupted"],
     "settings.finetune": ["FinetuneSettings"],
-    "commands.finetune": ["finetune"],
     "commands.score": ["score"],
-    "commands.dlrm": ["dlrm"],
     "commands.evaluate": ["evaluate"],
     "commands.export": ["export"],
     "commands.inspect": ["inspect"],
@@ -102,7 +100,7 @@ _EXPORTS = {
     "commands.report": ["report"],
     "commands.schedule": ["schedule"],
     "commands.simulate": ["simulate", "sweep"],
-    "commands.train": ["train"],
+    "commands.train": ["train", "finetune", "dlrm"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

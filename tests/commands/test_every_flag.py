@@ -343,10 +343,10 @@ def test_iterations_per_loop_sets_how_often_losses_are_read(outcome, monkeypatch
 
 
 def test_device_ids_choose_the_gpu_and_multiply_the_batch(files, monkeypatch):
-    from forerun.commands import devices
     from forerun.models.bert.config import BertConfig
     from forerun.tasks.mlm import choices
     from forerun.tasks.mlm.scaling import Scale
+    from forerun.training import ranks
 
     current = []
     patches = {
@@ -359,11 +359,11 @@ def test_device_ids_choose_the_gpu_and_multiply_the_batch(files, monkeypatch):
     monkeypatch.setattr(hardware, "memory_bytes", lambda device: 2**34)
     for ids, index, rows in (("1", 1, 8), ("2,3", 2, 16), ("None", 2, 32)):
         settings = settings_of(TrainSettings, files, f"{TRAIN} --device=cuda --device_ids={ids}")
-        device = devices.open_device(settings)
+        device = ranks.open_device(settings)
         scale, config = Scale(settings, device, 1e14, 10**6), BertConfig.of_size("tiny", 100)
-        assert (device.index, choices._rows(scale, config)) == (index, rows)
+        assert (device.index, choices._global_batch_size(scale, config)) == (index, rows)
     with pytest.raises(UserError, match="no GPU 4"):
-        devices.open_device(settings.replace(device_ids=4))
+        ranks.open_device(settings.replace(device_ids=4))
 
 
 def test_there_are_54_and_both_commands_take_them_all(files):

@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 from ranks import results
-from samples import SMALL_BERT, TOKENS, same_weights, write_vocabulary
+from safetensors.torch import load_file
+from samples import SMALL_BERT, TOKENS, read_lines, same_weights, write_vocabulary
 
 import forerun
-from forerun.tasks.finetune.sequence import scores
+from forerun.tasks.finetune.sequence import Classification, scores
 
 WORDS = [token for token in TOKENS if token.isalpha()][:6]
 
@@ -122,3 +123,86 @@ def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, vocab_file):
     record["settings"]["max_epochs"] = 0.5
     path.write_text(json.dumps(record))
     assert finetune(job)["step"] == 5
+
+
+def losses(run):
+    return [line["loss"] for line in read_lines(run / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+def test_how_a_step_is_computed_leaves_its_loss_alone(tmp_path, vocab_file, kind):
+    job = make_job(tmp_path, vocab_file, kind)
+    job |= {"dropout": 0, "max_epochs": 1, "print_steps": 1, "learning_rate": 1e-3}
+    plain = finetune(job)
+    lean = {"micro_batch_size": 3, "gradient_checkpointing": True}
+    finetune(job, output_dir=tmp_path / "lean", **lean)
+    sharded = job | lean | {"output_dir": tmp_path / "sharded", "sharding": "fsdp"}
+    results(2, lambda rank: finetune(sharded, stop_after_step=4))
+    for summary in results(3, lambda rank: finetune(sharded)):
+        assert summary["loss"] == pytest.approx(plain["loss"], abs=1e-4)
+    for name in ("lean", "sharded"):
+        assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "run"), abs=1e-4)
+    _, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "sharded/model", output_loading_info=True
+    )
+    assert not any(report.values())
+
+
+def test_the_flags_for_memory_and_speed_reach_the_model(tmp_path, vocab_file, monkeypatch):
+    seen, compiled, loss = [], [], Classification.loss
+
+    def spy(task, micro_batch, seed):
+        seen.append((len(micro_batch.targets.labels), task.model.encoder.recompute_activations))
+        return loss(task, micro_batch, seed)
+
+    monkeypatch.setattr(Classification, "loss", spy)
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda module, **_: compiled.append(module))
+    monkeypatch.setattr("forerun.training.hardware.why_not_compile", lambda device: None)
+    flags = {"micro_batch_size": 5, "gradient_checkpointing": True, "compile": True}
+    finetune(make_job(tmp_path, vocab_file), stop_after_step=1, **flags)
+    sizes, recomputed = zip(*seen, strict=True)
+    assert (len(sizes), sum(sizes), set(recomputed)) == (4, 20, {True})
+    assert len(compiled) == SMALL_BERT["num_hidden_layers"]
+
+
+def test_weight_decay_shrinks_the_matrices(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file) | {"max_epochs": 1, "learning_rate": 1e-3}
+    norms = []
+    for decay in (0, 50):
+        model = finetune(job, weight_decay=decay, output_dir=tmp_path / str(decay))["model"]
+        norms.append(load_file(f"{model}/model.safetensors")["classifier.weight"].norm())
+    assert norms[1] < 0.9 * norms[0]
+
+
+def test_a_time_limit_ends_the_run_with_the_learning_rate_decayed(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file) | {"print_steps": 1, "learning_rate": 1e-3}
+    summary = finetune(job, max_epochs=1e5, max_minutes=0.03)
+    rates = [line["learning_rate"] for line in read_lines(tmp_path / "run/metrics.jsonl")]
+    assert summary["finished"] and summary["step"] < 1e5 and rates[-1] < max(rates) / 2
+    assert finetune(job, max_epochs=1, max_minutes=60, output_dir=tmp_path / "short")["step"] == 10
+
+
+def test_resume_from_needs_nothing_else_and_can_extend_or_change_the_data(tmp_path, vocab_file):
+    job = make_job(tmp_path, vocab_file)
+    finetune(job, output_dir=tmp_path / "unbroken")
+    finetune(job, stop_after_step=7)
+    shutil.rmtree(job["model"])
+    branch = {"resume_from": tmp_path / "run", "device": "cpu", "precision": "fp32"}
+    finetune(branch, output_dir=tmp_path / "branch", stop_after_step=12)
+    finetune(branch, output_dir=tmp_path / "branch")
+    assert same_weights(tmp_path / "branch", tmp_path / "unbroken")
+
+    branch |= {"resume_from": tmp_path / "branch", "print_steps": 1}
+    with pytest.raises(forerun.UserError, match="the run is at its end"):
+        finetune(branch, output_dir=tmp_path / "longer")
+    assert finetune(branch, output_dir=tmp_path / "longer", max_epochs=7)["step"] == 70
+    rates = [line["learning_rate"] for line in read_lines(tmp_path / "longer/metrics.jsonl")]
+    assert rates[0] < rates[1] > rates[-1]
+
+    rows = [row for row in job["train_file"].read_text().splitlines() if '"some"' in row]
+    (tmp_path / "new.jsonl").write_text("\n".join(rows[:40]))
+    summary = finetune(branch, output_dir=tmp_path / "new", train_file=tmp_path / "new.jsonl")
+    config = json.loads((tmp_path / "new/model/config.json").read_text())
+    assert (summary["step"], config["label2id"]) == (36, {"none": 0, "some": 1})
+    with pytest.raises(forerun.UserError, match="--problem cannot change with --resume_from"):
+        finetune(branch, output_dir=tmp_path / "other", problem="regression")

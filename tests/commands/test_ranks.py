@@ -13,10 +13,10 @@ from ranks import outcomes, results
 from samples import read_lines, same_weights, train
 
 import forerun
-from forerun.commands.devices import gpus_for_workers
 from forerun.distributed.context import ParallelContext
 from forerun.models.tensor_files import read_tensors
 from forerun.tasks.mlm.task import MaskedLM
+from forerun.training.ranks import gpus_for_workers
 
 
 @pytest.fixture

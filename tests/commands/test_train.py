@@ -23,7 +23,7 @@ import forerun
 from forerun import EvalSettings, ExportSettings, UserError
 from forerun.files.lock import exclusive
 from forerun.models.bert.config import BertConfig
-from forerun.tasks.memory import micro_batch_rows
+from forerun.tasks.memory import max_micro_batch_size
 from forerun.training import hardware
 
 
@@ -199,7 +199,7 @@ def test_the_micro_batch_follows_the_memory(monkeypatch):
     def rows(gibibytes, recompute=False):
         monkeypatch.setattr(hardware, "memory_bytes", lambda device: gibibytes << 30)
         config = BertConfig.of_size("base", 30522)
-        return micro_batch_rows(config, 512, torch.device("cuda"), recompute=recompute)
+        return max_micro_batch_size(config, 512, torch.device("cuda"), recompute=recompute)
 
     assert 1 == rows(3) < rows(16) < rows(80) < rows(80, recompute=True)
 

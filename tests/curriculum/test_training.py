@@ -20,7 +20,7 @@ import forerun
 from forerun import ScheduleSettings, TrainSettings, UserError
 from forerun.cli.arguments import parse_arguments
 from forerun.cli.main import main
-from forerun.commands import horizons
+from forerun.training import trainer
 from forerun.training.optim.step_budget import StepBudget
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -172,7 +172,7 @@ def test_a_step_of_packs_leaves_as_much_time_to_evaluate_as_one_of_rows(job, ds,
         reserved.append(closing_steps)
         return StepBudget(fits)
 
-    monkeypatch.setattr(horizons, "TimeBudget", budget)
+    monkeypatch.setattr(trainer, "TimeBudget", budget)
     for index, content in enumerate([config(8), config(2, batching={"max_tokens": 4 * 32})]):
         folder = job["output_dir"] / str(index)
         train(job | ds(content), max_minutes=1, num_train_steps=1, output_dir=folder)

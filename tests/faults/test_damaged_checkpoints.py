@@ -13,7 +13,7 @@ import forerun
 from forerun import UserError
 from forerun.files.checksums import CHECKSUMS, Damaged, verify, write_checksums
 from forerun.tasks.mlm.task import MaskedLM
-from forerun.training.checkpoint.manager import survey
+from forerun.training.checkpoint.manager import scan_checkpoints
 
 
 def flip_a_bit(path):
@@ -36,10 +36,10 @@ def test_any_damage_to_any_file_is_found(any_job):
     for file, content in files_in(newest).items():
         for damage in (flip_a_bit, cut_short, empty, Path.unlink):
             damage(newest / file)
-            found = survey(job["output_dir"])
-            assert (found.newest_whole.name, list(found.damaged)) == ("step-3", [newest])
+            found = scan_checkpoints(job["output_dir"])
+            assert (found.newest_intact.name, list(found.damaged)) == ("step-3", [newest])
             (newest / file).write_bytes(content)
-    assert survey(job["output_dir"]) == (newest, {})
+    assert scan_checkpoints(job["output_dir"]) == (newest, {})
 
 
 @given(st.binary(max_size=99))

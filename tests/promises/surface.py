@@ -1,6 +1,8 @@
-"""The public API and the flags, a line for each promise. Run it to add new ones to surface.txt."""
+"""The public API and the flags, a line for each promise. Run it to add to surface.txt the new ones
+that the manual documents."""
 
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from forerun.cli.reference import commands
 from forerun.settings.base import Settings, declarations
 from forerun.settings.values import without_none
 
+ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_suffix(".txt")
 
 
@@ -57,9 +60,21 @@ def surface():
     return lines
 
 
+def documented():
+    """The flags, and the names that the manual shows as code together with their owners'."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    code = re.findall(r"```.*?```|`[^`]+`", "".join(map(Path.read_text, pages)), re.DOTALL)
+    words = set(re.findall(r"\w+", " ".join(code)))
+    return {
+        line
+        for line in surface()
+        if line.startswith("forerun ") or words.issuperset(line.partition("(")[0].split("."))
+    }
+
+
 def pinned():
     return set(PINNED.read_text().splitlines())
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | surface())))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | documented())))

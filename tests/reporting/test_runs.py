@@ -16,12 +16,13 @@ from samples import TOKENS, read_lines, train
 
 import forerun
 from forerun.cli.main import main
-from forerun.commands import chronicle
-from forerun.commands import train as train_workflow
+from forerun.reporting import monitor
 from forerun.reporting.pages.parts import Chart
 from forerun.reporting.runs.data import read_runs
 from forerun.reporting.runs.page import runs_page
+from forerun.tasks.mlm import job as pretraining
 from forerun.tasks.mlm.fill_mask import fill_masks
+from forerun.training.attempt_log import AttemptLog
 from forerun.training.loop import Loop
 
 
@@ -65,7 +66,7 @@ def test_the_charts_hold_what_the_run_logged(job):
 
 def test_the_guesses_are_those_of_the_exported_model(job, monkeypatch):
     seen = []
-    monkeypatch.setattr(train_workflow, "fill_masks", lambda *a: seen.append(a) or fill_masks(*a))
+    monkeypatch.setattr(pretraining, "fill_masks", lambda *a: seen.append(a) or fill_masks(*a))
     train(job)
     examples, folder = seen[0][1], job["output_dir"]
     batch = examples.load(0, np.array([examples.count(0) // 8]))
@@ -100,7 +101,7 @@ def test_every_ending_leaves_a_report_and_every_restart_is_on_it(job, monkeypatc
         train(job)
     assert "failed: ZeroDivisionError" in (folder / "report.html").read_text()
     with monkeypatch.context() as killed, pytest.raises(ZeroDivisionError):
-        killed.setattr(chronicle.Chronicle, "close", lambda *_: None)
+        killed.setattr(AttemptLog, "close", lambda *_: None)
         train(job)
     dead = report(folder)["runs"][0]
     assert (dead["status"], dead["step"]) == ("unfinished", 7) and dead["phase_seconds"]
@@ -125,8 +126,8 @@ def test_every_ending_leaves_a_report_and_every_restart_is_on_it(job, monkeypatc
 def test_a_report_that_cannot_be_written_does_not_lose_the_run(job, monkeypatch, caplog):
     train(job, stop_after_step=2)
     (job["output_dir"] / "attempts.json").write_text("{")
-    monkeypatch.setattr(chronicle, "runs_page", None)
-    monkeypatch.setattr(train_workflow, "fill_masks", None)
+    monkeypatch.setattr(monitor, "runs_page", None)
+    monkeypatch.setattr(pretraining, "fill_masks", None)
     assert train(job)["finished"] and (job["output_dir"] / "model").exists()
     for name in ("attempts.json", "guesses.json", "report.html"):
         assert f"{name} was not written" in caplog.text

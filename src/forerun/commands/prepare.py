@@ -17,14 +17,14 @@ from forerun.data.corpus.prepare import (
 )
 from forerun.files.errors import UserError
 from forerun.settings.commands import PrepareSettings
-from forerun.settings.unused_flags import report_for_prepare
+from forerun.settings.unused_flags import warn_of_unused_in_prepare
 
 
 def prepare(settings: PrepareSettings) -> dict[str, Any]:
     """Tokenize a corpus into `data_dir`, unless that is done, and say what the store holds.
     Write its examples as TFRecords too, if the settings say where."""
     show_messages()
-    report_for_prepare(settings)
+    warn_of_unused_in_prepare(settings)
     _refuse_to_overwrite_other_files(settings.record_paths)
     settings = with_cached_model(settings)
     with ExitStack() as stack:

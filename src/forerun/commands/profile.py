@@ -27,18 +27,17 @@ def profile(settings: ProfileSettings) -> dict[str, Any]:
 
 
 def _measure(settings: ProfileSettings) -> dict[str, Any]:
-    import forerun.commands.train  # noqa: F401  A run imports this too, so its memory must count.
-    from forerun.commands.joining import on_every_rank
-    from forerun.distributed.context import ParallelContext
+    # A run imports all of `train`, so the memory that this measures must include it.
+    from forerun.commands.train import start_workers
     from forerun.planning.profiler import measure_profile
+    from forerun.training.ranks import join_ranks
 
-    def work(context: ParallelContext) -> dict[str, Any]:
+    if result := start_workers("profile", settings):
+        return result
+    with join_ranks(settings, "lower --seconds, which sets how large the shapes get") as context:
         context.comm.on_rank0(lambda: _check_output(settings))
         measured = measure_profile(settings, context)
         return dict(context.comm.broadcast_from_rank0(lambda: _write(measured, settings)))
-
-    remedy = "lower --seconds, which sets how large the shapes get"
-    return on_every_rank("profile", settings, work, for_less_memory=remedy)
 
 
 def _check_output(settings: ProfileSettings) -> None:

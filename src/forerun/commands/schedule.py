@@ -25,8 +25,8 @@ from forerun.settings.batching import complete_batch_sizes
 from forerun.settings.blocks import with_defaults
 from forerun.settings.data_efficiency import DataEfficiencyBlock, EfficiencyConfig
 from forerun.settings.schedule import ScheduleSettings
-from forerun.settings.unused_flags import report_for_schedule
-from forerun.training.optim.lr_scheduler import make_schedule
+from forerun.settings.unused_flags import warn_of_unused_in_schedule
+from forerun.training.optim.lr_scheduler import make_lr_scheduler
 from forerun.training.optim.step_budget import Fit, StepBudget
 
 _PARTS_SHOWN, _PARTS_DRAWN = 10, 600
@@ -36,7 +36,7 @@ _DEFAULT_STEPS, _DEFAULT_BATCH_SIZE = 1000, 32
 def schedule(settings: ScheduleSettings) -> Preview:
     """Preview difficulties, kept tokens, batch sizes, learning rates and the compute saved."""
     show_messages()
-    report_for_schedule(settings)
+    warn_of_unused_in_schedule(settings)
     check_outputs([settings.plot], overwrite=settings.overwrite)
     run = _DryRun(settings)
     preview = run.preview(settings.steps or run.evenly_spaced(_PARTS_SHOWN))
@@ -83,7 +83,7 @@ class _DryRun:
         self._schedules = Schedules(efficiency, settings.load_schedule_functions(), self._longest)
         self._forecast = Forecast(self._work(self._schedules.at(step)) for step in sampled_steps())
         budget = StepBudget([Fit(0, 0.0, self._total)])
-        self._share_of_peak = make_schedule(settings, 1.0, budget, self._forecast)
+        self._share_of_peak = make_lr_scheduler(settings, 1.0, budget, self._forecast)
 
     def evenly_spaced(self, parts: int) -> list[int]:
         inner = (self._total * part // parts for part in range(1, parts))

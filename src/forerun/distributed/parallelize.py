@@ -1,8 +1,14 @@
-"""A model whose gradients are summed over the ranks. Summed, since each loss is a share."""
+"""Data parallelism for a plain module: nothing, DDP or FSDP2.
+
+Gradients are summed over the ranks and not averaged, since each loss is already divided by the
+global number of targets.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from copy import deepcopy
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,29 +17,50 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from forerun.distributed.context import ParallelContext
+from forerun.distributed.shards import full_tensor
+from forerun.settings.training import ExchangeSettings
 
 
-class DataParallel(Protocol):
-    def __call__(self, *inputs: Any) -> Any:
-        """The model's forward pass."""
+def parallelize(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    settings: ExchangeSettings,
+    context: ParallelContext,
+) -> "DataParallel":
+    """Give every rank the weights of rank 0, and wrap the model. FSDP shards each of `blocks`."""
+    if context.nranks == 1:
+        return DataParallel(model)
+    for tensor in model.state_dict().values():
+        context.broadcast(tensor)
+    sent_as = torch.bfloat16 if settings.gradient_compression == "bf16" else None
+    if settings.sharding == "fsdp":
+        return FSDP(model, blocks, context, sent_as=sent_as)
+    return DDP(model, context, bucket_megabytes=settings.bucket_megabytes, sent_as=sent_as)
 
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
-        """Around a forward and backward pass. Gradients are exchanged only in a step's last."""
 
+class DataParallel:
+    """How a task and its updater run a model. This base class is the single-device case."""
 
-class SingleDevice:
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model: Any = model
 
     def __call__(self, *inputs: Any) -> Any:
         return self._model(*inputs)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
+        """Wrap one micro-batch. Gradients are exchanged only in the last one of a step."""
         return nullcontext()
 
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
 
-class DDP:
-    """DDP. Its buckets go round the rings while the backward pass runs."""
+    def full_model(self) -> Any:
+        """Return the model with all of its weights, to evaluate. Every rank must call this."""
+        return self._model
+
+
+class DDP(DataParallel):
+    """The gradient buckets are all-reduced, on the rings in turn, while the backward pass runs."""
 
     def __init__(
         self,
@@ -43,9 +70,10 @@ class DDP:
         bucket_megabytes: float,
         sent_as: torch.dtype | None = None,
     ) -> None:
+        super().__init__(model)
         self._context, self._sent_as = context, sent_as
         self._ddp = DistributedDataParallel(
-            _Rehearsable(model),
+            _DryRunnable(model),
             process_group=context.get_device_context(0).group,
             bucket_cap_mb=bucket_megabytes,
             gradient_as_bucket_view=True,
@@ -54,9 +82,9 @@ class DDP:
         self._ddp.register_comm_hook(None, self._exchange)
         # DDP lays its buckets out anew after the first pass, and the layout decides the order of
         # the sums. Getting that pass over with makes a resumed step equal an unbroken run's.
-        self._is_rehearsal = True
+        self._is_dry_run = True
         self._ddp().backward()
-        self._is_rehearsal = False
+        self._is_dry_run = False
         model.zero_grad()
 
     def __call__(self, *inputs: Any) -> Any:
@@ -65,9 +93,17 @@ class DDP:
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
         return self._ddp.no_sync() if more_to_come else nullcontext()
 
+    def backward(self, loss: Tensor) -> None:
+        # DDP waits for its buckets in a callback at the end of the backward pass. One that is
+        # queued at the start of the pass runs just before that, and begins the "exchange" span.
+        start_span = partial(self._context.timer.enter, "exchange")
+        engine = torch.autograd.Variable._execution_engine
+        loss.register_hook(lambda _: engine.queue_callback(start_span))
+        loss.backward()
+
     def _exchange(self, state: object, bucket: dist.GradBucket) -> Future[Tensor]:
         gradients, ring = bucket.buffer(), bucket.index() % self._context.nrings
-        if self._is_rehearsal:
+        if self._is_dry_run:
             unchanged: Future[Tensor] = Future()
             unchanged.set_result(gradients)
             return unchanged
@@ -77,7 +113,7 @@ class DDP:
         return summed.then(lambda done: gradients.copy_(done.value()))
 
 
-class _Rehearsable(nn.Module):
+class _DryRunnable(nn.Module):
     """Called with nothing, it touches every parameter in the order of their declaration."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -90,9 +126,9 @@ class _Rehearsable(nn.Module):
         return sum((each * 0).sum() for each in self.model.parameters() if each.requires_grad)
 
 
-class FSDP:
+class FSDP(DataParallel):
     """FSDP2: each rank keeps some rows of every weight, of its gradient and of its optimizer
-    state. A block's weights are gathered on ring 0, and the gradients go round the others."""
+    state. A block's weights are gathered on ring 0, and its gradients are reduced on another."""
 
     def __init__(
         self,
@@ -105,6 +141,9 @@ class FSDP:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
+        # A copy without storage, which `full_model` fills with the gathered weights.
+        on_meta = {id(each): nn.Parameter(each.to("meta")) for each in model.parameters()}
+        self._skeleton = deepcopy(model, on_meta)
         group = context.get_device_context(0).group
         assert group is not None
         mesh = DeviceMesh.from_group(group, context.device.type)
@@ -116,15 +155,18 @@ class FSDP:
             unit.set_custom_all_gather(_OnRing(context.all_gather, 0))
             ring = scatter_rings[index % len(scatter_rings)]
             unit.set_custom_reduce_scatter(_OnRing(context.reduce_scatter, ring, sent_as))
-        self._model = unit
-
-    def __call__(self, *inputs: Any) -> Any:
-        return self._model(*inputs)
+        super().__init__(model)
 
     @contextmanager
     def accumulating(self, more_to_come: bool) -> Iterator[None]:
         self._model.set_requires_gradient_sync(not more_to_come)
         yield
+
+    def full_model(self) -> Any:
+        copy = deepcopy(self._skeleton)
+        weights = {name: full_tensor(each) for name, each in self._model.state_dict().items()}
+        copy.load_state_dict(weights, assign=True)
+        return copy
 
 
 class _OnRing:
@@ -149,9 +191,3 @@ class _OnRing:
         narrow = torch.empty_like(output_tensor, dtype=self._sent_as)
         self._collective(input_tensor.to(self._sent_as), narrow, self._ring)
         output_tensor.copy_(narrow)
-
-
-def broadcast_parameters(model: nn.Module, context: ParallelContext) -> None:
-    """Every rank gets rank 0's weights."""
-    for tensor in model.state_dict().values():
-        context.broadcast(tensor)

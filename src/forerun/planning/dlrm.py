@@ -22,10 +22,9 @@ from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.planning.target import Target
 from forerun.settings.planning import DlrmPlanSettings
 from forerun.simulator.workload import Kind, Priority, Stage
-from forerun.tasks.dlrm.build import config_of, placement_of
-from forerun.tasks.dlrm.choices import choose
-from forerun.tasks.dlrm.job import Request
-from forerun.tasks.dlrm.memory import row_bytes
+from forerun.tasks.dlrm.job import ClickLogs, choose
+from forerun.tasks.dlrm.placement import config_of, placement_of, row_bytes
+from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 
 _STEP_CALLS, _CALLS_PER_RANK = 60, 6  # These count the host's work outside any kernel.
@@ -174,7 +173,9 @@ class DlrmStep:
 class DlrmCandidates:
     def __init__(self, settings: DlrmPlanSettings, target: Target, scratch: Path) -> None:
         self._settings, self._target = settings, target
-        self._store = Request(settings.replace(output_dir=scratch)).convert()[0]
+        logs = ClickLogs(settings, RunFolder(scratch))
+        logs.convert(settings)
+        self._store = logs.stores[0]
         self._choices = choose(settings, len(self._store), TrainingState())
         self._config = config_of(settings, self._store)
         self._distinct = _distinct_rows(self._store, self._choices.global_batch_size, settings.seed)

@@ -1,6 +1,7 @@
 """The timeline of a real run's steps, and the same steps as a model for the simulator.
 
-Nothing that is watched knows of it: its methods are wrapped, from outside.
+Only a run with `--trace` is recorded. It needs a span for each layer, so methods are wrapped from
+outside, and ordinary runs pay nothing.
 """
 
 import statistics
@@ -23,35 +24,10 @@ from forerun.training.device_stats import now
 _STEPS_KEPT, _LAST_STEP_RECORDED = 5, 10
 
 
-def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on `owner.name(...)` is `wrapper(the method, ...)`."""
     method = getattr(owner, name)
     setattr(owner, name, lambda *given, **named: wrapper(method, *given, **named))
-
-
-class Pace:
-    """The time from one update to the next, unless a save or an evaluation came between."""
-
-    def __init__(self, updater: object) -> None:
-        self.seconds: list[float] = []
-        self._last: float | None = None
-        wrap(updater, "step", self._step)
-        wrap(updater, "flush", self._flush)
-
-    @property
-    def settled(self) -> list[float]:
-        """The first steps also pay for memory and compiling."""
-        return self.seconds[min(len(self.seconds) // 3, 10) :]
-
-    def _step(self, step: Callable[[float], object], rate: float) -> object:
-        outcome, at = step(rate), time.perf_counter()
-        self.seconds += [at - self._last] if self._last else []
-        self._last = at
-        return outcome
-
-    def _flush(self, flush: Callable[[], None]) -> None:
-        self._last = None
-        flush()
 
 
 class _Recorded(NamedTuple):
@@ -91,14 +67,14 @@ class Recorder:
             self._step, self._steps_seen = None, self._steps_seen + 1
             return outcome
 
-        wrap(task, "loss", loss)
-        wrap(updater, "step", step)
+        _wrap(task, "loss", loss)
+        _wrap(updater, "step", step)
 
     def watch_module(self, module: nn.Module, layer: str) -> None:
         """Autograd takes a layer's two gradients together, and they are booked as `ig`."""
 
         def before(*_: object) -> None:
-            if torch._C._current_graph_task_id() < 0:  # and not computed again, going back
+            if torch._C._current_graph_task_id() < 0:  # It is not being recomputed for backward.
                 self.enter((layer, "fwd"))
 
         def after(_: object, __: object, result: Any) -> None:
@@ -114,7 +90,7 @@ class Recorder:
             self.enter((layer, stage))
             return method(*given)
 
-        wrap(owner, name, marked)
+        _wrap(owner, name, marked)
 
     def watch_backward(self, updater: object) -> None:
         """DDP ends a backward pass by waiting for its buckets."""
@@ -128,7 +104,7 @@ class Recorder:
             self.enter(self._at)
 
         if self._context.nranks > 1:
-            wrap(updater, "backward", backward)
+            _wrap(updater, "backward", backward)
 
     def enter(self, at: tuple[str, Stage] | None, *, waiting: bool = False) -> None:
         if self._step is None or (at, waiting) == (self._at, self._is_waiting):
@@ -145,7 +121,7 @@ class Recorder:
         self._at, self._since, self._is_waiting = at, end, waiting
 
     def spans(self) -> list[Span]:
-        """From 0, at the start of the first step that was kept."""
+        """Return the spans, with time 0 at the start of the first step that was kept."""
         spans = [span for step in self._steps for span in step.spans]
         first = min((span.start_ns for span in spans), default=0)
         return [
@@ -154,7 +130,7 @@ class Recorder:
         ]
 
     def layer(self, name: str) -> Layer:
-        """The median of the steps that were kept."""
+        """Return a layer with its median times over the steps that were kept."""
         steps = []
         for stage in STAGES:
             ns = statistics.median_low(each.compute_ns[name, stage] for each in self._steps)
@@ -176,7 +152,7 @@ class Recorder:
             "all_to_all": "all_to_all",
         }
         for name, kind in kinds.items():
-            wrap(
+            _wrap(
                 context,
                 name,
                 lambda *given, kind=kind, **named: self._collective(kind, *given, **named),

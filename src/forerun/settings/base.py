@@ -3,13 +3,18 @@
 A group of settings is a frozen dataclass whose fields are made by `setting`; its docstring is the
 group's title. A command's settings inherit from the groups that it needs, so every name is flat,
 and is the same as a flag, as a key in a config file and as a keyword in Python.
+
+A flag of a training command also declares what a resume and `--resume_from` do with it.
+`training/manifest.py` applies those policies.
 """
 
 import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from forerun.files.errors import UserError, suggestion
 from forerun.settings.values import command_words, convert
@@ -30,7 +35,18 @@ class Declaration:
     at_least: float | None = None
     below: float | None = None
     at_most: float | None = None
-    # Filled in from the dataclass field.
+    resume: Literal["fixed", "free", "warn", "content", "early_stop"] = "fixed"
+    """Whether it may change when a run is resumed. `warn` is for what changes only the rounding
+    and dropout's draws. With `content` a path may move, and what it holds is compared.
+    `early_stop` is free, unless the run stops early and so depends on it."""
+    inherit: Literal["if_given", "path", "locked", "never"] = "if_given"
+    """Whether `--resume_from` takes it from the parent run. A `path` is taken as the parent
+    resolved it. `locked` is for what the weights depend on, and refuses another value."""
+    one_of: str = ""
+    """Flags with the same name here are alternatives: giving one drops those of the parent."""
+    per_node: bool = False
+    """Whether a node keeps its own value, in place of rank 0's."""
+    # These are filled in from the dataclass field.
     name: str = ""
     type: Any = None
     group: str = ""
@@ -65,6 +81,10 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     """Declare a field. `details` are the optional fields of `Declaration`."""
     metadata = {"declaration": Declaration(default, help, **details)}
     return dataclasses.field(default=_NOT_GIVEN, metadata=metadata)
+
+
+# These say where a run executes and how it is watched, and leave its result alone.
+runtime_setting = partial(setting, resume="free", inherit="never")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +131,26 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in declarations(type(self))}
+
+    @property
+    def asked_for(self) -> Mapping[str, Any]:
+        """What the user set, by a flag or through a file that stands in for flags."""
+        return self.given
+
+    def gives(self, one_of: str) -> bool:
+        """Tell whether the user set any flag of this set of alternatives."""
+        declared = declarations(type(self))
+        return any(declared[name].one_of == one_of for name in self.given)
+
+    def recorded_values(self) -> dict[str, Any]:
+        """Every value, in the form that `run.json` holds."""
+        return {name: _as_json(value) for name, value in self.to_dict().items()}
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_as_json(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
 
 
 def declarations(settings: type[Settings]) -> dict[str, Declaration]:

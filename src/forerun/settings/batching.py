@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.files.errors import UserError
-from forerun.settings.base import Settings, setting
+from forerun.settings.base import Settings, runtime_setting, setting
 
 MAX_SEQ_LENGTH = 1 << 16
 
@@ -50,7 +50,13 @@ class MaskSettings(Settings):
     )
     do_whole_word_mask: bool = setting(False, "mask all the pieces of a word together")
     do_whole_word_mask_cn: bool = setting(False, "mask whole words, as jieba cuts Chinese text")
-    stop_words_file: Path | None = setting(None, "words that are never masked, one per line")
+    stop_words_file: Path | None = setting(
+        None,
+        "words that are never masked, one per line",
+        resume="content",
+        inherit="path",
+        per_node=True,
+    )
     do_permutation: bool = setting(False, "also shuffle as many more tokens, and predict them")
     ngram: int = setting(1, "the longest masked span, in tokens or words", at_least=1, at_most=64)
     favor_shorter_ngram: bool = setting(
@@ -72,10 +78,11 @@ class BatchSettings(Settings):
     )
     global_batch_size: int | None = setting(
         None,
-        "a step's tokens, in rows of max_seq_length; by default it grows with the run's length. "
+        "a step's tokens, in sequences of max_seq_length; by default it grows with the run. "
         "With TFRecords or a classic recipe, a step's examples",
         at_least=1,
         at_most=1 << 20,
+        one_of="batch_size",
     )
     train_batch_size: int | None = setting(
         None,
@@ -83,17 +90,23 @@ class BatchSettings(Settings):
         "on a TPU and in the google and albert recipes",
         at_least=1,
         at_most=1 << 20,
+        one_of="batch_size",
     )
     micro_batch_size: int | None = setting(
-        None, "rows in one forward pass; by default as many as fit in memory", at_least=1
-    )
-    gradient_accumulation_steps: int | None = setting(
         None,
-        "forward passes in a step, on each rank; with either size, it gives the other",
+        "sequences in one forward pass; by default as many as fit in memory",
+        at_least=1,
+        resume="warn",
+    )
+    gradient_accumulation_steps: int | None = runtime_setting(
+        None,
+        "micro-batches in a step, on each rank; with either size, it gives the other",
         at_least=1,
         at_most=1 << 20,
     )
-    prefetch: int = setting(2, "batches made ahead of the step", at_least=0, at_most=1024)
+    prefetch: int = setting(
+        2, "batches made ahead of the step", at_least=0, at_most=1024, resume="free"
+    )
 
     @property
     def batch_size_is_a_product(self) -> bool:
@@ -103,15 +116,13 @@ class BatchSettings(Settings):
 
     def validate(self) -> None:
         super().validate()
-        if (
-            None not in (sizes := {self.global_batch_size, self.train_batch_size})
-            and len(sizes) > 1
-        ):
+        sizes = {self.global_batch_size, self.train_batch_size}
+        if None not in sizes and len(sizes) > 1:
             raise UserError("--global_batch_size and --train_batch_size disagree; give one")
 
 
 _OWN_SIZES = "the batch size", "--micro_batch_size", "--gradient_accumulation_steps"
-_DEEPSPEEDS_SIZES = (
+_DEEPSPEED_SIZES = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps",
@@ -125,12 +136,12 @@ def complete_batch_sizes(
     ranks: int,
     config: Path | None = None,
 ) -> tuple[int | None, int | None]:
-    """The first two, as far as batch = micro-batch × accumulation × ranks tells them."""
+    """Solve batch = micro-batch × accumulation × ranks for the first two, as far as possible."""
     if accumulation and micro_batch:
         if batch not in (None, product := micro_batch * accumulation * ranks):
-            whole, part, passes = _DEEPSPEEDS_SIZES if config else _OWN_SIZES
+            whole, part, steps = _DEEPSPEED_SIZES if config else _OWN_SIZES
             raise UserError(
-                f"{whole} is {batch}, but {part} × {passes} × ranks is "
+                f"{whole} is {batch}, but {part} × {steps} × ranks is "
                 f"{micro_batch} × {accumulation} × {ranks}; leave one of the three out",
                 config,
             )

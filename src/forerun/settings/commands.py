@@ -1,5 +1,6 @@
 """The settings of the commands that go from text to a model."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from forerun.settings.cluster import ClusterSettings
 from forerun.settings.corpus import CorpusSettings, ReadingSettings
 from forerun.settings.efficiency import EfficiencySettings
 from forerun.settings.legacy import OtherScriptSettings, RecordSettings
-from forerun.settings.recipes import Recipe
+from forerun.settings.recipes import TFRECORD_OUTPUTS, Recipe
 from forerun.settings.training import (
     DeviceSettings,
     EvaluationSettings,
@@ -25,8 +26,6 @@ from forerun.settings.training import (
     SpeedSettings,
     TpuSettings,
 )
-
-WRITING = {"output_tfrecord_dir", "num_output_tfrecord", "output_file"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +80,9 @@ class PrepareSettings(BertSettings):
 
     @classmethod
     def for_examples(cls) -> set[str]:
-        return names_in(ExampleSettings, MaskSettings) | WRITING | {"max_seq_length", "seed"}
+        return (
+            names_in(ExampleSettings, MaskSettings) | TFRECORD_OUTPUTS | {"max_seq_length", "seed"}
+        )
 
     @classmethod
     def ignored(cls) -> set[str]:
@@ -131,6 +132,15 @@ class TrainSettings(BertSettings):
             self.early_stop or self.save_checkpoints_per_epoch or self.given.get("eval_steps")
         )
         return self.do_eval or bool(periodically)
+
+    def recorded_values(self) -> dict[str, Any]:
+        """A model in `--cache_dir` is recorded by its name on the hub, so the cache may move."""
+        values = super().recorded_values()
+        if self.init_checkpoint:
+            name = str(Path(self.init_checkpoint))  # Path drops a trailing slash.
+            cached = self.cache_dir and re.search(r"models--([^/]+)/snapshots/\w+$", name)
+            values["init_checkpoint"] = cached[1].replace("--", "/") if cached else name
+        return values
 
     def recipe_defaults(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         is_classic = recipes.recipe_of(given) == "classic"

@@ -29,7 +29,12 @@ class ReadingSettings(Settings):
     replace_bad_bytes: bool = setting(False, "read on past bytes that the encoding does not allow")
     keep_duplicates: bool = setting(False, "keep exact duplicates of earlier documents")
     prepare_workers: int | None = setting(
-        None, "processes that tokenize; by default one for each core", at_least=1, at_most=1024
+        None,
+        "processes that tokenize; by default one for each core",
+        at_least=1,
+        at_most=1024,
+        resume="free",
+        per_node=True,
     )
 
     def validate(self) -> None:
@@ -48,27 +53,42 @@ class CorpusSettings(Settings):
         (),
         "files, folders or globs of text, JSONL, CSV or Parquet, compressed or not",
         common=True,
+        resume="content",
+        inherit="path",
+        one_of="training_data",
     )
-    data_dir: Path | None = setting(None, "the token store's folder", common=True)
+    data_dir: Path | None = setting(
+        None,
+        "the token store's folder",
+        common=True,
+        resume="content",
+        inherit="path",
+        one_of="training_data",
+        per_node=True,
+    )
     init_checkpoint: str | None = setting(
         None,
         "a model to continue from, with its tokenizer: a folder or a name on the Hugging Face hub",
         common=True,
+        inherit="locked",
     )
     vocab_file: str | None = setting(
         None,
         "a vocab.txt or tokenizer.json, or a model's folder or hub name; without this and "
         "--init_checkpoint, a vocabulary is trained on the corpus",
         aliases=("tokenizer",),
+        resume="content",
+        inherit="locked",
     )
     vocab_size: int | None = setting(
         None,
         "entries in a trained vocabulary; by default 8,192 to 32,768, by the corpus's size",
         at_least=64,
         at_most=1_000_000,
+        inherit="locked",
     )
     do_lower_case: bool | None = setting(
-        None, "lower-case and strip accents; by default as the vocabulary needs"
+        None, "lower-case and strip accents; by default as the vocabulary needs", inherit="locked"
     )
 
     def validate(self) -> None:

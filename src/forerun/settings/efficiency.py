@@ -22,17 +22,29 @@ class EfficiencySettings(Settings):
     """Data efficiency."""
 
     deepspeed_config: Path | None = setting(
-        None, "a ds_config.json; --config and flags win over it", aliases=("deepspeed",)
+        None,
+        "a ds_config.json; --config and flags win over it",
+        aliases=("deepspeed",),
+        resume="content",
     )
     data_efficiency: JsonObject | None = setting(
-        None, "DeepSpeed's block of this name, or changes to that of the file"
+        None, "DeepSpeed's block of this name, or changes to that of the file", resume="content"
     )
-    curriculum_learning: JsonObject | None = setting(None, "the same for its legacy block")
+    curriculum_learning: JsonObject | None = setting(
+        None, "the same for its legacy block", resume="content"
+    )
     metric_functions: Functions | None = setting(
-        None, "your own metrics: each gives the difficulty of an example from its token ids"
+        None,
+        "your own metrics: each gives the difficulty of an example from its token ids",
+        resume="content",
+        inherit="never",
     )
     schedule_functions: Functions | None = setting(
-        None, "for each metric with a custom schedule, its difficulty from the step"
+        None,
+        "for each metric with a custom schedule, its difficulty from the step",
+        resume="content",
+        inherit="never",
+        per_node=True,
     )
 
     deepspeed: DeepSpeedConfig = field(init=False, repr=False, compare=False)
@@ -52,6 +64,11 @@ class EfficiencySettings(Settings):
             for name, value in asked.items()
             if name != "deepspeed_config" and (value or name not in BLOCKS)
         }
+
+    def recorded_values(self) -> dict[str, Any]:
+        """A user's functions are recorded by the names of their metrics alone."""
+        functions = {name: sorted(getattr(self, name) or ()) or None for name in FUNCTIONS}
+        return super().recorded_values() | self.efficiency.blocks() | functions
 
     @property
     def unused_deepspeed_keys(self) -> list[str]:

@@ -12,15 +12,33 @@ class RecordSettings(Settings):
     """TFRecords."""
 
     input_file: tuple[str, ...] = setting(
-        (), "Google's spelling: text to prepare, or TFRecords to train and evaluate on"
+        (),
+        "Google's spelling: text to prepare, or TFRecords to train and evaluate on",
+        resume="content",
+        inherit="path",
+        one_of="training_data",
     )
     output_tfrecord_dir: Path | None = setting(
-        None, "`prepare` writes example_0.tfrecord and so on here"
+        None, "`prepare` writes example_0.tfrecord and so on here", resume="free"
     )
-    num_output_tfrecord: int = setting(10, "how many files", at_least=1, at_most=100_000)
-    output_file: tuple[Path, ...] = setting((), "or `prepare` writes these files")
-    train_tfrecord_dir: Path | None = setting(None, "train on every *.tfrecord in this folder")
-    eval_tfrecord_dir: Path | None = setting(None, "evaluate on every *.tfrecord in this folder")
+    num_output_tfrecord: int = setting(
+        10, "how many files", at_least=1, at_most=100_000, resume="free"
+    )
+    output_file: tuple[Path, ...] = setting((), "or `prepare` writes these files", resume="free")
+    train_tfrecord_dir: Path | None = setting(
+        None,
+        "train on every *.tfrecord in this folder",
+        resume="content",
+        inherit="path",
+        one_of="training_data",
+    )
+    eval_tfrecord_dir: Path | None = setting(
+        None,
+        "evaluate on every *.tfrecord in this folder",
+        resume="content",
+        inherit="path",
+        one_of="evaluation_data",
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -32,10 +50,17 @@ class RecordSettings(Settings):
 class OtherScriptSettings(Settings):
     """Flags of ALBERT's scripts, and of QunBB's for PyTorch."""
 
-    model_name: str | None = setting(None, "a hub model to start from, if no --init_checkpoint")
-    cache_dir: Path | None = setting(None, "where to keep a model that is downloaded")
+    model_name: str | None = setting(
+        None, "a hub model to start from, if no --init_checkpoint", inherit="locked"
+    )
+    cache_dir: Path | None = setting(
+        None, "where to keep a model that is downloaded", resume="free"
+    )
     num_workers: int | None = setting(
-        None, "0 makes batches between steps; one thread serves for any other number", at_least=0
+        None,
+        "0 makes batches between steps; one thread serves for any other number",
+        at_least=0,
+        resume="free",
     )
     albert_config_file: str | None = setting(None, "refused: ALBERT's own model is not a BERT")
     init_from_group0: bool = setting(False, "refused, for the same reason")

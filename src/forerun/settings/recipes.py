@@ -82,9 +82,12 @@ ALBERT = (
 _RECIPES = {"fast": {}, "classic": CLASSIC, "google": GOOGLE, "albert": ALBERT}
 
 _ONLY_ALBERT = {"do_permutation", "masked_lm_budget", "input_file_mode", "init_from_group0"}
-_ONLY_OLD_SCRIPTS = {
-    *("output_tfrecord_dir", "num_output_tfrecord", "output_file"),
-    *("train_tfrecord_dir", "eval_tfrecord_dir", "do_train", "do_eval"),
+TFRECORD_OUTPUTS = {"output_tfrecord_dir", "num_output_tfrecord", "output_file"}
+_ONLY_OLD_SCRIPTS = TFRECORD_OUTPUTS | {
+    "train_tfrecord_dir",
+    "eval_tfrecord_dir",
+    "do_train",
+    "do_eval",
 }
 _TEXT = {"input_files", "input_file", "data_dir", "resume_from"}
 _CLASSIC_DATA = Path("../data")

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
-from forerun.settings.base import REQUIRED, Settings, setting
+from forerun.settings.base import REQUIRED, Settings, runtime_setting, setting
 
 ModelSize = Literal["tiny", "mini", "small", "medium", "base", "large"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 TPU_ADDRESS = "tpu_name", "tpu_zone", "gcp_project", "master"
 
 
@@ -15,20 +16,37 @@ class ModelSettings(Settings):
     """The model."""
 
     model_size: ModelSize | None = setting(
-        None, "by default one that suits the time limit, the corpus and the machine", common=True
+        None,
+        "by default one that suits the time limit, the corpus and the machine",
+        common=True,
+        inherit="locked",
     )
     architecture: Literal["bert", "modernbert"] | None = setting(
-        None, "of a new model; by default bert with a --model_size, and else modernbert if it can"
+        None,
+        "of a new model; by default bert with a --model_size, and else modernbert if it can",
+        inherit="locked",
     )
-    bert_config_file: Path | None = setting(None, "the model's shape, as a BERT config in JSON")
+    bert_config_file: Path | None = setting(
+        None, "the model's shape, as a BERT config in JSON", resume="content", inherit="locked"
+    )
     dropout: float | None = setting(
         None, "by default that of the config or checkpoint, and otherwise 0", at_least=0, below=1
     )
-    neighbour_start: bool = setting(True, "start a new model's attention on the nearest tokens")
-    context_start: bool = setting(
-        True, "start a new model's word embeddings from counts of the words beside each"
+    neighbour_start: bool = setting(
+        True, "start a new model's attention on the nearest tokens", inherit="locked"
     )
-    unigram_bias: bool = setting(True, "start a new model's output bias at the tokens' frequencies")
+    context_start: bool = setting(
+        True, "start a new model's token embeddings from co-occurrence counts", inherit="locked"
+    )
+    unigram_bias: bool = setting(
+        True, "start a new model's output bias at the tokens' frequencies", inherit="locked"
+    )
+    sampled_words: int | None = setting(
+        None,
+        "train with a sampled softmax over so many tokens; 0 for the whole vocabulary; by "
+        "default 8 for each hidden dimension of a new model, where that saves time",
+        at_least=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +58,16 @@ class LengthSettings(Settings):
         "a time limit; the learning rate is fitted to have decayed by then",
         above=0,
         common=True,
+        one_of="limit",
     )
-    num_train_steps: int | None = setting(None, "a limit in optimizer steps", at_least=1)
+    num_train_steps: int | None = setting(
+        None, "a limit in optimizer steps", at_least=1, one_of="limit"
+    )
     max_epochs: float | None = setting(
         None,
-        "a limit in passes over the examples; with no limit at all, 10, or 3 from a checkpoint",
+        "a limit in epochs; with no limit at all, 10, or 3 from a checkpoint",
         above=0,
+        one_of="limit",
     )
 
 
@@ -58,20 +80,22 @@ class OptimizerSettings(Settings):
     )
     learning_rate: float | None = setting(
         None,
-        "the peak rate; by default from the optimizer, the model, the batch and the steps",
+        "the peak; by default from the optimizer, the model, the batch and the steps",
         above=0,
     )
     lr_schedule: Literal["trapezoid", "polynomial"] = setting(
-        "trapezoid", "rise, hold and fall; or, as in the classic scripts, fall from step 0"
+        "trapezoid", "warm up, hold and decay; or, as in the classic scripts, decay from step 0"
     )
     num_warmup_steps: int | None = setting(
-        None, "steps over which the rate rises; by default 5% of the run", at_least=0
+        None, "steps of learning-rate warm-up; by default 5% of the run", at_least=0
     )
     decay_share: float = setting(
-        0.95, "the last share of the run, over which the rate falls to 0", above=0, at_most=1
+        0.95, "the last share of the run, over which the learning rate decays", above=0, at_most=1
     )
     poly_power: float = setting(1.0, "the exponent of the polynomial decay", at_least=0)
-    start_warmup_step: int = setting(0, "where the polynomial schedule's rise begins", at_least=0)
+    start_warmup_step: int = setting(
+        0, "where the polynomial schedule's warm-up begins", at_least=0
+    )
     weight_decay: float = setting(0.05, "decoupled decay of the matrices", at_least=0)
     adam_epsilon: float = setting(1e-8, "added to AdamW's denominator", above=0)
     adam_beta2: float = setting(0.98, "the decay of AdamW's second moment", above=0, below=1)
@@ -83,9 +107,13 @@ class OptimizerSettings(Settings):
 class DeviceSettings(Settings):
     """The device."""
 
-    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "where to compute")
-    device_ids: tuple[int, ...] | None = setting(None, "the GPUs to use; None for all", at_least=0)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+    device: Literal["auto", "cpu", "cuda", "mps"] = runtime_setting(
+        "auto", "where to compute", per_node=True
+    )
+    device_ids: tuple[int, ...] | None = runtime_setting(
+        None, "the GPUs to use; None for all", at_least=0, per_node=True
+    )
+    precision: Precision = setting(
         "auto", "bf16 where the processor has it; else fp16 on CUDA and fp32 elsewhere"
     )
 
@@ -95,16 +123,10 @@ class SpeedSettings(Settings):
     """Speed and memory."""
 
     compile: bool | None = setting(
-        None, "use torch.compile; by default when the run is long enough to repay it"
-    )
-    sampled_words: int | None = setting(
-        None,
-        "in training, predict against a sample of so many words; 0 for the whole vocabulary; by "
-        "default 8 for each hidden dimension of a new model, where that saves time",
-        at_least=0,
+        None, "use torch.compile; by default when the run is long enough to repay it", resume="warn"
     )
     gradient_checkpointing: bool = setting(
-        False, "save memory by computing each layer again in the backward pass"
+        False, "save memory by computing each layer again in the backward pass", resume="free"
     )
 
 
@@ -113,56 +135,79 @@ class ExchangeSettings(Settings):
     """The exchange of gradients among ranks."""
 
     sharding: Literal["none", "fsdp"] = setting(
-        "none", "fsdp splits the weights, gradients and optimizer state among the ranks"
+        "none",
+        "fsdp splits the parameters, gradients and optimizer state among the ranks",
+        resume="warn",
     )
     gradient_compression: Literal["none", "bf16"] = setting(
-        "none", "bf16 halves what is sent, for a slow link"
+        "none", "bf16 halves what is sent, for a slow link", resume="warn"
     )
-    nrings: int = setting(1, "process groups that the buckets go round", at_least=1, at_most=64)
+    nrings: int = setting(
+        1,
+        "process groups that the buckets are spread over",
+        at_least=1,
+        at_most=64,
+        resume="warn",
+        inherit="never",
+    )
     bucket_megabytes: float = setting(
-        25.0, "gradients are sent in buckets of about so many MiB", above=0, at_most=1 << 20
+        25.0,
+        "gradients are sent in buckets of about so many MiB",
+        above=0,
+        at_most=1 << 20,
+        resume="warn",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class WatchSettings(Settings):
-    """Watching the run."""
+class MonitoringSettings(Settings):
+    """Monitoring the run."""
 
-    report_to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] | None = setting(
+    report_to: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] | None = runtime_setting(
         None, "also send the metrics to these trackers; each is an extra of its name"
     )
-    trace: bool = setting(
+    trace: bool = runtime_setting(
         False, "write a few steps' timeline to trace.json, and as an ASTRA-sim workload.txt"
     )
-    predicted_step_seconds: float | None = setting(
+    predicted_step_seconds: float | None = runtime_setting(
         None, "from `forerun plan`, to be shown beside what is measured", above=0
     )
-    predicted_memory_bytes: int | None = setting(None, "likewise", at_least=1)
+    predicted_memory_bytes: int | None = runtime_setting(None, "the same for memory", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(WatchSettings):
+class RunSettings(MonitoringSettings):
     """The run."""
 
-    can_branch: ClassVar[bool] = True
-
-    output_dir: Path = setting(REQUIRED, "the run's folder", common=True)
+    output_dir: Path = runtime_setting(REQUIRED, "the run's folder", common=True, per_node=True)
     seed: int = setting(
         123, "fixes the weights, the order, the masks and dropout", aliases=("random_seed",)
     )
     deterministic: bool = setting(False, "on CUDA, use only kernels that repeat to the bit")
-    resume_from: Path | None = setting(
-        None, "go on from this run or checkpoint, with its settings except those given now"
+    resume_from: Path | None = runtime_setting(
+        None, "continue this run or checkpoint, with its settings except those given now"
     )
-    stop_after_step: int | None = setting(
+    stop_after_step: int | None = runtime_setting(
         None, "stop here with a checkpoint, leaving the schedule as it is", at_least=1
     )
-    print_steps: int = setting(100, "steps between lines of metrics.jsonl", at_least=1)
-    eval_steps: int = setting(1000, "steps between evaluations; 0 for only the last", at_least=0)
-    save_checkpoints_steps: int = setting(1000, "steps between checkpoints", at_least=1)
-    save_checkpoints_minutes: float = setting(10.0, "the longest time between checkpoints", above=0)
-    save_checkpoints_per_epoch: bool = setting(False, "save and evaluate after each epoch instead")
-    keep_checkpoint_max: int = setting(5, "the newest checkpoints to keep; 0 for all", at_least=0)
+    print_steps: int = setting(
+        100, "steps between lines of metrics.jsonl", at_least=1, resume="free"
+    )
+    eval_steps: int = setting(
+        1000, "steps between evaluations; 0 for only the last", at_least=0, resume="free"
+    )
+    save_checkpoints_steps: int = setting(
+        1000, "steps between checkpoints", at_least=1, resume="early_stop"
+    )
+    save_checkpoints_minutes: float = setting(
+        10.0, "the longest time between checkpoints", above=0, resume="free"
+    )
+    save_checkpoints_per_epoch: bool = setting(
+        False, "save and evaluate after each epoch instead", resume="early_stop"
+    )
+    keep_checkpoint_max: int = setting(
+        5, "the newest checkpoints to keep; 0 for all", at_least=0, resume="free"
+    )
     early_stop: bool = setting(
         False, "evaluate at each checkpoint, stop once the score stalls, and export the best"
     )
@@ -170,8 +215,11 @@ class RunSettings(WatchSettings):
         2,
         "evaluations in a row without a better accuracy, AUC or correlation that stop the run",
         at_least=1,
+        resume="early_stop",
     )
-    throttle_secs: float = setting(0.0, "the least time between those evaluations", at_least=0)
+    throttle_secs: float = setting(
+        0.0, "the least time between those evaluations", at_least=0, resume="early_stop"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,12 +227,22 @@ class EvaluationSettings(Settings):
     """Evaluation."""
 
     eval_files: tuple[str, ...] = setting(
-        (), "text or TFRecords to evaluate on; by default some documents are held out"
+        (),
+        "text or TFRecords to evaluate on; by default some documents are held out",
+        resume="content",
+        inherit="path",
+        one_of="evaluation_data",
     )
-    eval_batch_size: int | None = setting(None, "examples in an evaluation batch", at_least=1)
-    max_eval_steps: int | None = setting(None, "evaluate only so many batches", at_least=1)
-    do_train: bool = setting(True, "train; alone, under a classic recipe, it means only that")
-    do_eval: bool = setting(
+    eval_batch_size: int | None = setting(
+        None, "examples in an evaluation batch", at_least=1, resume="early_stop"
+    )
+    max_eval_steps: int | None = setting(
+        None, "evaluate only so many batches", at_least=1, resume="early_stop"
+    )
+    do_train: bool = runtime_setting(
+        True, "train; alone, under a classic recipe, it means only that"
+    )
+    do_eval: bool = runtime_setting(
         True, "evaluate into eval_results.txt; alone, under a classic recipe, it means only that"
     )
 
@@ -193,10 +251,18 @@ class EvaluationSettings(Settings):
 class TpuSettings(Settings):
     """TPUs."""
 
-    use_tpu: bool = setting(False, "train through PyTorch/XLA, on the TPU VM that this runs on")
-    num_tpu_cores: int = setting(8, "1, or all the cores, which share each batch", at_least=1)
-    iterations_per_loop: int = setting(1000, "steps between readings of the loss", at_least=1)
-    tpu_name: str | None = setting(None, "off a TPU VM, print the command that runs this there")
-    tpu_zone: str | None = setting(None, "the zone, for that command")
-    gcp_project: str | None = setting(None, "the project, for that command")
-    master: str | None = setting(None, "TensorFlow's address; answered with that command")
+    use_tpu: bool = runtime_setting(
+        False, "train through PyTorch/XLA, on the TPU VM that this runs on"
+    )
+    num_tpu_cores: int = runtime_setting(
+        8, "1, or all the cores, which share each batch", at_least=1
+    )
+    iterations_per_loop: int = runtime_setting(
+        1000, "steps between readings of the loss", at_least=1
+    )
+    tpu_name: str | None = runtime_setting(
+        None, "off a TPU VM, print the command that runs this there"
+    )
+    tpu_zone: str | None = runtime_setting(None, "the zone, for that command")
+    gcp_project: str | None = runtime_setting(None, "the project, for that command")
+    master: str | None = runtime_setting(None, "TensorFlow's address; answered with that command")

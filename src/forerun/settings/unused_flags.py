@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from forerun.settings.base import Settings, names_in
 from forerun.settings.batching import ExampleSettings, MaskSettings
-from forerun.settings.commands import WRITING, BertSettings, PrepareSettings, TrainSettings
+from forerun.settings.commands import BertSettings, PrepareSettings, TrainSettings
 from forerun.settings.corpus import ReadingSettings
+from forerun.settings.recipes import TFRECORD_OUTPUTS
 from forerun.settings.schedule import ScheduleSettings
 from forerun.settings.training import (
     TPU_ADDRESS,
@@ -33,24 +34,24 @@ def warn_of_unused(keys: Iterable[str]) -> None:
         logger.warning("these DeepSpeed keys have no effect: %s", ", ".join(listed))
 
 
-def report_for_prepare(settings: PrepareSettings) -> None:
+def warn_of_unused_in_prepare(settings: PrepareSettings) -> None:
     _warn_if_meant_for_albert(settings)
-    _report(settings, settings.ignored(), "`forerun train` uses them")
+    _warn(settings, settings.ignored(), "`forerun train` uses them")
     if settings.record_paths:
-        _report_for_examples(settings)
+        _warn_of_example_flags(settings)
     else:
         cause = "a token store holds no examples; training makes them"
-        _report(settings, settings.for_examples(), cause)
+        _warn(settings, settings.for_examples(), cause)
     if settings.output_file:
-        _report(settings, ["num_output_tfrecord"], "--output_file names the files")
+        _warn(settings, ["num_output_tfrecord"], "--output_file names the files")
 
 
-def report_for_train(
-    settings: TrainSettings, asked: TrainSettings, *, from_records: bool, device: str, ranks: int
+def warn_of_unused_in_train(
+    settings: TrainSettings, typed: TrainSettings, *, from_records: bool, device: str, ranks: int
 ) -> None:
-    """`asked` is what the user typed, before anything was inherited."""
+    """`typed` holds what the user gave, before anything was inherited."""
     _warn_if_meant_for_albert(settings)
-    warn_of_unused(_unused_deepspeed_keys(asked, device, ranks))
+    warn_of_unused(_unused_deepspeed_keys(typed, device, ranks))
     has_shape = settings.init_checkpoint or settings.bert_config_file or settings.model_size
     if settings.do_train and settings.recipe != "fast" and not has_shape:
         logger.warning(
@@ -59,53 +60,57 @@ def report_for_train(
         )
     if not settings.do_train:
         training = names_in(LengthSettings, OptimizerSettings) | {"early_stop", "train_batch_size"}
-        _report(asked, training, "nothing is trained without --do_train")
+        _warn(typed, training, "nothing is trained without --do_train")
     if not settings.evaluates:
-        _report(
-            asked,
+        _warn(
+            typed,
             ["eval_files", "eval_tfrecord_dir", "eval_batch_size", "max_eval_steps"],
             "they are for --do_eval",
         )
-    _report(asked, WRITING, "`forerun prepare` writes TFRecords")
+    _warn(typed, TFRECORD_OUTPUTS, "`forerun prepare` writes TFRecords")
     if from_records:
         cause = "the TFRecords hold finished examples, whose shapes are used"
-        _report(asked, names_in(ExampleSettings, MaskSettings) | {"max_seq_length"}, cause)
+        _warn(typed, names_in(ExampleSettings, MaskSettings) | {"max_seq_length"}, cause)
         if settings.train_tfrecord_dir:
-            _report(asked, ["input_files"], "training is on --train_tfrecord_dir")
+            _warn(typed, ["input_files"], "training is on --train_tfrecord_dir")
     elif settings.do_train:
-        _report_for_examples(settings)
+        _warn_of_example_flags(settings)
     if not settings.use_tpu:
-        _report(asked, names_in(TpuSettings) - {"use_tpu"}, "they are for --use_tpu")
+        _warn(typed, names_in(TpuSettings) - {"use_tpu"}, "they are for --use_tpu")
     else:
         cause = "PyTorch/XLA uses the machine that it runs on, so they are not needed"
-        _report(asked, [*TPU_ADDRESS, "device"], cause)
-    if ranks == 1:
-        _report(asked, names_in(ExchangeSettings), "there is only one rank")
-    elif settings.sharding == "fsdp":
-        _report(asked, ["bucket_megabytes"], "FSDP sends each layer's gradients as one")
-    report_for_run(settings, asked, device)
+        _warn(typed, [*TPU_ADDRESS, "device"], cause)
+    warn_of_unused_exchange_flags(settings, typed, ranks)
+    warn_of_unused_run_flags(settings, typed, device)
     if settings.do_train and not (settings.text_files or settings.eval_files):
-        _report(asked, names_in(ReadingSettings), "no text is read")
+        _warn(typed, names_in(ReadingSettings), "no text is read")
     if settings.lr_schedule != "trapezoid":
-        _report(asked, ["decay_share"], "it is for the trapezoid schedule")
+        _warn(typed, ["decay_share"], "it is for the trapezoid schedule")
     if settings.lr_schedule != "polynomial":
-        _report(asked, ["poly_power", "start_warmup_step"], "they are for the polynomial schedule")
+        _warn(typed, ["poly_power", "start_warmup_step"], "they are for the polynomial schedule")
     if settings.num_workers:
-        _report(asked, ["num_workers"], "one thread makes batches faster than they are used")
+        _warn(typed, ["num_workers"], "one thread makes batches faster than they are used")
 
 
-def report_for_run(settings: RunSettings, asked: Settings, device: str) -> None:
+def warn_of_unused_exchange_flags(settings: ExchangeSettings, typed: Settings, ranks: int) -> None:
+    if ranks == 1:
+        _warn(typed, names_in(ExchangeSettings), "there is only one rank")
+    elif settings.sharding == "fsdp":
+        _warn(typed, ["bucket_megabytes"], "FSDP sends each layer's gradients as one")
+
+
+def warn_of_unused_run_flags(settings: RunSettings, typed: Settings, device: str) -> None:
     if settings.save_checkpoints_per_epoch:
-        _report(asked, ["save_checkpoints_steps"], "checkpoints are saved after each epoch")
+        _warn(typed, ["save_checkpoints_steps"], "checkpoints are saved after each epoch")
     if not settings.early_stop:
-        _report(asked, ["max_steps_without_increase", "throttle_secs"], "they are for --early_stop")
+        _warn(typed, ["max_steps_without_increase", "throttle_secs"], "they are for --early_stop")
     if device != "cuda":
-        _report(asked, ["device_ids", "deterministic"], f"they are for GPUs, and this is {device}")
+        _warn(typed, ["device_ids", "deterministic"], f"they are for GPUs, and this is {device}")
 
 
-def report_for_schedule(settings: ScheduleSettings) -> None:
+def warn_of_unused_in_schedule(settings: ScheduleSettings) -> None:
     warn_of_unused(settings.unused_deepspeed_keys)
-    _report(settings, settings.ignored(), "`forerun train` uses them")
+    _warn(settings, settings.ignored(), "`forerun train` uses them")
 
 
 def _unused_deepspeed_keys(settings: TrainSettings, device: str, ranks: int) -> list[str]:
@@ -132,21 +137,24 @@ def _warn_if_meant_for_albert(settings: BertSettings) -> None:
         )
 
 
-def _report_for_examples(settings: BertSettings) -> None:
+def _warn_of_example_flags(settings: BertSettings) -> None:
     if not settings.has_pairs:
-        _report(settings, ["short_seq_prob"], "only pairs have a target length")
+        _warn(settings, ["short_seq_prob"], "only pairs have a target length")
     if settings.ngram == 1:
-        _report(settings, ["favor_shorter_ngram"], "--ngram is 1")
+        _warn(settings, ["favor_shorter_ngram"], "--ngram is 1")
     needed = round(settings.max_seq_length * settings.masked_lm_prob)
     cap = settings.max_predictions_per_seq
     if cap is not None and cap < needed:
         logger.warning(
             "--max_predictions_per_seq %d masks only %.1f%% of a full example, not the %g%% of "
             "--masked_lm_prob; that needs a cap of %d",
-            *(cap, 100 * cap / settings.max_seq_length, 100 * settings.masked_lm_prob, needed),
+            cap,
+            100 * cap / settings.max_seq_length,
+            100 * settings.masked_lm_prob,
+            needed,
         )
 
 
-def _report(settings: Settings, names: Iterable[str], cause: str) -> None:
+def _warn(settings: Settings, names: Iterable[str], cause: str) -> None:
     if flags := [f"--{name}" for name in sorted(names) if name in settings.given]:
         logger.warning("no effect here: %s (%s).", ", ".join(flags), cause)

@@ -1,6 +1,8 @@
 """How a model is run, which changes its results only by rounding and by dropout's draws."""
 
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -14,7 +16,7 @@ from forerun.models.inputs import Collator, FixedCollator, PackedCollator
 from forerun.training import hardware, xla
 
 _COMPILED_SIZES_PER_DOUBLING = 8
-_MOST_COMPILED_SIZES = 128
+_MAX_COMPILED_SIZES = 128
 BatchT = TypeVar("BatchT", bound=PackedBatch)
 
 
@@ -22,7 +24,7 @@ BatchT = TypeVar("BatchT", bound=PackedBatch)
 class Execution:
     device: torch.device
     precision: str
-    micro_batch_rows: int
+    micro_batch_size: int
     compile: bool = False
     prefetch: int = 2
 
@@ -30,7 +32,7 @@ class Execution:
         model.to(self.device)
         if self.compile:
             # Every layer shares one compiled function for each padded size.
-            torch._dynamo.config.recompile_limit = _MOST_COMPILED_SIZES
+            torch._dynamo.config.recompile_limit = _MAX_COMPILED_SIZES
             for layer in model.layers:
                 layer.get_submodule("mixer").compile(dynamic=False)
 
@@ -40,16 +42,27 @@ class Execution:
     def seed(self, value: int) -> None:
         torch.manual_seed(value)
 
-    def passes(self, rows: int) -> int:
-        return -(-rows // self.micro_batch_rows)
+    @contextmanager
+    def evaluating(self, model: torch.nn.Module) -> Iterator[None]:
+        """Switch dropout off, and compiling too: evaluation has other shapes and few batches."""
+        was_training = model.training
+        model.eval()
+        try:
+            with self.autocast(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            model.train(was_training)
 
-    def split(self, batch: BatchT, rows: int) -> list[BatchT]:
-        """A batch that is worth `rows` rows, as at most `passes` micro-batches."""
-        return batch.split(self.passes(rows))
+    def micro_batch_count(self, batch_size: int) -> int:
+        return math.ceil(batch_size / self.micro_batch_size)
+
+    def split(self, batch: BatchT, batch_size: int) -> list[BatchT]:
+        """Split a batch of nominally `batch_size` sequences into micro-batches of equal tokens."""
+        return batch.split(self.micro_batch_count(batch_size))
 
     def collator(self, model: Encoder, *, training: bool) -> Collator:
         config, dtype = model.config, hardware.DTYPES[self.precision]
-        dropout = config.attention_probs_dropout_prob * training
+        dropout = config.attention_probs_dropout_prob if training else 0.0
         variable_length = VariableLengthLayout.works(self.device, dtype, config.head_size, dropout)
         if self.compile and training:
             return PackedCollator(
@@ -67,11 +80,11 @@ class XlaExecution(Execution):
     def seed(self, value: int) -> None:
         xla.seed(value)
 
-    def split(self, batch: BatchT, rows: int) -> list[BatchT]:
-        firsts = range(0, len(batch), self.micro_batch_rows)
+    def split(self, batch: BatchT, batch_size: int) -> list[BatchT]:
+        firsts = range(0, len(batch), self.micro_batch_size)
         return [batch.slice(first, min(first + firsts.step, len(batch))) for first in firsts]
 
     def collator(self, model: Encoder, *, training: bool) -> Collator:
-        rows = -(-self.micro_batch_rows // self.cores) * self.cores
+        sequences = math.ceil(self.micro_batch_size / self.cores) * self.cores
         shard = partial(xla.shard, cores=self.cores)
-        return FixedCollator(self.device, rows, self.length, self.prediction_slots, shard)
+        return FixedCollator(self.device, sequences, self.length, self.prediction_slots, shard)

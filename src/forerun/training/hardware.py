@@ -50,7 +50,7 @@ def choose_device(
 
 def _own_gpu(ids: Sequence[int], local_rank: int) -> int:
     if torch.cuda.device_count() == 1 and "SLURM_STEP_GPUS" in os.environ:
-        return ids[0]  # Slurm may show each task only its own
+        return ids[0]  # Slurm may show each task only its own GPU.
     if local_rank >= len(ids):
         cause = f"this node runs more processes than its {len(ids)} GPUs"
         raise UserError(f"{cause}; lower --nproc_per_node, or use --device cpu")
@@ -86,7 +86,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 
 def memory_bytes(device: torch.device) -> int:
-    """All of it, not what is free just now: the same command must make the same choices."""
+    """Return the total and not the free memory, since a command must always choose alike."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     if device.type == "xla":
@@ -101,7 +101,7 @@ def memory_bytes(device: torch.device) -> int:
 
 
 def rough_flops_per_second(device: torch.device) -> float:
-    """In training, to a factor of two or three. A timing would vary, and the choices with it."""
+    """Guess the training speed within a factor of three. A timing would make the choices vary."""
     if device.type == "cuda" and torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties(device)
         return float(gpu.multi_processor_count * (2e12 if gpu.major >= 9 else 7e11))
@@ -126,14 +126,22 @@ def why_not_compile(device: torch.device) -> str | None:
     return None
 
 
+def should_compile(requested: bool | None, device: torch.device, *, pays_off: bool) -> bool:
+    """Obey `--compile`. If it is unset, compile where that is possible and pays off."""
+    obstacle = why_not_compile(device)
+    if requested and obstacle:
+        raise UserError(f"--compile cannot be used: {obstacle}")
+    return pays_off and not obstacle if requested is None else requested
+
+
 @contextmanager
-def failures_explained(for_less_memory: str) -> Iterator[None]:
-    """The failures inside torch that are the machine's doing, and that a flag can avoid."""
+def failures_explained(out_of_memory_hint: str) -> Iterator[None]:
+    """Turn running out of memory and a failed compilation into errors that name a flag."""
     try:
         yield
     except RuntimeError as error:
         if "out of memory" in str(error) or "allocate memory" in str(error):
-            cause = f"out of memory; {for_less_memory}"
+            cause = f"out of memory; {out_of_memory_hint}"
         elif type(error).__module__.startswith(("torch._inductor", "torch._dynamo")):
             cause = f"torch.compile failed ({str(error).splitlines()[0]}); use --compile false"
         else:

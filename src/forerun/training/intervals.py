@@ -9,34 +9,45 @@ from forerun.training.state import TrainingState
 
 class Intervals:
     def __init__(
-        self, settings: RunSettings, budget: StepBudget, state: TrainingState, goal: str
+        self, settings: RunSettings, budget: StepBudget, state: TrainingState, target_metric: str
     ) -> None:
-        """`goal` is the metric that early stopping wants to see rise."""
-        self._settings, self._budget, self._state, self._goal = settings, budget, state, goal
-        self._epoch, self._at_milestone, self.checkpoint_is_due = state.cursor.epoch, False, False
-        self.saved()
+        self._settings, self._budget, self._state, self._target_metric = (
+            settings,
+            budget,
+            state,
+            target_metric,
+        )
+        self._epoch, self._at_save_interval, self.checkpoint_is_due = (
+            state.cursor.epoch,
+            False,
+            False,
+        )
+        self.after_save()
 
-    def stepped(self, *, updated: bool) -> None:
-        """After a skipped step nothing is saved, lest a diverging run push good checkpoints out."""
+    def after_step(self, *, updated: bool) -> None:
+        """Nothing is saved after a skipped step, so that divergence keeps the good checkpoints."""
         settings, state = self._settings, self._state
         epoch_ended, self._epoch = state.cursor.epoch > self._epoch, state.cursor.epoch
         on_step = state.step % settings.save_checkpoints_steps == 0
-        is_milestone = epoch_ended if settings.save_checkpoints_per_epoch else on_step
+        at_interval = epoch_ended if settings.save_checkpoints_per_epoch else on_step
         is_overdue = state.seconds - self._saved_seconds >= 60 * settings.save_checkpoints_minutes
-        self._at_milestone = updated and is_milestone
-        self.checkpoint_is_due = updated and (is_milestone or is_overdue)
+        self._at_save_interval = updated and at_interval
+        self.checkpoint_is_due = updated and (at_interval or is_overdue)
 
-    def evaluated(self, metrics: Mapping[str, float]) -> None:
+    def after_evaluation(self, metrics: Mapping[str, float]) -> None:
         state = self._state
-        if not self._judges_now:
+        if not self._checks_early_stopping:
             return
         state.judged_seconds = state.seconds
-        if not state.best_metrics or metrics[self._goal] > state.best_metrics[self._goal]:
+        if (
+            not state.best_metrics
+            or metrics[self._target_metric] > state.best_metrics[self._target_metric]
+        ):
             state.best_step, state.best_metrics, state.setbacks = state.step, dict(metrics), 0
         else:
             state.setbacks += 1
 
-    def saved(self) -> None:
+    def after_save(self) -> None:
         self._saved_step, self._saved_seconds = self._state.step, self._state.seconds
 
     @property
@@ -55,11 +66,11 @@ class Intervals:
 
     @property
     def evaluation_is_due(self) -> bool:
-        """The last evaluation is not among these: it follows the last checkpoint."""
+        """The final evaluation is never due here, since it follows the final checkpoint."""
         settings = self._settings
         on_step = settings.eval_steps > 0 and self._state.step % settings.eval_steps == 0
-        per_epoch = self._at_milestone and settings.save_checkpoints_per_epoch
-        at_checkpoint = self._judges_now if settings.early_stop else per_epoch
+        per_epoch = self._at_save_interval and settings.save_checkpoints_per_epoch
+        at_checkpoint = self._checks_early_stopping if settings.early_stop else per_epoch
         return (on_step or at_checkpoint) and not self.finished
 
     @property
@@ -67,8 +78,10 @@ class Intervals:
         return self._state.step > self._saved_step
 
     @property
-    def _judges_now(self) -> bool:
+    def _checks_early_stopping(self) -> bool:
         settings, state = self._settings, self._state
         waited = state.seconds - state.judged_seconds
         throttled = bool(state.best_metrics) and waited < settings.throttle_secs
-        return settings.early_stop and self._at_milestone and not throttled and not self.finished
+        return (
+            settings.early_stop and self._at_save_interval and not throttled and not self.finished
+        )

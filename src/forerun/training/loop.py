@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: batch, forward, backward, update, and when to log, evaluate and save."""
 
 import logging
 import time
@@ -13,22 +13,22 @@ from torch import Tensor
 from forerun.console.progress import progress
 from forerun.data.batching.keys import Key, Purpose, fold_in, make_key
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.timing import Phase, PhaseTimer
+from forerun.distributed.timing import Phase
 from forerun.files.errors import UserError
 from forerun.settings.training import RunSettings
-from forerun.training.checkpoint.manager import are_sound
+from forerun.training.checkpoint.manager import are_healthy
 from forerun.training.checkpoint.replication import RunStorage
 from forerun.training.checkpoint.writer import CheckpointWriter
 from forerun.training.denormals import flushed_to_zero
 from forerun.training.intervals import Intervals
-from forerun.training.metrics import MetricsLogger
-from forerun.training.optim.lr_scheduler import Schedule
+from forerun.training.job import StepBatch, Task
+from forerun.training.metrics import MetricsLogger, StepTimes
+from forerun.training.optim.lr_scheduler import LRScheduler
 from forerun.training.optim.step_budget import StepBudget
 from forerun.training.optim.updater import Outcome, Updater
 from forerun.training.signals import Interrupted, StopRequest
 from forerun.training.state import TrainingState
 from forerun.training.step_sync import StepSync
-from forerun.training.task import StepBatch, Task
 
 logger = logging.getLogger(__name__)
 
@@ -39,124 +39,150 @@ def train_step(
     task: Task[Any],
     updater: Updater,
     batch: StepBatch[Any],
-    rate: float,
-    key: Key,
-    during: Callable[[Phase], AbstractContextManager[object]] = nullcontext,
+    learning_rate: float,
+    dropout_key: Key,
+    span: Callable[[Phase], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[Tensor, Outcome]:
-    """One update, from a global batch. It gives this rank's share of the loss."""
+    """Take one optimizer step on a global batch, and return this rank's share of the loss."""
     losses = []
     for index, micro_batch in enumerate(batch.micro_batches):
         with updater.accumulating(more_to_come=index + 1 < len(batch.micro_batches)):
-            with during("forward"):
-                loss = task.loss(micro_batch, int(fold_in(key, index)))
-            with during("backward"):
+            with span("forward"):
+                loss = task.loss(micro_batch, int(fold_in(dropout_key, index)))
+            with span("backward"):
                 updater.backward(loss)
         losses.append(loss.detach())
-    with during("update"):
-        return torch.stack(losses).sum(), updater.step(rate)
+    with span("update"):
+        return torch.stack(losses).sum(), updater.step(learning_rate)
 
 
 @dataclass
 class Loop:
-    """Every rank runs it, and takes the same turns: nothing here depends on the rank's own clock,
-    signals or share of the loss."""
+    """Every rank runs the loop and takes the same branches, since no decision here depends on a
+    rank's own clock, signals or share of the loss."""
 
     task: Task[Any]
     updater: Updater
-    schedule: Schedule
+    lr_scheduler: LRScheduler
     budget: StepBudget
     storage: RunStorage
     state: TrainingState
     settings: RunSettings
     context: ParallelContext
-    steps_between_readings: int = 1
-    unit: str = "tokens"
-    """What the display calls the things that a batch counts."""
-    saves_in_background: bool = True
 
-    def train(self, timer: PhaseTimer, on_start: Callable[[], None]) -> dict[str, float] | None:
-        """Train to the end and give the last evaluation; or None, if told to stop before it.
-        `on_start` is called once the logs hold only what will not be done again."""
-        state, signal_number, self._during = self.state, None, timer.during
-        with self._set_up() as batches:
-            on_start()
-            cadence, agreement = self._cadence, self._agreement
-            while not (cadence.finished or cadence.paused or signal_number):
-                asked_at = time.monotonic()
-                with self._during("data"):
-                    batch = next(batches)
+    def __post_init__(self) -> None:
+        self._span = self.context.timer.during
+        self._intervals = Intervals(self.settings, self.budget, self.state, self.task.target_metric)
+        self.step_times = StepTimes(self.settings.predicted_step_seconds)
 
-                rate = self.schedule(state.step, batch.cursor.layer_tokens) * batch.rate_factor
-                key = make_key(self.settings.seed, Purpose.DROPOUT, state.step, self.context.rank)
-                share, outcome = train_step(self.task, self.updater, batch, rate, key, self._during)
-                loss, reading = agreement.stepped(share, time.monotonic() - asked_at)
-                step_seconds, state.seconds, signal_number = reading
-                state.step, state.cursor = state.step + 1, batch.cursor
-                state.tokens += batch.tokens
-                self.budget.observe(state.step, step_seconds, state.seconds)
-                self._reporter.stepped(loss, rate, batch.tokens, batch.figures)
-                cadence.stepped(updated=outcome is Outcome.APPLIED)
+    def rewind_logs(self) -> None:
+        """Drop what an earlier attempt logged after the checkpoint that this one starts from."""
+        evaluates_again = self._intervals.finished and not self._intervals.stopped_early
+        self.storage.run.rewind(self.state.step, finished=evaluates_again)
 
-                self._writer.raise_any_failure()
-                if outcome is Outcome.NOT_FINITE:
-                    self._count_skipped_step()
-                if cadence.evaluation_is_due:
-                    self._evaluate()
-                if cadence.checkpoint_is_due:
-                    self._save()
+    def train(self) -> dict[str, float] | None:
+        """Train to the end and return the last evaluation, or None after `--stop_after_step`."""
+        with self.context.timer.running(self.state.phase_seconds):
+            with self._resources() as batches:
+                signal_number = self._take_steps(batches)
+            if signal_number:
+                raise Interrupted(signal_number, self.state.step)
+            if self._intervals.stopped_early:
+                logger.info("Stopping early: %s has stopped rising.", self.task.target_metric)
+                return self.state.best_metrics
+            return self._evaluate() if self._intervals.finished else None
 
-            if cadence.has_unsaved_steps:
+    def _take_steps(self, batches: Iterator[StepBatch[Any]]) -> int | None:
+        """Step until the end, a pause or a signal, and save. Return the signal, if any."""
+        state, intervals, signal_number = self.state, self._intervals, None
+        while not (intervals.finished or intervals.paused or signal_number):
+            started_at = time.monotonic()
+            with self._span("data"):
+                batch = next(batches)
+
+            lr = self.lr_scheduler(state.step, batch.cursor.layer_tokens) * batch.lr_factor
+            key = make_key(self.settings.seed, Purpose.DROPOUT, state.step, self.context.rank)
+            local_loss, outcome = train_step(self.task, self.updater, batch, lr, key, self._span)
+            read_loss, clock = self._sync.after_step(local_loss, time.monotonic() - started_at)
+
+            step_seconds, state.seconds, signal_number = clock
+            state.step, state.cursor = state.step + 1, batch.cursor
+            state.tokens += batch.tokens
+            self.budget.observe(state.step, step_seconds, state.seconds)
+            self.step_times.after_step()
+            self._metrics.log_step(read_loss, lr, batch.tokens, batch.log_fields)
+            intervals.after_step(updated=outcome is Outcome.APPLIED)
+
+            self._writer.raise_any_failure()
+            if outcome is Outcome.NOT_FINITE:
+                self._count_skipped_step()
+            if intervals.evaluation_is_due:
+                self._evaluate()
+            if intervals.checkpoint_is_due:
                 self._save()
-            with self._during("saving"):
-                self._writer.wait()
-            signal_number = agreement.now().signal_number
-        if signal_number:
-            raise Interrupted(signal_number, state.step)
-        if cadence.stopped_early:
-            logger.info("Stopping early: %s has stopped rising.", self.task.goal)
-            return state.best_metrics
-        return self._evaluate() if cadence.finished else None
+
+        if intervals.has_unsaved_steps:
+            self._save()
+        with self._span("saving"):
+            self._writer.wait()
+        return self._sync.now().signal_number
 
     @contextmanager
-    def _set_up(self) -> Iterator[Iterator[StepBatch[Any]]]:
-        run, state, settings = self.storage.run, self.state, self.settings
-        keep, comm = settings.keep_checkpoint_max, self.context.new_comm()
-        writer = CheckpointWriter(self.storage, comm, keep, in_background=self.saves_in_background)
+    def _resources(self) -> Iterator[Iterator[StepBatch[Any]]]:
+        """Open the signal handlers, the progress bar, the checkpoint writer and the batches."""
+        task, state, settings = self.task, self.state, self.settings
+        self._writer = CheckpointWriter(
+            self.storage,
+            self.context.new_comm(),
+            settings.keep_checkpoint_max,
+            in_background=task.saves_in_background,
+        )
         with (
             flushed_to_zero(),
             StopRequest() as stop,
             progress("Training") as show,
-            writer as self._writer,
-            closing(self.task.batches(state.cursor)) as batches,
+            self._writer,
+            closing(task.batches(state.cursor)) as batches,
         ):
-            self._agreement = StepSync(self.context.comm, stop, state.seconds)
-            state.seconds = self._agreement.now().seconds
-            self._cadence = cadence = Intervals(settings, self.budget, state, self.task.goal)
-            run.rewind(state.step, finished=cadence.finished and not cadence.stopped_early)
-            intervals = settings.print_steps, self.steps_between_readings, self._agreement.lag
-            self._reporter = MetricsLogger(run, self.budget, state, show, *intervals, self.unit)
+            self._sync = StepSync(self.context.comm, stop, state.seconds)
+            state.seconds = self._sync.now().seconds
+            self._intervals.after_save()  # Every rank counts the next interval from this moment.
+            self._metrics = MetricsLogger(
+                self.storage.run,
+                self.budget,
+                state,
+                show,
+                print_steps=settings.print_steps,
+                read_interval=task.loss_read_interval,
+                lag=self._sync.lag,
+                unit=task.unit,
+            )
             yield batches
 
-    def _evaluate(self) -> dict[str, float]:
+    def _flush(self) -> None:
+        """Finish the updates and log lines that were put off, before the weights are read."""
         self.updater.flush()
-        self._reporter.catch_up()
-        with self._during("evaluation"):
+        self._metrics.flush()
+        self.step_times.skip_next()
+
+    def _evaluate(self) -> dict[str, float]:
+        self._flush()
+        with self._span("evaluation"):
             metrics = self.task.evaluate()
         if metrics:
-            self._reporter.evaluated(metrics)
-            self._cadence.evaluated(metrics)
+            self._metrics.log_evaluation(metrics)
+            self._intervals.after_evaluation(metrics)
         return metrics
 
     def _save(self) -> None:
-        self.updater.flush()
-        self._reporter.catch_up()
-        with self._during("saving"):
-            weights = self.task.weights()
-            if self.context.comm.sum([not are_sound(weights)])[0]:
+        self._flush()
+        with self._span("saving"):
+            weights = self.task.state_dict()
+            if self.context.comm.sum([not are_healthy(weights)])[0]:
                 raise self._diverged("the weights have blown up")
-            self.state.seconds = self._agreement.now().seconds
-            self._writer.save(weights, self.updater.state(), self.state, self.task.describe)
-        self._cadence.saved()
+            self.state.seconds = self._sync.now().seconds
+            self._writer.save(weights, self.updater.state(), self.state, self.task.save_config)
+        self._intervals.after_save()
 
     def _count_skipped_step(self) -> None:
         step, skipped = self.state.step, self.state.skipped_steps
@@ -166,10 +192,11 @@ class Loop:
         if recent > MAX_SKIPPED_STEPS:
             raise self._diverged(f"{recent} recent steps had gradients that are not finite")
 
-    def _diverged(self, sign: str) -> UserError:
+    def _diverged(self, symptom: str) -> UserError:
         self._writer.wait()
         checkpoint = self.storage.run.newest_checkpoint()
-        way = f"--resume_from {checkpoint}" if self.settings.can_branch else "again"
-        way = f"{way} in a new folder, with" if checkpoint else "again with"
-        cause = f"diverged at step {self.state.step}: {sign}. Try {way} a lower --learning_rate"
-        return UserError(cause, self.storage.run.path)
+        retry = f"--resume_from {checkpoint} in a new folder," if checkpoint else "again"
+        cause = f"diverged at step {self.state.step}: {symptom}"
+        return UserError(
+            f"{cause}. Try {retry} with a lower --learning_rate", self.storage.run.path
+        )

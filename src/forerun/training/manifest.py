@@ -1,183 +1,271 @@
-"""What every kind of run puts in `run.json`, and how a later command is compared with that."""
+"""A run's manifest, `run.json`: what the run was asked for, what it chose and what it read.
+
+A later command is compared with it before the run resumes, and `--resume_from` inherits from it.
+Both follow the policies that the flags declare in `settings/`.
+"""
 
 import logging
 import platform
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
-import forerun
+from forerun._version import __version__
 from forerun.distributed.context import ParallelContext
+from forerun.files.atomic import write_json
+from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
-from forerun.settings.base import Settings, declarations
-from forerun.settings.training import RunSettings, WatchSettings
-from forerun.training.checkpoint.manager import STATE, require_whole, survey
-from forerun.training.run_folder import RunFolder
+from forerun.settings.base import declarations
+from forerun.settings.blocks import apply_overrides
+from forerun.settings.training import RunSettings
+from forerun.training.checkpoint.manager import STATE, require_intact, scan_checkpoints
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
 logger = logging.getLogger(__name__)
 
-LIMITS = {"max_minutes", "num_train_steps", "max_epochs"}
+S = TypeVar("S", bound=RunSettings)
+Digests = dict[str, str]
+"""The digests of a flag's files, by path."""
 
-Record = Mapping[str, Any]
-AnySettings = TypeVar("AnySettings", bound=Settings)
-
-
-def plain_values(settings: Settings) -> dict[str, Any]:
-    """As JSON gives them back."""
-
-    def plain(value: object) -> object:
-        if isinstance(value, tuple):
-            return [plain(item) for item in value]
-        return str(value) if isinstance(value, Path) else value
-
-    return {name: plain(value) for name, value in settings.to_dict().items()}
+_MOST_FILES_LISTED = 5
 
 
-def circumstances(settings: RunSettings, context: ParallelContext) -> dict[str, Any]:
-    return {
-        "parent": settings.resume_from and settings.resume_from.resolve(),
-        "device": context.device.type,
-        "ranks": context.nranks,
-        "threads": torch.get_num_threads(),
-        "versions": {
-            "forerun": forerun.__version__,
-            "python": platform.python_version(),
-            **{name: version(name) for name in ("torch", "numpy", "tokenizers")},
-        },
-    }
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The fields are the file's keys, which docs/formats.md describes."""
+
+    command: str
+    settings: dict[str, Any]
+    """The value of every flag, with the automatic choices filled in."""
+    given: list[str]
+    """The flags that the user set."""
+    choices: dict[str, Any]
+    model: dict[str, Any] | None = None
+    data: dict[str, Any]
+    parent: str | None
+    device: str = ""
+    ranks: int = 1
+    threads: int = 1
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def create(
+        cls,
+        command: str,
+        settings: RunSettings,
+        context: ParallelContext,
+        *,
+        choices: dict[str, Any],
+        inferred: Mapping[str, Any],
+        model: dict[str, Any] | None,
+        data: dict[str, Any],
+    ) -> Self:
+        """A choice, or a value in `inferred`, fills in the flag of its name if that is unset."""
+        values, given = settings.recorded_values(), _explicit_flags(settings)
+        automatic = {**choices, **inferred}
+        values |= {name: automatic[name] for name in automatic.keys() & values.keys() - given}
+        versions = {"forerun": __version__, "python": platform.python_version()}
+        return cls(
+            command=command,
+            settings=values,
+            given=sorted(given),
+            choices=choices,
+            model=model,
+            data=data,
+            parent=str(settings.resume_from.resolve()) if settings.resume_from else None,
+            device=context.device.type,
+            ranks=context.nranks,
+            threads=torch.get_num_threads(),
+            versions=versions | {name: version(name) for name in ("torch", "numpy", "tokenizers")},
+        )
+
+    @classmethod
+    def read(cls, run: RunFolder, command: str) -> Self | None:
+        """Return None if the folder holds no run, and refuse one of another command."""
+        if not (content := run.read_manifest()):
+            return None
+        for key in ("command", "settings", "given", "choices", "data", "parent"):
+            if key not in content:
+                raise UserError(f"is damaged: it has no {key}; restore it", run.manifest_file)
+        if content["command"] != command:
+            cause = f"holds a run of `forerun {content['command']}`, not of `forerun {command}`"
+            raise UserError(cause, run.path)
+        return cls(**{key.name: content[key.name] for key in fields(cls) if key.name in content})
+
+    def write(self, run: RunFolder) -> None:
+        write_json(run.manifest_file, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    def digests(self, flag: str) -> Digests:
+        """Return what the files of a flag with `resume="content"` held when the run began."""
+        return dict(self.data.get("files", self.data).get(flag, {}))
+
+    def changed_flags(self, settings: RunSettings) -> list[str]:
+        """Describe each fixed flag that differs. One that neither command set keeps its value."""
+        values, declared = settings.recorded_values(), declarations(type(settings))
+        explicit = _explicit_flags(settings).union(self.given)
+        changes = []
+        for name in _fixed_flags(settings):
+            # A run from before a flag existed ran as that flag's default does.
+            recorded = self.settings.get(name, declared[name].default)
+            if name in explicit and recorded != values[name]:
+                changes.append(describe_change(f"--{name}", recorded, values[name]))
+        if settings.resume_from and not self.is_branch_of(settings.resume_from):
+            changes.append(describe_change("--resume_from", self.parent, settings.resume_from))
+        return changes
+
+    def changed_files(self, fingerprint: Mapping[str, Digests]) -> list[str]:
+        """Describe each flag whose files hold something else. Files that only moved are equal."""
+        changes = []
+        for flag, current in fingerprint.items():
+            recorded = self.digests(flag)
+            if list(recorded.values()) == list(current.values()):
+                continue
+            common = (path for path in current if path in recorded)
+            files = [f"{path} has changed" for path in common if recorded[path] != current[path]]
+            files += [f"{path} is new" for path in current if path not in recorded]
+            files += [f"{path} is gone" for path in recorded if path not in current]
+            listed = ", ".join(files[:_MOST_FILES_LISTED]) or "the files come in another order"
+            if len(files) > _MOST_FILES_LISTED:
+                listed += f" and {len(files) - _MOST_FILES_LISTED} more"
+            changes.append(f"--{flag}: {listed}")
+        return changes
+
+    def with_recorded_defaults(self, settings: S) -> S:
+        """A later release may have other defaults, which must not change a run under way."""
+        values = settings.recorded_values()
+        outdated = {
+            name: self.settings[name]
+            for name in _fixed_flags(settings)
+            if name not in self.choices and name not in settings.given
+            if self.settings.get(name, values[name]) != values[name]
+        }
+        return settings.replace(**outdated)
+
+    def warn_if_inexact(
+        self, settings: RunSettings, choices: Mapping[str, Any], context: ParallelContext
+    ) -> None:
+        """Name what keeps a resumed run from repeating an unbroken one bit for bit."""
+        compared = {
+            "the device": (self.device, context.device.type),
+            "the number of ranks": (self.ranks, context.nranks),
+            "the number of threads": (self.threads, torch.get_num_threads()),
+            "torch": (self.versions.get("torch"), version("torch")),
+        }
+        values = settings.recorded_values() | dict(choices)
+        for name, flag in sorted(declarations(type(settings)).items()):
+            if flag.resume == "warn":
+                compared[f"--{name}"] = self.settings.get(name, flag.default), values[name]
+        changes = [
+            f"{what} was {old} and is {new}" for what, (old, new) in compared.items() if old != new
+        ]
+        if changes:
+            outcome = "this takes the batches of an unbroken run but will not repeat it to the bit"
+            logger.warning("%s, so %s", "; ".join(changes), outcome)
+
+    def inherit(self, settings: S, also: Mapping[str, Any], without: Collection[str] = ()) -> S:
+        """Fill in a branch's settings from this run's. The job adds its resolved paths and any
+        automatic choice that carries over in `also`, and may hold flags back in `without`."""
+        declared, values = declarations(type(settings)), settings.recorded_values()
+        for name in sorted(settings.given):
+            if declared[name].inherit == "locked" and not self._has_same(name, values[name]):
+                recorded = _shown(self.settings.get(name))
+                raise UserError(f"--{name} cannot change with --resume_from: it was {recorded}")
+        inherited = {
+            name: self.settings[name]
+            for name in self.given
+            if declared[name].inherit in ("if_given", "locked")
+        }
+        overridden = {declared[name].one_of for name in settings.given} - {""}
+        inherited = {
+            name: value
+            for name, value in (inherited | dict(also)).items()
+            if name not in without and declared[name].one_of not in overridden
+        }
+        return type(settings).from_mapping(apply_overrides(inherited, settings.given))
+
+    def is_branch_of(self, path: Path) -> bool:
+        return bool({str(path.resolve()), str(path)} & {self.parent, self.settings["resume_from"]})
+
+    def _has_same(self, flag: str, value: Any) -> bool:
+        if value == self.settings.get(flag):
+            return True
+        recorded = list(self.digests(flag).values())
+        return bool(recorded) and recorded == list(file_or_name_digest(value).values())
 
 
-def read_record(run: RunFolder, command: str) -> dict[str, Any] | None:
-    record = run.read_record()
-    for key in ("command", "settings", "given", "choices", "data", "parent"):
-        if record and key not in record:
-            raise UserError(f"is damaged: it has no {key}; restore it", run.record_file)
-    if record and (theirs := record["command"]) != command:
-        raise UserError(f"holds a run of `forerun {theirs}`, not of `forerun {command}`", run.path)
-    return record
+@dataclass(frozen=True)
+class Parent:
+    """The run that `--resume_from` names, and the checkpoint to start from."""
+
+    run: RunFolder
+    manifest: Manifest
+    checkpoint: Path
+
+    @classmethod
+    def find(cls, path: Path, child: RunFolder, command: str) -> Self:
+        manifest, checkpoint = Manifest.read(child, command), child.newest_checkpoint()
+        if manifest and checkpoint and manifest.is_branch_of(path):
+            # A branch that has saved holds all that it inherited, so its parent may be gone.
+            return cls(child, manifest, checkpoint)
+        is_checkpoint = (path / STATE).is_file() or path.resolve().match("checkpoints/step-*")
+        run = RunFolder(path.resolve().parent.parent if is_checkpoint else path)
+        if run.path.resolve() == child.path.resolve():
+            raise UserError("--resume_from needs a new --output_dir; without it, a run resumes")
+        if not (manifest := Manifest.read(run, command)):
+            hint = "; for weights alone use --init_checkpoint" if command == "train" else ""
+            raise UserError(f"is not a run or one of its checkpoints{hint}", path)
+        if not path.exists():
+            raise UserError("no such checkpoint; --keep_checkpoint_max decides how many stay", path)
+        checkpoint = path if is_checkpoint else _newest_intact_checkpoint(path)
+        require_intact(checkpoint)
+        return cls(run, manifest, checkpoint)
+
+    def warmup_from(self, step: int) -> int:
+        """Return the step at which a branch's warm-up starts. If the parent's learning rate has
+        decayed to 0 by `step`, the branch must warm up again."""
+        choices, fits = self.manifest.choices, self.run.read_fits()
+        total = fits[-1].total if fits else choices.get("expected_steps", 0)
+        return step if step >= total else int(choices["warmup_from"])
 
 
-def free_run_settings(settings: RunSettings) -> set[str]:
-    """Those that leave the weights as they would have been."""
-    free = {
-        *("output_dir", "resume_from", "stop_after_step", "print_steps", "eval_steps"),
-        *("save_checkpoints_minutes", "keep_checkpoint_max", *declarations(WatchSettings)),
-    }
-    for_early_stopping = {
-        *("save_checkpoints_steps", "save_checkpoints_per_epoch", "throttle_secs"),
-        "max_steps_without_increase",
-    }
-    return free if settings.early_stop else free | for_early_stopping
+def file_or_name_digest(value: str | Path | None) -> Digests:
+    """Digest a flag that names a small file. A folder or a name on the hub stands for itself."""
+    if value is None:
+        return {}
+    path = Path(value).expanduser()
+    if path.is_file():
+        return {str(value): file_digest(path)}
+    return {} if path.suffix in (".txt", ".json") else {str(value): str(value)}
 
 
-def changed_flags(
-    record: Record, values: Mapping[str, Any], asked: Collection[str], free: Collection[str]
-) -> list[str]:
-    """A setting that neither command asked for was decided then, and is reused now."""
-    found = [
-        f"--{name} was {shown(then)} and is now {shown(now)}"
-        for name, now in values.items()
-        if name not in free and (name in asked or name in record["given"])
-        if (then := record["settings"].get(name, now)) != now
-    ]
-    if (parent := values["resume_from"]) and not is_branch_of(record, Path(parent)):
-        found.append(f"--resume_from was {shown(record['parent'])} and is now {parent}")
-    return found
+def describe_change(what: str, old: object, new: object) -> str:
+    return f"{what} was {_shown(old)} and is now {_shown(new)}"
 
 
-def changed_files(flag: str, then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """From digests by path. Files that have only moved are the same."""
-    if list(then.values()) == list(now.values()):
-        return []
-    changes = [f"{path} has changed" for path in now if then.get(path, now[path]) != now[path]]
-    changes += [f"{path} is new" for path in now if path not in then]
-    changes += [f"{path} is gone" for path in then if path not in now]
-    more = f" and {len(changes) - 5} more" if len(changes) > 5 else ""
-    return [f"--{flag}: {', '.join(changes[:5]) + more or 'the files come in another order'}"]
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "not set" if value is None else str(value)
 
 
-def goes_on(run: RunFolder, changes: Sequence[str]) -> bool:
-    """A run that saved nothing may be started differently. Any other refuses changes."""
-    if changes and (run.newest_checkpoint() or run.model.exists()):
-        raise refusal(run, changes)
-    return not changes
+def _explicit_flags(settings: RunSettings) -> set[str]:
+    return {name for name, value in settings.asked_for.items() if value not in (None, "auto")}
 
 
-def refusal(run: RunFolder, changes: Sequence[str]) -> UserError:
-    can_branch = (run.read_record() or {}).get("command") != "finetune"
-    way = f"go on in a new --output_dir with --resume_from {run.path}"
-    cause = f"holds a run that this command would change: {'; '.join(changes)}. Restore that, or "
-    return UserError(cause + (way if can_branch else "choose a new --output_dir"), run.path)
+def _fixed_flags(settings: RunSettings) -> list[str]:
+    policies = ("fixed", "early_stop") if settings.early_stop else ("fixed",)
+    return [name for name, flag in declarations(type(settings)).items() if flag.resume in policies]
 
 
-def with_recorded_defaults(
-    record: Record, settings: AnySettings, values: Mapping[str, Any], free: Collection[str]
-) -> AnySettings:
-    """A later release may have other defaults, which must not change a run under way."""
-    outdated = {
-        name: then
-        for name, then in record["settings"].items()
-        if name not in (*free, *record["choices"], *settings.given)
-        and then != values.get(name, then)
-    }
-    return settings.replace(**outdated)
-
-
-def without_overridden(
-    inherited: Mapping[str, Any], given: Collection[str], *groups: set[str]
-) -> dict[str, Any]:
-    """Giving one setting of a group drops all that the parent had of it."""
-    dropped = {name for group in groups if group.intersection(given) for name in group}
-    return {name: value for name, value in inherited.items() if name not in dropped}
-
-
-def cannot_change(name: str, parent: Record) -> UserError:
-    then = shown(parent["settings"][name])
-    return UserError(f"--{name} cannot change with --resume_from: it was {then}")
-
-
-def find_parent(
-    path: Path, child: RunFolder, command: str
-) -> tuple[Path, RunFolder, dict[str, Any]]:
-    """The checkpoint that `--resume_from` names, with its run and that run's record."""
-    own, own_checkpoint = read_record(child, command), child.newest_checkpoint()
-    if own and own_checkpoint and is_branch_of(own, path):
-        return own_checkpoint, child, own  # it has all that it inherited
-    is_checkpoint = (path / STATE).is_file() or path.resolve().match("checkpoints/step-*")
-    run = RunFolder(path.resolve().parent.parent if is_checkpoint else path)
-    if run.path.resolve() == child.path.resolve():
-        raise UserError("--resume_from needs a new --output_dir; without it, a run resumes")
-    record = read_record(run, command)
-    if record is None:
-        hint = "; for weights alone use --init_checkpoint" * (command == "train")
-        raise UserError(f"is not a run or one of its checkpoints{hint}", path)
-    if not path.exists():
-        raise UserError("no such checkpoint; --keep_checkpoint_max decides how many stay", path)
-    checkpoint = path if is_checkpoint else _newest_to_branch_from(path)
-    require_whole(checkpoint)
-    return checkpoint, run, record
-
-
-def _newest_to_branch_from(run: Path) -> Path:
-    """The run is another's, and is left as it is."""
-    newest, damaged = survey(run)
+def _newest_intact_checkpoint(run: Path) -> Path:
+    """The parent's folder is only read, so its damaged checkpoints stay where they are."""
+    newest, damaged = scan_checkpoints(run)
     if newest is None:
         raise next(iter(damaged.values()), UserError("this run has no checkpoint yet", run))
     for error in damaged.values():
         logger.warning("%s; going on from %s instead", error, newest.name)
     return newest
-
-
-def is_branch_of(record: Record, path: Path) -> bool:
-    return bool(
-        {str(path.resolve()), str(path)} & {record["parent"], record["settings"]["resume_from"]}
-    )
-
-
-def shown(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "not set" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""Telling how a run is going: its logs on disk, and the display."""
+"""A run's metrics, in its logs and on the console."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from forerun.console.progress import ShowProgress
-from forerun.console.quantities import duration
+from forerun.console.quantities import duration, format_seconds
 from forerun.training.optim.step_budget import StepBudget
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
@@ -16,9 +16,10 @@ from forerun.training.state import TrainingState
 logger = logging.getLogger(__name__)
 
 _RECENT_STEPS = 50
+_WARMUP_STEPS, _STEPS_BEFORE_COMPARING = 10, 30
 
 
-class _Step(NamedTuple):
+class _PendingStep(NamedTuple):
     line: dict[str, Any]
     tokens: int
     seconds: float
@@ -26,7 +27,7 @@ class _Step(NamedTuple):
 
 
 class MetricsLogger:
-    """Reading a loss waits for the device, so on a TPU it is done only every `read_every` steps.
+    """Reading a loss waits for the device, so it is done only every `read_interval` steps.
     It waits for the other ranks too, so the last `lag` steps are left for later."""
 
     def __init__(
@@ -35,41 +36,44 @@ class MetricsLogger:
         budget: StepBudget,
         state: TrainingState,
         show: ShowProgress,
+        *,
         print_steps: int,
-        read_every: int,
+        read_interval: int,
         lag: int,
         unit: str,
     ) -> None:
         self._run, self._budget, self._state, self._show = run, budget, state, show
-        self._print_steps, self._read_every, self._lag = print_steps, read_every, lag
+        self._print_steps, self._read_interval, self._lag = print_steps, read_interval, lag
         self._unit = unit
-        self._unread: deque[_Step] = deque()
-        self._recent: deque[tuple[float, int, float]] = deque(maxlen=max(_RECENT_STEPS, read_every))
+        self._pending: deque[_PendingStep] = deque()
+        self._recent: deque[tuple[float, int, float]] = deque(
+            maxlen=max(_RECENT_STEPS, read_interval)
+        )
         self._last_step_at = time.monotonic()
 
-    def stepped(
+    def log_step(
         self,
         read_loss: Callable[[], float],
         learning_rate: float,
         tokens: int,
-        figures: Mapping[str, Any],
+        fields: Mapping[str, Any],
     ) -> None:
         state, now = self._state, time.monotonic()
         line = {
             "learning_rate": learning_rate,
             "tokens": state.tokens,
             "seconds": round(state.seconds, 3),
-            **figures,
+            **fields,
         }
-        self._unread.append(_Step(line, tokens, now - self._last_step_at, read_loss))
+        self._pending.append(_PendingStep(line, tokens, now - self._last_step_at, read_loss))
         self._last_step_at = now
-        if state.step % self._read_every == 0:
-            self.catch_up(but=self._lag)
+        if state.step % self._read_interval == 0:
+            self.flush(except_last=self._lag)
 
-    def catch_up(self, but: int = 0) -> None:
+    def flush(self, except_last: int = 0) -> None:
         state = self._state
-        for step in range(state.step - len(self._unread) + 1, state.step - but + 1):
-            line, tokens, seconds, read_loss = self._unread.popleft()
+        for step in range(state.step - len(self._pending) + 1, state.step - except_last + 1):
+            line, tokens, seconds, read_loss = self._pending.popleft()
             self._recent.append((seconds, tokens, loss := read_loss()))
             if math.isfinite(loss):
                 state.loss_sum, state.loss_count = state.loss_sum + loss, state.loss_count + 1
@@ -79,15 +83,15 @@ class MetricsLogger:
                 self._run.append(self._run.metrics_file, {"step": step, "loss": mean, **line})
                 state.loss_sum, state.loss_count = 0.0, 0
                 logger.info("%s", self._status(step, total))
-            elif step == state.step - but:
+            elif step == state.step - except_last:
                 self._show(step / total, self._status(step, total))
 
-    def evaluated(self, metrics: Mapping[str, float]) -> None:
+    def log_evaluation(self, metrics: Mapping[str, float]) -> None:
         step = self._state.step
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._run.append(self._run.evaluations_file, {"step": step, **finite})
-        figures = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        logger.info("step %d  evaluation: %s", step, figures)
+        fields = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        logger.info("step %d  evaluation: %s", step, fields)
 
     def _status(self, step: int, total: int) -> str:
         durations, tokens, losses = zip(*self._recent, strict=True)
@@ -98,3 +102,38 @@ class MetricsLogger:
             f"{sum(tokens) / seconds:,.0f} {self._unit}/s  "
             f"{duration((total - step) * seconds / len(durations))} left"
         )
+
+
+class StepTimes:
+    """The mean time from one step's end to the next, to be set beside a plan's prediction."""
+
+    def __init__(self, predicted_seconds: float | None) -> None:
+        self._predicted_seconds = predicted_seconds
+        self._last_step_at: float | None = None
+        self._first_seconds: list[float] = []
+        self._total_seconds, self.count = 0.0, 0
+
+    def after_step(self) -> None:
+        previous, self._last_step_at = self._last_step_at, time.perf_counter()
+        if previous is None:
+            return
+        seconds = self._last_step_at - previous
+        self._total_seconds, self.count = self._total_seconds + seconds, self.count + 1
+        if self.count <= _WARMUP_STEPS:
+            self._first_seconds.append(seconds)
+        # This is early enough to stop a run that is far slower than planned.
+        if self._predicted_seconds and self.count == _STEPS_BEFORE_COMPARING:
+            measured, predicted = (
+                format_seconds(self.mean()),
+                format_seconds(self._predicted_seconds),
+            )
+            logger.info("So far a step takes %s; the plan's mean is %s.", measured, predicted)
+
+    def skip_next(self) -> None:
+        """Leave out the next interval, which holds an evaluation or a save."""
+        self._last_step_at = None
+
+    def mean(self) -> float:
+        """The first steps are left out, since they also pay for allocating and compiling."""
+        warmup = self._first_seconds[: self.count // 3]
+        return (self._total_seconds - sum(warmup)) / (self.count - len(warmup))

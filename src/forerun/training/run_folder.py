@@ -18,11 +18,11 @@ FORMAT_VERSION = 1
 
 
 class RunFolder:
-    """With many ranks, only those that keep the run `writes` to it."""
+    """With many ranks, `writes` is true only on those that write the logs and checkpoints."""
 
     def __init__(self, path: Path, *, writes: bool = True) -> None:
         self.path, self.writes = path, writes
-        self.record_file = path / "run.json"
+        self.manifest_file = path / "run.json"
         self.metrics_file = path / "metrics.jsonl"
         self.evaluations_file = path / "evaluations.jsonl"
         self.clock_file = path / "clock.json"
@@ -41,7 +41,7 @@ class RunFolder:
 
     @property
     def results(self) -> list[Path]:
-        """All that training writes."""
+        """Every path that training writes."""
         logs = self.metrics_file, self.evaluations_file, self.clock_file, self.summary_file
         shown = self.attempts_file, self.guesses_file, self.report_file, self.trackers
         return [*logs, *shown, self.trace_file, self.workload_file, self.checkpoints, self.model]
@@ -51,28 +51,27 @@ class RunFolder:
         return self.summary_file.exists() and self.model.exists()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with exclusive(self.path, "run"):
-            record = self.read_record()
-            if not record and (last := self.newest_checkpoint()) and (last / "state.json").exists():
+            manifest = self.read_manifest()
+            if (
+                not manifest
+                and (last := self.newest_checkpoint())
+                and (last / "state.json").exists()
+            ):
                 cause = f"is gone; restore it, or give {last} to a new run as its initial model"
-                raise UserError(cause, self.record_file)
-            for path in () if record else self.results:
+                raise UserError(cause, self.manifest_file)
+            for path in () if manifest else self.results:
                 if os.path.lexists(path):
-                    cause = (
-                        "was not written by forerun and is in the way; choose another --output_dir"
-                    )
-                    raise UserError(cause, path)
+                    cause = "was not written by forerun and is in the way"
+                    raise UserError(f"{cause}; choose another --output_dir", path)
             remove_leftovers(self.path)
             remove_leftovers(self.checkpoints)
             yield
 
-    def read_record(self) -> dict[str, Any] | None:
-        exists = self.record_file.is_file()
-        return read_versioned_json(self.record_file, FORMAT_VERSION) if exists else None
-
-    def write_record(self, record: Mapping[str, Any]) -> None:
-        write_json(self.record_file, {"format_version": FORMAT_VERSION, **record})
+    def read_manifest(self) -> dict[str, Any] | None:
+        exists = self.manifest_file.is_file()
+        return read_versioned_json(self.manifest_file, FORMAT_VERSION) if exists else None
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
@@ -104,11 +103,12 @@ class RunFolder:
             raise from_os_error(error, log) from error
 
     def rewind(self, step: int, *, finished: bool) -> None:
-        """Forget what was logged after `step`, since it is about to be done again. So is
+        """Drop what was logged after `step`, since it is about to be done again. So is
         the last evaluation of a finished run."""
+        last_evaluation = step - 1 if finished else step
         if not self.writes:
             return
-        for log, last in ((self.metrics_file, step), (self.evaluations_file, step - finished)):
+        for log, last in ((self.metrics_file, step), (self.evaluations_file, last_evaluation)):
             lines = log.read_text(errors="replace").splitlines(True) if log.exists() else []
             write_text(log, "".join(line for line in lines if _step_of(line) <= last))
 
@@ -117,4 +117,4 @@ def _step_of(line: str) -> float:
     try:
         return float(json.loads(line)["step"]) if line.endswith("\n") else float("inf")
     except (ValueError, KeyError, TypeError):
-        return float("inf")  # cut off by a crash
+        return float("inf")  # A crash cut the line off.

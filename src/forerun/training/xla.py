@@ -100,10 +100,10 @@ class XlaUpdater(DenseUpdater):
         optimizers: Sequence[Optimizer],
         *,
         max_grad_norm: float,
-        read_every: int,
+        read_interval: int,
     ) -> None:
         super().__init__(model, optimizers, max_grad_norm=max_grad_norm)
-        self._read_every, self._steps, self._unreported = read_every, 0, 0
+        self._read_interval, self._steps, self._unreported = read_interval, 0, 0
         self._bad_steps = next(model.parameters()).new_zeros(())
 
     def step(self, learning_rate: float) -> Outcome:
@@ -118,7 +118,7 @@ class XlaUpdater(DenseUpdater):
         run_graph()
 
         self._steps += 1
-        if self._steps % self._read_every == 0:
+        if self._steps % self._read_interval == 0:
             self._unreported += int(self._bad_steps)
             self._bad_steps = torch.zeros_like(self._bad_steps, device="cpu").to(norm.device)
         if not self._unreported:

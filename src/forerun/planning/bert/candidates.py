@@ -53,9 +53,8 @@ class TrainCandidates:
     def __call__(self, nodes: int) -> Iterator[Candidate]:
         settings, target = self._settings, self._target
         ranks = nodes * target.ranks_per_node
-        from_records = bool(self._inputs.training.record_paths)
         batch_size, micro_batch, counts_examples = choices.batch_sizes(
-            self._scale, self._config, self._data.examples, ranks, from_records=from_records
+            self._scale, self._config, self._data, ranks
         )
         asked = {*settings.given, *settings.from_deepspeed}
         fixed = {

@@ -1,6 +1,7 @@
-"""What a run of `train` will do, told from its settings and data before it starts."""
+"""Estimating the memory of a pre-training run from its settings and data, before it starts."""
 
 import logging
+import math
 import socket
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from forerun.commands.setting_up import Setup
 from forerun.console.quantities import format_memory
 from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.sampling import Cursor, load_batch
@@ -24,6 +24,7 @@ from forerun.planning.bert.job import (
 )
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData
+from forerun.tasks.mlm.job import Config, Loaded
 from forerun.training import hardware
 from forerun.training.device_stats import resident_bytes
 
@@ -55,58 +56,48 @@ def bert_job(
 
 
 def sample_steps(
-    batch_scheduler: BatchScheduler, data: TrainingData, numbers: Iterable[int]
+    scheduler: BatchScheduler, data: TrainingData, steps: Iterable[int]
 ) -> list[SampledBatch]:
-    """Batches like those of these steps, counted from 1."""
-    steps = []
-    for drawn in batch_scheduler.sampler.sample(
-        Cursor(), map(batch_scheduler.schedules.at, numbers)
-    ):
-        batch = cut_batch(
-            load_batch(data.examples, drawn.indices), drawn.plan, batch_scheduler.special_tokens
-        )
+    """Return the shapes of batches like those of these steps, which count from 1."""
+    sampled = []
+    for step in scheduler.sampler.sample(Cursor(), map(scheduler.schedules.at, steps)):
+        batch = load_batch(data.examples, step.indices)
+        batch = cut_batch(batch, step.plan, scheduler.special_tokens)
         selected = batch.prediction_counts + data.has_pairs
-        steps.append(SampledBatch(np.diff(batch.offsets), selected, drawn.plan))
-    return steps
+        sampled.append(SampledBatch(np.diff(batch.offsets), selected, step.plan))
+    return sampled
 
 
-def warn_if_it_cannot_fit(setup: Setup, context: ParallelContext) -> None:
-    """By its last step, when a curriculum has reached its longest examples."""
-    settings, choices, device, ranks = setup.settings, setup.choices, context.device, context.nranks
+def warn_if_it_cannot_fit(config: Config, loaded: Loaded, context: ParallelContext) -> None:
+    """Estimate a rank's memory at the last step, when a curriculum is at its longest examples."""
+    settings, choices, model_config = config.settings, config.resolved.choices, loaded.model.config
+    device, ranks = context.device, context.nranks
     hosts = context.comm.gather(socket.gethostname())
     if context.rank or device.type not in ("cpu", "cuda"):
         return
-    room, resident = hardware.memory_bytes(device), resident_bytes(device)
-    if device.type == "cpu":  # where the weights already are
-        room, resident = (
-            room // hosts.count(hosts[0]),
-            resident - 4 * setup.model.config.parameter_count,
-        )
+    available, resident = hardware.memory_bytes(device), resident_bytes(device)
+    if device.type == "cpu":  # A node's ranks share its memory, which holds the weights already.
+        available //= hosts.count(hosts[0])
+        resident -= 4 * model_config.parameter_count
     job = bert_job(
-        settings, setup.model.config, setup.data, device, choices.precision, choices.sampled_words
+        settings, model_config, loaded.data, device, choices.precision, choices.sampled_words
     )
-    batch_scheduler = setup.efficiency.batch_scheduler(
-        choices.global_batch_size, counts_examples=choices.counts_examples
-    )
-    (step,) = sample_steps(batch_scheduler, setup.data, [max(1, choices.expected_steps)])
-    rows = -(-choices.global_batch_size // ranks)
+    last_step = max(1, choices.expected_steps)
+    (batch,) = sample_steps(loaded.batch_scheduler(choices), loaded.data, [last_step])
+    local_batch_size = math.ceil(choices.global_batch_size / ranks)
 
     def needed(size: int) -> int:
-        passes, shapes = micro_batch_shapes(
-            step, ranks, -(-rows // size), padded=job.pads_attention
-        )
-        way = TrainFlags(size, settings.sharding, settings.gradient_compression)
-        return resident + max(tensor_bytes(job, way, ranks, passes, each) for each in shapes)
+        accumulation = math.ceil(local_batch_size / size)
+        count, shapes = micro_batch_shapes(batch, ranks, accumulation, padded=job.pads_attention)
+        flags = TrainFlags(size, settings.sharding, settings.gradient_compression)
+        return resident + max(tensor_bytes(job, flags, ranks, count, shape) for shape in shapes)
 
-    size = min(choices.micro_batch_size, rows)
-    if (now := needed(size)) <= room:
+    size = min(choices.micro_batch_size, local_batch_size)
+    if (estimate := needed(size)) <= available:
         return
-    smaller = (size >> power for power in range(1, size.bit_length()))
-    fitting = next((each for each in smaller if needed(each) <= room), None)
-    logger.warning(
-        "a rank will need about %s, and has %s; %s",
-        *(format_memory(now), format_memory(room)),
-        f"--micro_batch_size {fitting} would fit"
-        if fitting
-        else "not even one row fits; try --gradient_checkpointing or --sharding fsdp",
-    )
+    halved = (size >> power for power in range(1, size.bit_length()))
+    hint = "not even one sequence fits; try --gradient_checkpointing or --sharding fsdp"
+    if fitting := next((smaller for smaller in halved if needed(smaller) <= available), None):
+        hint = f"--micro_batch_size {fitting} would fit"
+    message = "a rank will need about %s, and has %s; %s"
+    logger.warning(message, format_memory(estimate), format_memory(available), hint)

@@ -123,12 +123,12 @@ def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
 
 
 def _read(run: RunFolder, name: str) -> RunData:
-    if (record := run.read_record()) is None:
+    if (record := run.read_manifest()) is None:
         cause = "is not a run's folder: it has no run.json"
         raise UserError(cause if run.path.exists() else "no such folder", run.path)
     command, given = str(record.get("command", "train")), record.get("given")
     if not (command in KINDS and isinstance(record.get("settings"), dict) and type(given) is list):
-        raise UserError("is damaged: it lacks the run's command or settings", run.record_file)
+        raise UserError("is damaged: it lacks the run's command or settings", run.manifest_file)
     found = {key: record.get(key) for key in ("model", "device", "ranks", "threads", "versions")}
     metrics, evaluations = (
         sample_log(log, _LINES_READ) for log in (run.metrics_file, run.evaluations_file)

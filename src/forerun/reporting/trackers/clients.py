@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from forerun.training.attempt_log import Ending
+from forerun.training.attempt_log import AttemptStatus
 from forerun.training.logs import Figures
 
 _PROJECT = "forerun"
@@ -30,7 +30,7 @@ class Client(Protocol):
     def log(self, lines: Sequence[Figures]) -> None:
         """Send these lines, each of which has its `step`."""
 
-    def close(self, ending: Ending) -> None: ...
+    def close(self, ending: AttemptStatus) -> None: ...
 
 
 class TensorBoard:
@@ -50,7 +50,7 @@ class TensorBoard:
                 self._writer.add_scalar(name, line[name], int(line["step"]))
         self._writer.flush()
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: AttemptStatus) -> None:
         self._writer.close()
 
 
@@ -76,7 +76,7 @@ class WeightsAndBiases:
         for line in lines:
             self._run.log(line)
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: AttemptStatus) -> None:
         self._run.finish(exit_code=int(ending == "failed"))
 
 
@@ -100,7 +100,7 @@ class Mlflow:
         ]
         self._client.log_batch(self.id, metrics, synchronous=True)
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: AttemptStatus) -> None:
         status = {"finished": "FINISHED", "failed": "FAILED"}.get(ending, "KILLED")
         self._client.set_terminated(self.id, status)
 

@@ -20,7 +20,7 @@ from forerun.files.lock import write_lock
 from forerun.files.structured import read_json, read_versioned_json
 from forerun.reporting.trackers.clients import TRACKERS, Client, TrackedRun
 from forerun.settings.blocks import leaves
-from forerun.training.attempt_log import Ending
+from forerun.training.attempt_log import AttemptStatus
 from forerun.training.logs import Figures, GrowingLog, numbers_in
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
@@ -46,10 +46,14 @@ class SyncState:
 
 
 def follow(
-    name: str, run: RunFolder, resumes: bool, ending: Future[Ending], notify: Callable[[str], None]
+    name: str,
+    run: RunFolder,
+    resumes: bool,
+    ending: Future[AttemptStatus],
+    notify: Callable[[str], None],
 ) -> None:
     state = SyncState(run.trackers / f"{name}.json", resumes=resumes)
-    settings = dict(leaves((run.read_record() or {})["settings"]))
+    settings = dict(leaves((run.read_manifest() or {})["settings"]))
     tracked = TrackedRun(run.path.resolve().name, settings, run.trackers, state.id)
     client = TRACKERS[name].connect(tracked)
     state.id = client.id
@@ -79,9 +83,9 @@ def _prefixed(group: str, line: Figures) -> Figures:
     return {key if key == "step" else f"{group}/{key}": value for key, value in line.items()}
 
 
-def _listen(ending: Future[Ending]) -> None:
+def _listen(ending: Future[AttemptStatus]) -> None:
     """Wait for the run's ending, and later exit, so that a client that hangs cannot linger."""
-    ending.set_result(cast(Ending, os.read(0, 64).decode().strip() or "failed"))
+    ending.set_result(cast(AttemptStatus, os.read(0, 64).decode().strip() or "failed"))
     time.sleep(SECONDS_TO_OUTLIVE_THE_RUN)
     os._exit(1)
 
@@ -94,7 +98,7 @@ def main(name: str, folder: str, start: str) -> None:
         with suppress(OSError):  # the run may be gone
             os.write(messages, " ".join(message.split()).encode(errors="replace") + b"\n")
 
-    ending: Future[Ending] = Future()
+    ending: Future[AttemptStatus] = Future()
     threading.Thread(target=_listen, args=[ending], daemon=True).start()
     try:
         with write_lock(run.trackers / name):  # An earlier attempt's process may still be sending.

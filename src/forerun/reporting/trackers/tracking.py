@@ -16,7 +16,7 @@ from contextlib import suppress
 from forerun.files.errors import UserError
 from forerun.reporting.trackers.clients import TRACKERS
 from forerun.reporting.trackers.follower import SECONDS_TO_OUTLIVE_THE_RUN
-from forerun.training.attempt_log import Ending
+from forerun.training.attempt_log import AttemptStatus
 from forerun.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Tracking:
             except OSError as error:
                 logger.warning("%s could not be started, and the run goes on: %s", name, error)
 
-    def finish(self, ending: Ending, *, waits: bool = True) -> None:
+    def finish(self, ending: AttemptStatus, *, waits: bool = True) -> None:
         for follower in self._followers:
             follower.send_ending(ending)
         deadline = time.monotonic() + SECONDS_TO_FINISH
@@ -67,7 +67,7 @@ class _Follower:
         self._relay = threading.Thread(target=self._pass_on_messages, name=name, daemon=True)
         self._relay.start()
 
-    def send_ending(self, ending: Ending) -> None:
+    def send_ending(self, ending: AttemptStatus) -> None:
         assert self._process.stdin
         with suppress(OSError), self._process.stdin as pipe:
             pipe.write(f"{ending}\n".encode())

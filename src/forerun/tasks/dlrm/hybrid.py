@@ -51,7 +51,7 @@ class HybridDlrm:
         self._tables = EmbeddingLayer(
             placement,
             config.embedding_dim,
-            partial(row_optimizer, rate_factor=table_rate_factor),
+            partial(row_optimizer, lr_factor=table_rate_factor),
             context,
             EXCHANGE_RING,
         )
@@ -71,7 +71,7 @@ class HybridDlrm:
         self.schedule.backward(*torch.autograd.grad(loss, self._logits))
 
     def step(self, learning_rate: float) -> Outcome:
-        self.schedule.rate = learning_rate
+        self.schedule.learning_rate = learning_rate
         return Outcome.APPLIED
 
     def flush(self) -> None:

@@ -58,8 +58,8 @@ class DenseLayer:
             return self._interaction.input_gradient(self._vectors, gradient)
         return gradient
 
-    def update(self, rate: float) -> None:
-        self.optimizer.param_groups[0]["lr"] = rate
+    def update(self, learning_rate: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
 
 
@@ -112,8 +112,8 @@ class EmbeddingLayer:
         of_bags = of_pooled.index_select(1, self._replicated_tables).flatten(0, 1)
         self.gradient.zero_().index_copy_(0, rows, row_gradients.sums(of_bags))
 
-    def update(self, rate: float) -> None:
+    def update(self, learning_rate: float) -> None:
         _, rows, row_gradients = self._batch.sharded
         gradient = row_gradients.sums(self._shard_gradient.flatten(0, 1))
-        self.optimizers[self.sharded].step(rows, gradient, rate)
-        self.optimizers[self.replicated].step(self._replicated_rows, self.gradient, rate)
+        self.optimizers[self.sharded].step(rows, gradient, learning_rate)
+        self.optimizers[self.replicated].step(self._replicated_rows, self.gradient, learning_rate)

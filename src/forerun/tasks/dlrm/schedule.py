@@ -38,7 +38,7 @@ class HybridSchedule:
         self._ring_of = {layer: rings[n % len(rings)] for n, layer in enumerate(self.layers)}
         self._reductions: dict[Layer, Handle | None] = {}
         """The layers whose update is still to come."""
-        self.rate = 0.0
+        self.learning_rate = 0.0
 
     @torch.no_grad()
     def forward(self, batch: ClickBatch) -> Tensor:
@@ -91,7 +91,7 @@ class HybridSchedule:
         if layer in self._reductions:
             if handle := self._reductions.pop(layer):
                 handle.wait()
-            layer.update(self.rate)
+            layer.update(self.learning_rate)
 
     def _issued(self, handle: Handle) -> Handle:
         if not self._overlap:

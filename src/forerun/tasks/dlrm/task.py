@@ -16,19 +16,20 @@ from forerun.models.dlrm.files import write_description
 from forerun.tasks.dlrm.batches import ClickBatch, collate
 from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.metrics import click_metrics
-from forerun.training.task import StepBatch
+from forerun.training.job import StepBatch, Task
 
 _FEWEST_ROWS_TO_EVALUATE_AT_ONCE = 2048
 
 
 @dataclass(kw_only=True)
-class ClickPrediction:
+class ClickPrediction(Task[ClickBatch]):
     model: HybridDlrm
     training: RowSet
     evaluation: RowSet
     global_batch_size: int
     seed: int
-    goal: str = "auc"
+    target_metric: str = "auc"
+    unit: str = "rows"
 
     def batches(self, cursor: Cursor) -> Generator[StepBatch[ClickBatch], None, None]:
         return prefetched(self._step_batches(cursor), 2)
@@ -53,10 +54,10 @@ class ClickPrediction:
             return {}
         return click_metrics(torch.cat(logits), torch.cat(labels), self.model.context)
 
-    def weights(self) -> Mapping[str, Tensor | RowShard]:
+    def state_dict(self) -> Mapping[str, Tensor | RowShard]:
         return self.model.weights()
 
-    def describe(self, folder: Path) -> None:
+    def save_config(self, folder: Path) -> None:
         write_description(folder, self.model.config, self.training.store.features)
 
     def _collate(self, rows: RowSet, numbers: Ints) -> ClickBatch:

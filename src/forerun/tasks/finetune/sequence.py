@@ -1,6 +1,6 @@
 """Fine-tuning: a class or a number for each sentence or pair."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from forerun.data.batching.labelled import LabelledExamples
+from forerun.data.batching.ragged import Ints
 from forerun.data.batching.sampling import Cursor, FixedSizeSampler, prefetched, shard_for_rank
+from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.parallelize import DataParallel
+from forerun.distributed.shards import RowShard, local_shard
 from forerun.models.classifier import Classifier
 from forerun.models.heads import ClassificationHead, ClassificationTargets
 from forerun.models.inputs import EncoderInputs
 from forerun.tasks.execution import Execution
-from forerun.training.task import StepBatch
+from forerun.training.job import StepBatch, Task
 
 
 class Dataset(NamedTuple):
@@ -33,7 +36,7 @@ class LabelledMicroBatch(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Classification:
+class Classification(Task[LabelledMicroBatch]):
     model: Classifier
     parallel: DataParallel
     comm: HostCommunicator
@@ -41,33 +44,38 @@ class Classification:
     evaluation: Dataset
     sampler: FixedSizeSampler
     execution: Execution
-    describe: Callable[[Path], None]
-
-    @property
-    def goal(self) -> str:
-        return "accuracy" if self.model.classes else "pearson"
+    vocabulary: Vocabulary
+    max_seq_length: int
 
     def batches(self, cursor: Cursor) -> Generator[StepBatch[LabelledMicroBatch], None, None]:
         return prefetched(self._steps(cursor), self.execution.prefetch)
 
     def _steps(self, cursor: Cursor) -> Iterator[StepBatch[LabelledMicroBatch]]:
-        (examples, targets), comm, execution = self.training, self.comm, self.execution
-        collate = execution.collator(self.model.encoder, training=True)
+        examples, comm, execution = self.training.examples, self.comm, self.execution
         for indices, after in self.sampler.sample(examples, cursor):
             ((epoch, numbers),) = indices
             lengths = examples.lengths(epoch, numbers)
-            shard = shard_for_rank(indices, lengths, comm.rank, comm.size)
-            # A rank with an empty shard still takes part in the collectives, with no weight.
-            local, weight = (shard[0][1], 1 / len(numbers)) if shard else (numbers[:1], 0.0)
-            parts = execution.split(examples.pack(local), len(local))
-            labels = targets[local].to(execution.device).split([len(part) for part in parts])
-            micro_batches = [
-                LabelledMicroBatch(
-                    collate(part, part.offsets[:-1]), ClassificationTargets(y), weight
-                )
-                for part, y in zip(parts, labels, strict=True)
+            shards = [
+                shard_for_rank(indices, lengths, rank, comm.size) for rank in range(comm.size)
             ]
+            micro_batches = []
+            if shard := shards[comm.rank]:
+                micro_batches = self._micro_batches(shard[0][1], weight=1 / len(numbers))
+            # Every rank must join every collective, so one with less to do runs weightless fillers.
+            largest = max(len(shard[0][1]) for shard in shards if shard)
+            if missing := execution.micro_batch_count(largest) - len(micro_batches):
+                micro_batches += self._micro_batches(numbers[:1], weight=0.0) * missing
             yield StepBatch(micro_batches, int(lengths.sum()), after)
+
+    def _micro_batches(self, numbers: Ints, weight: float) -> list[LabelledMicroBatch]:
+        (examples, targets), execution = self.training, self.execution
+        collate = execution.collator(self.model.encoder, training=True)
+        parts = execution.split(examples.pack(numbers), len(numbers))
+        labels = targets[numbers].to(execution.device).split([len(part) for part in parts])
+        return [
+            LabelledMicroBatch(collate(part, part.offsets[:-1]), ClassificationTargets(y), weight)
+            for part, y in zip(parts, labels, strict=True)
+        ]
 
     def loss(self, micro_batch: LabelledMicroBatch, seed: int) -> Tensor:
         self.execution.seed(seed)
@@ -79,20 +87,21 @@ class Classification:
     def evaluate(self) -> dict[str, float]:
         (examples, targets), comm, execution = self.evaluation, self.comm, self.execution
         collate = execution.collator(self.model.encoder, training=False)
-        size, local = execution.micro_batch_rows, {}
-        self.model.eval()
-        with execution.autocast():
+        model, size, local = self.parallel.full_model(), execution.micro_batch_size, {}
+        with execution.evaluating(model):
             for first in range(0, len(targets), size)[comm.rank :: comm.size]:
                 batch = examples.pack(np.arange(first, min(first + size, len(targets))))
-                logits = self.model.logits(collate(batch, batch.offsets[:-1]))
+                logits = model.logits(collate(batch, batch.offsets[:-1]))
                 local[first] = logits[: len(batch)].tolist()
-        self.model.train()
         gathered = sorted(item for items in comm.gather(list(local.items())) for item in items)
         outputs = torch.tensor([row for _, rows in gathered for row in rows])
         return scores(outputs, targets)
 
-    def weights(self) -> dict[str, Tensor]:
-        return self.model.weights()
+    def state_dict(self) -> dict[str, Tensor | RowShard]:
+        return {name: local_shard(each) for name, each in self.model.weights().items()}
+
+    def save_config(self, folder: Path) -> None:
+        self.model.describe(folder, self.vocabulary, self.max_seq_length)
 
 
 def scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -69,7 +68,7 @@ def evaluate(
     label_counts = np.zeros(model.config.vocab_size, np.int64)
     tokens: list[_Tally] = []
     pairs: list[_Tally] = []
-    with evaluating(model, execution):
+    with execution.evaluating(model):
         for batch, parts in _batches(model, masked, evaluation, execution, local):
             np.add.at(label_counts, batch.masked_labels, 1)
             _score(model, parts, tokens, pairs if paired is masked else None)
@@ -91,18 +90,6 @@ def _gather(local: list[_Tally], comm: HostCommunicator) -> list[_Tally]:
     return [_Tally(*each) for tallies in comm.gather(list(map(astuple, local))) for each in tallies]
 
 
-@contextmanager
-def evaluating(model: PretrainingModel, execution: Execution) -> Iterator[None]:
-    """Evaluation's shapes are its own, and too few steps have them to repay compiling."""
-    was_training = model.training
-    model.eval()
-    try:
-        with execution.autocast(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        model.train(was_training)
-
-
 def _means(name: str, batches: list[_Tally]) -> dict[str, float]:
     count = max(sum(each.count for each in batches), 1)
     return {
@@ -119,7 +106,7 @@ def _batches(
     which: slice,
 ) -> Iterator[tuple[MaskedBatch, list[tuple[EncoderInputs, MaskedLMTargets]]]]:
     collate = execution.collator(model, training=False)
-    rows = _COUNTED_BATCH_SIZE if evaluation.max_batches else execution.micro_batch_rows
+    rows = _COUNTED_BATCH_SIZE if evaluation.max_batches else execution.micro_batch_size
     rows = evaluation.batch_rows or rows
     batches = batches_in_order(examples, rows, which)
     collated = (

@@ -14,7 +14,6 @@ from forerun.data.corpus.vocabulary import MASK, Vocabulary
 from forerun.models.heads import PretrainingModel, collate_masked
 from forerun.models.losses import NO_LABEL
 from forerun.tasks.execution import Execution
-from forerun.tasks.mlm.evaluation import evaluating
 
 _PASSAGES, _TOKENS_SHOWN, _GUESSES = 4, 56, 5
 _WIDE = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
@@ -33,7 +32,7 @@ def fill_masks(
     count, collate = examples.count(0), execution.collator(model, training=False)
     numbers = np.unique((2 * np.arange(_PASSAGES) + 1) * count // (2 * _PASSAGES))
     passages = []
-    with evaluating(model, execution):
+    with execution.evaluating(model):
         for number in numbers:
             batch = examples.load(0, np.array([number]))
             inputs, targets = collate_masked(collate, batch)

@@ -9,6 +9,9 @@ from typing import NamedTuple, Self
 from forerun.data.corpus.build import source_digests
 from forerun.data.corpus.prepare import sources_for
 from forerun.data.corpus.sources import Source, expand, without_eval_files
+from forerun.data.corpus.store import ENTRIES, MANIFEST, TokenStore
+from forerun.distributed.file_sync import broadcast_prepared
+from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.errors import UserError
 from forerun.formats.tfrecord import PretrainingRecords, is_tfrecord
 from forerun.settings.commands import TrainSettings
@@ -20,7 +23,7 @@ _RECORD_SUFFIXES = (".tfrecord", ".tfrecords", ".tf_record")
 @dataclass(frozen=True)
 class Input:
     folder: Path
-    """For the text's token store, or the records' index."""
+    """Where the text's token store or the TFRecords' index is kept."""
     sources: Sequence[Source] = ()
     record_paths: Sequence[Path] = ()
     is_prepared: bool = False
@@ -52,7 +55,7 @@ class Input:
 
     @property
     def name(self) -> str:
-        """For a fault of the files as a whole."""
+        """What an error about the files as a whole calls them."""
         first, *more = self.paths or [self.folder]
         return f"{first} and {len(more)} more" if more else str(first)
 
@@ -61,7 +64,7 @@ class Input:
         return PretrainingRecords(self.record_paths, self.folder)
 
     def digests(self) -> dict[str, str]:
-        """Of the files, or of those that a prepared store was made from."""
+        """Digest the files, or give the digests of those that a prepared store was made from."""
         if not self.paths:
             return source_digests(self.folder)
         files = self.records.summary.files if self.record_paths else self.sources
@@ -87,14 +90,14 @@ class Inputs(NamedTuple):
 
     @classmethod
     def find(cls, settings: TrainSettings, run: RunFolder) -> Self:
-        own = [run.record_file, run.stores, run.results_file, run.logs, *run.results]
+        own = [run.manifest_file, run.stores, run.results_file, run.logs, *run.results]
         folder, eval_folder = cls.folders(settings.data_dir, run)
         evaluation = Input.find(eval_folder, settings.eval_files, settings.eval_tfrecord_dir, own)
         if evaluation.paths and not settings.do_train:
             return cls(Input(folder), evaluation)
         training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, own)
         if training.record_paths and settings.input_file and not evaluation.paths:
-            return cls(training, training)  # as Google's script does
+            return cls(training, training)  # Google's script does the same.
         kept = without_eval_files(training.paths, evaluation.paths)
         training = replace(
             training,
@@ -103,6 +106,38 @@ class Inputs(NamedTuple):
         )
         is_prepared = bool(settings.data_dir) and not training.paths
         return cls(replace(training, is_prepared=is_prepared), evaluation)
+
+    def to_json(self) -> list[list[str] | None]:
+        """Give the TFRecords of each input. An empty list stands for a token store."""
+        return [list(map(str, each.record_paths)) if each else None for each in self]
+
+    @classmethod
+    def from_json(
+        cls, content: list[list[str] | None], settings: TrainSettings, run: RunFolder
+    ) -> Self:
+        """TFRecords are the user's own files, and every node reads them where they are."""
+        training, evaluation = (
+            Input(folder, record_paths=list(map(Path, paths or ())), is_prepared=paths == [])
+            for folder, paths in zip(cls.folders(settings.data_dir, run), content, strict=True)
+        )
+        return cls(training, training if training.paths == evaluation.paths != [] else evaluation)
+
+    def with_stores_from_rank0(self, run: RunFolder, comm: HostCommunicator) -> "Inputs":
+        """Copy the token stores of rank 0 to the nodes that lack them."""
+        inputs = []
+        for each, spare in zip(self, self.folders(None, run), strict=True):
+            if each and not each.record_paths:
+                folder = broadcast_prepared(
+                    comm,
+                    each.folder,
+                    spare,
+                    ENTRIES,
+                    MANIFEST,
+                    lambda path: TokenStore(path).digest,
+                )
+                each = replace(each, folder=folder)
+            inputs.append(each)
+        return Inputs(*inputs)
 
     def with_record_length(self, settings: TrainSettings) -> TrainSettings:
         """TFRecords bring their own length."""

@@ -1,5 +1,6 @@
 """BERT's pre-training: predicting masked tokens and, where examples are pairs, their labels."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -28,8 +28,8 @@ from forerun.data.batching.truncation import cut_batch
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.data.curriculum.step_plan import StepPlan
 from forerun.distributed.host_collectives import HostCommunicator
-from forerun.distributed.parallelize import FSDP, DataParallel
-from forerun.distributed.shards import RowShard, full_tensor, local_shard
+from forerun.distributed.parallelize import DataParallel
+from forerun.distributed.shards import RowShard, local_shard
 from forerun.models.attention import to_device
 from forerun.models.heads import MaskedLMTargets, PretrainingModel, collate_masked
 from forerun.models.inputs import EncoderInputs
@@ -37,8 +37,8 @@ from forerun.models.losses import NegativeSamples
 from forerun.models.pretrained import write_description
 from forerun.tasks.execution import Execution
 from forerun.tasks.mlm.evaluation import Evaluation, evaluate
+from forerun.training.job import StepBatch, Task
 from forerun.training.optim.optimizers import ParameterRole
-from forerun.training.task import StepBatch
 
 
 class MicroBatch(NamedTuple):
@@ -61,9 +61,8 @@ class _Share(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class MaskedLM:
+class MaskedLM(Task[MicroBatch]):
     model: PretrainingModel
-    """Already on its device."""
     parallel: DataParallel
     comm: HostCommunicator = field(default_factory=HostCommunicator)
     vocabulary: Vocabulary | None
@@ -71,15 +70,15 @@ class MaskedLM:
     examples: Examples
     batch_scheduler: BatchScheduler
     seed: int = 0
-    """For token dropping."""
+    """Token dropping draws from this."""
     negative_sampler: NegativeSampler | None = None
     evaluation: Evaluation | None
     token_counts: NDArray[np.int64]
-    """In the training text."""
+    """[vocabulary] occurrences in the training text."""
     max_seq_length: int
-    global_batch_rows: int
+    global_batch_size: int
     execution: Execution
-    goal: str = "masked_lm_accuracy"
+    target_metric: str = "masked_lm_accuracy"
 
     def parameter_roles(self) -> dict[nn.Parameter, ParameterRole]:
         return {
@@ -107,16 +106,16 @@ class MaskedLM:
     def _shares(self, cursor: Cursor) -> Iterator[_Share]:
         collate = self.execution.collator(self.model, training=True)
         rank, nranks = self.comm.rank, self.comm.size
-        rows = -(-self.global_batch_rows // nranks)
-        passes = self.execution.passes(rows) if nranks > 1 else 1
+        local_batch_size = math.ceil(self.global_batch_size / nranks)
+        accumulation = self.execution.micro_batch_count(local_batch_size) if nranks > 1 else 1
         for step in self.batch_scheduler.steps(cursor):
             local = shard_for_rank(step.indices, step.lengths, rank, nranks)
-            parts = self._micro_batches(local, step.plan, rows) if local else []
+            parts = self._micro_batches(local, step.plan, local_batch_size) if local else []
             counts = [
                 (len(part.input_ids), len(part.masked_labels), len(part)) for part, _ in parts
             ]
             fillers = []
-            if missing := max(0, passes - len(parts)):
+            if missing := max(0, accumulation - len(parts)):
                 epoch, numbers = step.indices[0]
                 filler = load_batch(self.examples, [(epoch, numbers[:1])])
                 fillers = [collate_masked(collate, filler)] * missing
@@ -132,10 +131,10 @@ class MaskedLM:
         return NegativeSamples(*(to_device(each, self.execution.device) for each in sample))
 
     def _micro_batches(
-        self, indices: BatchIndices, plan: StepPlan, rows: int
+        self, indices: BatchIndices, plan: StepPlan, batch_size: int
     ) -> list[tuple[MaskedBatch, KeptTokens | None]]:
         batch, specials = load_batch(self.examples, indices), self.batch_scheduler.special_tokens
-        parts = self.execution.split(cut_batch(batch, plan, specials), rows)
+        parts = self.execution.split(cut_batch(batch, plan, specials), batch_size)
         if not plan.drops:
             return [(part, None) for part in parts]
         numbers = np.concatenate([numbers for _, numbers in indices])
@@ -157,22 +156,11 @@ class MaskedLM:
     def evaluate(self) -> dict[str, float]:
         if self.evaluation is None:
             return {}
-        model = self.whole_model()
+        model = self.parallel.full_model()
         return evaluate(model, self.evaluation, self.execution, self.token_counts, self.comm)
 
-    def weights(self) -> dict[str, Tensor | RowShard]:
+    def state_dict(self) -> dict[str, Tensor | RowShard]:
         return {name: local_shard(each) for name, each in self.model.state_dict().items()}
 
-    def whole_model(self) -> PretrainingModel:
-        """The model or, if it is sharded, a gathered copy. Every rank must ask."""
-        model = self.model
-        if not isinstance(self.parallel, FSDP):
-            return model
-        with torch.device("meta"):
-            copy = type(model)(model.config, **model.heads)
-        weights = {name: full_tensor(each) for name, each in model.state_dict().items()}
-        copy.load_state_dict(weights, assign=True)
-        return copy
-
-    def describe(self, folder: Path) -> None:
+    def save_config(self, folder: Path) -> None:
         write_description(folder, self.model, self.vocabulary, self.max_seq_length)

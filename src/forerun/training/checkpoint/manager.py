@@ -18,16 +18,16 @@ from forerun.training.state import TrainingState
 
 FORMAT_VERSION = 1
 STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
-_LARGEST_SOUND_WEIGHT = 1e6
+_LARGEST_HEALTHY_WEIGHT = 1e6
 
 
-class Survey(NamedTuple):
-    newest_whole: Path | None
+class CheckpointScan(NamedTuple):
+    newest_intact: Path | None
     damaged: dict[Path, Damaged]
-    """Those that are newer, the newest first."""
+    """The damaged checkpoints that are newer than it, the newest first."""
 
 
-def survey(run: Path) -> Survey:
+def scan_checkpoints(run: Path) -> CheckpointScan:
     damaged = {}
     for checkpoint in reversed(checkpoint_folders(run)):
         try:
@@ -35,20 +35,20 @@ def survey(run: Path) -> Survey:
         except Damaged as error:
             damaged[checkpoint] = error
         else:
-            return Survey(checkpoint, damaged)
-    return Survey(None, damaged)
+            return CheckpointScan(checkpoint, damaged)
+    return CheckpointScan(None, damaged)
 
 
-def require_whole(checkpoint: Path) -> None:
+def require_intact(checkpoint: Path) -> None:
     try:
         verify(checkpoint)
     except Damaged as error:
-        way = "restore it, or name another of the run's checkpoints in its place"
-        raise UserError(f"{error.cause}; {way}", error.path) from None
+        hint = "restore it, or name another of the run's checkpoints in its place"
+        raise UserError(f"{error.cause}; {hint}", error.path) from None
 
 
 def read_state(checkpoint: Path) -> TrainingState:
-    require_whole(checkpoint)
+    require_intact(checkpoint)
     content = read_versioned_json(checkpoint / STATE, FORMAT_VERSION)
     del content["format_version"]
     try:
@@ -61,8 +61,8 @@ def restore_optimizer(checkpoint: Path, updater: Updater) -> None:
     updater.load_state(StoredTensors(checkpoint / OPTIMIZER))
 
 
-def are_sound(weights: Mapping[str, Tensor | RowShard]) -> bool:
+def are_healthy(weights: Mapping[str, Tensor | RowShard]) -> bool:
     """Weights that have blown up must never push a good checkpoint out. NaN fails this too."""
     tensors = [each.tensor if isinstance(each, RowShard) else each for each in weights.values()]
     bounds = [bound for each in tensors if each.numel() for bound in each.detach().aminmax()]
-    return bool((torch.stack(bounds).abs() < _LARGEST_SOUND_WEIGHT).all())
+    return bool((torch.stack(bounds).abs() < _LARGEST_HEALTHY_WEIGHT).all())

@@ -8,38 +8,45 @@ from pathlib import Path
 
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.errors import UserError
-from forerun.training.checkpoint.manager import Survey, survey
+from forerun.training.checkpoint.manager import CheckpointScan, scan_checkpoints
 from forerun.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def newest_whole_checkpoint(run: RunFolder, comm: HostCommunicator, *, holds: bool) -> Path | None:
-    """For the rank that `holds` a disk's folder, that disk's. Newer ones there are set aside."""
-    found = comm.run_and_sync(lambda: survey(run.path), here=holds) or Survey(None, {})
-    view = bool(found.newest_whole), run.is_finished, bool(found.damaged)
-    any_whole, any_finished, any_damaged = map(any, zip(*comm.gather(view), strict=True))
+def recover_checkpoint(run: RunFolder, comm: HostCommunicator, *, has_lock: bool) -> Path | None:
+    """Return the newest intact checkpoint on the disk that this rank has locked, if any.
+    Damaged ones that are newer are set aside."""
+    found = comm.run_and_sync(lambda: scan_checkpoints(run.path), here=has_lock) or CheckpointScan(
+        None, {}
+    )
+    view = bool(found.newest_intact), run.is_finished, bool(found.damaged)
+    any_intact, any_finished, any_damaged = map(any, zip(*comm.gather(view), strict=True))
     # People thin out a finished run's checkpoints, and nothing is trained from those.
     if any_damaged and not any_finished:
-        news = comm.run_and_sync(lambda: _set_aside(found) if any_whole else _refuse(found, run))
-        for rank, (host, lines) in enumerate(comm.gather([socket.gethostname(), news])):
+        messages = comm.run_and_sync(
+            lambda: _set_aside(found) if any_intact else _refuse(found, run)
+        )
+        for rank, (host, lines) in enumerate(comm.gather([socket.gethostname(), messages])):
             for line in lines:
-                logger.warning("%s%s", f"on {host}, " * bool(rank), line)
-    return found.newest_whole
+                logger.warning("%s%s", f"on {host}, " if rank else "", line)
+    return found.newest_intact
 
 
-def _set_aside(found: Survey) -> list[str]:
-    """Under a name that is never resumed from, written to or cleared away."""
-    news = []
+def _set_aside(found: CheckpointScan) -> list[str]:
+    """Rename the damaged checkpoints, so that they are never resumed from or deleted."""
+    messages = []
     for checkpoint, error in found.damaged.items():
-        places = (checkpoint.with_suffix(".damaged" + f"-{n}" * (n > 1)) for n in count(1))
+        places = (
+            checkpoint.with_suffix(f".damaged-{n}" if n > 1 else ".damaged") for n in count(1)
+        )
         place = checkpoint.rename(next(each for each in places if not os.path.lexists(each)))
-        news.append(f"{error}. That checkpoint is kept as {place.name}, and another is used")
-    return news
+        messages.append(f"{error}. That checkpoint is kept as {place.name}, and another is used")
+    return messages
 
 
-def _refuse(found: Survey, run: RunFolder) -> None:
+def _refuse(found: CheckpointScan, run: RunFolder) -> None:
     """Starting afresh is for the user to decide."""
     for error in found.damaged.values():
-        way = f"Restore it, or move {run.checkpoints} away to start afresh"
-        raise UserError(f"{error.cause}, and no other checkpoint is whole. {way}", error.path)
+        hint = f"Restore it, or move {run.checkpoints} away to start afresh"
+        raise UserError(f"{error.cause}, and no other checkpoint is whole. {hint}", error.path)

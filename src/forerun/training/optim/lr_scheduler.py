@@ -1,4 +1,4 @@
-"""Learning-rate schedules: each gives the rate of a step from how many came before it."""
+"""Learning-rate schedulers. Each is a function of the step, which counts from 0."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,41 +11,43 @@ from forerun.training.optim.step_budget import StepBudget
 WARMUP_SHARE = 0.05
 
 
-class Schedule(Protocol):
+class LRScheduler(Protocol):
     def __call__(self, step: int, layer_tokens: int = 0) -> float:
         """`layer_tokens` is the run's total, with this step's."""
 
 
 @dataclass(frozen=True)
 class Trapezoid:
-    """Rise, hold, and fall in a line to 0."""
+    """Warm up linearly, hold, and decay linearly to 0."""
 
     peak: float
     budget: StepBudget
     decay_share: float
     warmup_steps: int | None = None
     warmup_from: int = 0
-    """Not 0 where a finished run is extended, and its rate has to rise again."""
+    """The step at which the warm-up starts. A finished run that is extended warms up again."""
 
     def __call__(self, step: int, layer_tokens: int = 0) -> float:
-        return self.peak * min(self.rising(step), self.falling(self.budget.progress(step)))
+        return self.peak * min(
+            self.warmup_factor(step), self.decay_factor(self.budget.progress(step))
+        )
 
-    def falling(self, progress: float) -> float:
+    def decay_factor(self, progress: float) -> float:
         return min(1.0, (1 - progress) / self.decay_share)
 
-    def rising(self, step: int) -> float:
+    def warmup_factor(self, step: int) -> float:
         if self.warmup_steps is not None:
             return (step + 1 - self.warmup_from) / max(self.warmup_steps, 1)
         start, now = self.budget.progress(self.warmup_from), self.budget.progress(step)
-        # Where this step ends by the present fit: a later fit must not change its rate.
+        # The step's end comes from the present fit, so that a later fit cannot change its value.
         end = now + (1 - now) / max(self.budget.total(step) - step, 1)
         return (end - start) / (WARMUP_SHARE * (1 - start)) if start < 1 else 0.0
 
 
 @dataclass(frozen=True)
 class Polynomial:
-    """The classic scripts' schedule. The first step has rate 0, and since the decay counts from
-    step 0, the rate drops where the warm-up ends."""
+    """The classic scripts' schedule. The first step has a learning rate of 0, and since the
+    decay counts from step 0, the learning rate drops where the warm-up ends."""
 
     peak: float
     budget: StepBudget
@@ -57,15 +59,15 @@ class Polynomial:
         warmup = _warmup_steps(self, step)
         if warmup and step - self.start_warmup_step < warmup:
             return self.peak * max(step - self.start_warmup_step, 0) / warmup
-        return self.peak * self.falling(self.budget.progress(step))
+        return self.peak * self.decay_factor(self.budget.progress(step))
 
-    def falling(self, progress: float) -> float:
+    def decay_factor(self, progress: float) -> float:
         return float((1 - progress) ** self.power)
 
 
 @dataclass(frozen=True)
 class ByLayerTokens:
-    """The same rise and fall, but over layer tokens in place of steps."""
+    """The same warm-up and decay, but over layer tokens in place of steps."""
 
     curve: Trapezoid | Polynomial
     rate: LayerTokenDecay
@@ -74,17 +76,17 @@ class ByLayerTokens:
         steps = _warmup_steps(self.curve, step), self.curve.budget.total(step)
         share = self.rate.share(layer_tokens, step + 1, *steps)
         if isinstance(self.curve, Trapezoid) and self.curve.warmup_from:
-            share = min(share, self.curve.rising(step))
+            share = min(share, self.curve.warmup_factor(step))
         return self.curve.peak * share
 
 
-def make_schedule(
+def make_lr_scheduler(
     settings: BertSettings,
     peak: float,
     budget: StepBudget,
     forecast: Forecast,
     warmup_from: int = 0,
-) -> Schedule:
+) -> LRScheduler:
     warmup = settings.num_warmup_steps
     curve: Trapezoid | Polynomial
     if settings.lr_schedule == "polynomial":
@@ -92,7 +94,7 @@ def make_schedule(
     else:
         curve = Trapezoid(peak, budget, settings.decay_share, warmup, warmup_from)
     if config := settings.efficiency.layer_token_schedule:
-        return ByLayerTokens(curve, LayerTokenDecay(config, forecast, curve.falling))
+        return ByLayerTokens(curve, LayerTokenDecay(config, forecast, curve.decay_factor))
     return curve
 
 

@@ -14,7 +14,8 @@ from forerun.training.optim.bert_adam import BertAdam
 from forerun.training.optim.muon import Muon
 
 _ADAM_BETA1 = 0.9
-_EMBEDDINGS_BESIDE_MUON = 0.375  # their share of the rate: at Muon's own, rare words are scattered
+# At Muon's own learning rate, AdamW would scatter the embeddings of rare tokens.
+_EMBEDDING_LR_FACTOR = 0.375
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ def _adam(
     for parameter, role in parameters.items():
         if parameter.ndim > 1:
             matrices[role.parts].append(parameter)
-    share = _EMBEDDINGS_BESIDE_MUON if settings.optimizer == "muon" else 1.0
-    alike = {"weight_decay": settings.weight_decay, "lamb": is_lamb, "rate_share": share}
+    lr_factor = _EMBEDDING_LR_FACTOR if settings.optimizer == "muon" else 1.0
+    options = {"weight_decay": settings.weight_decay, "lamb": is_lamb, "lr_factor": lr_factor}
     groups: list[dict[str, Any]] = [
-        {"params": members, "parts": parts, **alike} for parts, members in matrices.items()
+        {"params": members, "parts": parts, **options} for parts, members in matrices.items()
     ]
     groups.append({"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0})
     betas, eps = (_ADAM_BETA1, settings.adam_beta2), settings.adam_epsilon

@@ -10,35 +10,37 @@ ADAGRAD_EPSILON = 1e-8
 class RowOptimizer(Protocol):
     @property
     def state(self) -> dict[str, Tensor]:
-        """Each has an entry for every row."""
+        """The optimizer's tensors by name, each with the table's rows as its first dimension."""
 
-    def step(self, rows: Tensor, gradient: Tensor, rate: float) -> None:
-        """`rows` are distinct, and `gradient` has a row for each."""
+    def step(self, rows: Tensor, gradient: Tensor, learning_rate: float) -> None:
+        """Update the distinct `rows` [n] by their `gradient` [n, embedding_dim]."""
 
 
 class RowSgd:
-    def __init__(self, weight: Tensor, rate_factor: float = 1.0) -> None:
-        self._weight, self._rate_factor = weight, rate_factor
+    def __init__(self, weight: Tensor, lr_factor: float = 1.0) -> None:
+        self._weight, self._lr_factor = weight, lr_factor
         self.state: dict[str, Tensor] = {}
 
-    def step(self, rows: Tensor, gradient: Tensor, rate: float) -> None:
-        rate *= self._rate_factor
-        updated = self._weight.index_select(0, rows).add_(gradient, alpha=-rate)
+    def step(self, rows: Tensor, gradient: Tensor, learning_rate: float) -> None:
+        learning_rate *= self._lr_factor
+        updated = self._weight.index_select(0, rows).add_(gradient, alpha=-learning_rate)
         self._weight.index_copy_(0, rows, updated)
 
 
 class RowAdagrad:
     """Adagrad with one sum of squares for a whole row, so the state costs a number a row."""
 
-    def __init__(self, weight: Tensor, rate_factor: float = 1.0) -> None:
-        self._weight, self._rate_factor = weight, rate_factor
+    def __init__(self, weight: Tensor, lr_factor: float = 1.0) -> None:
+        self._weight, self._lr_factor = weight, lr_factor
         self._sums = weight.new_zeros(len(weight))
         self.state = {"sum": self._sums}
 
-    def step(self, rows: Tensor, gradient: Tensor, rate: float) -> None:
-        rate *= self._rate_factor
+    def step(self, rows: Tensor, gradient: Tensor, learning_rate: float) -> None:
+        learning_rate *= self._lr_factor
         sums = self._sums.index_select(0, rows).add_(gradient.square().mean(dim=1))
         self._sums.index_copy_(0, rows, sums)
         scale = sums.sqrt_().add_(ADAGRAD_EPSILON).reciprocal_()
-        updated = self._weight.index_select(0, rows).addcmul_(gradient, scale[:, None], value=-rate)
+        updated = self._weight.index_select(0, rows).addcmul_(
+            gradient, scale[:, None], value=-learning_rate
+        )
         self._weight.index_copy_(0, rows, updated)

@@ -1,4 +1,4 @@
-"""From a loss to changed weights."""
+"""From a loss to updated weights: backward, clipping, loss scaling and the optimizers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from forerun.distributed.parallelize import DataParallel, SingleDevice
+from forerun.distributed.parallelize import DataParallel
 from forerun.distributed.shards import RowShard, full_tensor, local_rows, local_shard, to_local
 from forerun.models.tensor_files import StoredTensors
 
-_LOSS_SCALE, _CALM_STEPS = "loss_scale", "loss_scale_calm_steps"
+_LOSS_SCALE, _GROWTH_TRACKER = "loss_scale", "loss_scale_calm_steps"
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
 
@@ -28,7 +28,7 @@ class Outcome(Enum):
 
 class Updater(Protocol):
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
-        """Around each micro-batch's forward and backward pass."""
+        """Wrap the forward and backward pass of one micro-batch."""
 
     def backward(self, loss: Tensor) -> None:
         """Add a micro-batch's gradients."""
@@ -40,7 +40,7 @@ class Updater(Protocol):
         """Finish any update that `step` put off. The weights may be read only after this."""
 
     def state(self) -> Mapping[str, Tensor | RowShard]:
-        """Keyed by parameter name."""
+        """Return the optimizer state that this rank holds, keyed by `parameter/slot`."""
 
     def load_state(self, state: StoredTensors) -> None: ...
 
@@ -57,20 +57,20 @@ class DenseUpdater:
         scale_loss: bool = False,
         parallel: DataParallel | None = None,
     ) -> None:
-        self._parallel = parallel or SingleDevice(model)
+        self._parallel = parallel or DataParallel(model)
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
         }
         self._optimizers = optimizers
         self._max_grad_norm = max_grad_norm or math.inf
         self._scale_loss = scale_loss
-        self._loss_scale, self._calm_steps = _FIRST_LOSS_SCALE if scale_loss else 1.0, 0
+        self._loss_scale, self._growth_tracker = _FIRST_LOSS_SCALE if scale_loss else 1.0, 0
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
         return self._parallel.accumulating(more_to_come)
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self._loss_scale).backward()
+        self._parallel.backward(loss * self._loss_scale)
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> Outcome:
@@ -91,7 +91,7 @@ class DenseUpdater:
     def _apply(self, learning_rate: float) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate * group.get("rate_share", 1)
+                group["lr"] = learning_rate * group.get("lr_factor", 1)
             optimizer.step()
 
     def _drop_gradients(self) -> None:
@@ -100,10 +100,10 @@ class DenseUpdater:
 
     def _adjust_loss_scale(self, was_finite: bool) -> Outcome:
         if not was_finite and self._loss_scale > 1:
-            self._loss_scale, self._calm_steps = self._loss_scale / 2, 0
+            self._loss_scale, self._growth_tracker = self._loss_scale / 2, 0
             return Outcome.RESCALED
-        self._calm_steps += 1
-        if self._scale_loss and self._calm_steps % _STEPS_BEFORE_DOUBLING == 0:
+        self._growth_tracker += 1
+        if self._scale_loss and self._growth_tracker % _STEPS_BEFORE_DOUBLING == 0:
             self._loss_scale *= 2
         return Outcome.APPLIED if was_finite else Outcome.NOT_FINITE
 
@@ -119,7 +119,7 @@ class DenseUpdater:
         }
         if self._scale_loss:
             state[_LOSS_SCALE] = torch.tensor(self._loss_scale)
-            state[_CALM_STEPS] = torch.tensor(self._calm_steps)
+            state[_GROWTH_TRACKER] = torch.tensor(self._growth_tracker)
         return state
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
@@ -133,12 +133,15 @@ class DenseUpdater:
                 for slot in slots.get(name, ()):
                     optimizer.state[parameter][slot] = _slot_for(parameter, state[f"{name}/{slot}"])
         if self._scale_loss and _LOSS_SCALE in state:
-            self._loss_scale, self._calm_steps = float(state[_LOSS_SCALE]), int(state[_CALM_STEPS])
+            self._loss_scale, self._growth_tracker = (
+                float(state[_LOSS_SCALE]),
+                int(state[_GROWTH_TRACKER]),
+            )
 
 
 @torch.no_grad()
 def _slot_for(parameter: Tensor, saved: Tensor) -> Tensor:
-    """A count stays as it is, and the rest is held as the parameter is."""
+    """A step count stays a scalar, and any other slot is sharded as its parameter is."""
     if not saved.ndim:
         return saved.to(parameter.device, copy=True)
     slot = torch.empty_like(parameter)

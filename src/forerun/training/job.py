@@ -1,0 +1,203 @@
+"""What a kind of training must give the `Trainer`. Each folder of `tasks/` implements a `JobSpec`,
+which builds the `Task` that the loop trains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from forerun.data.batching.sampling import Cursor
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.shards import RowShard
+from forerun.files.errors import UserError
+from forerun.settings.training import RunSettings
+from forerun.training.manifest import Digests, Manifest, Parent
+from forerun.training.optim.lr_scheduler import LRScheduler
+from forerun.training.optim.step_budget import BudgetChoices, StepBudget
+from forerun.training.optim.updater import Updater
+from forerun.training.run_folder import RunFolder
+from forerun.training.state import TrainingState
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices(BudgetChoices):
+    """What a run decides once and records, so that a resume decides nothing anew. A job adds
+    fields of its own, and a field with the name of a flag holds that flag's final value."""
+
+    global_batch_size: int
+    learning_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved:
+    """All that a rank needs to build its task, besides the settings. It is sent as JSON."""
+
+    choices: Choices
+    data: dict[str, Any]
+    """What identifies the data, for the manifest. It holds the job's fingerprint."""
+    model: dict[str, Any] | None = None
+    inferred: dict[str, Any] = field(default_factory=dict)
+    """The values of flags that were worked out but are not among the choices."""
+
+
+MicroBatch = TypeVar("MicroBatch")
+S = TypeVar("S", bound=RunSettings)
+Inputs = TypeVar("Inputs")
+R = TypeVar("R", bound=Resolved)
+
+
+@dataclass
+class RunRequest(Generic[S]):
+    """Rank 0's view of a command. The trainer fills it in as it learns what the folder holds."""
+
+    typed: S
+    """The settings as the user gave them."""
+    settings: S
+    """The same, with what was inherited or recorded."""
+    run: RunFolder
+    context: ParallelContext
+    parent: Parent | None
+    """The run to branch from. It is dropped once this run has a checkpoint of its own."""
+    manifest: Manifest | None = None
+    """That of the run to resume, or None for a new run."""
+    checkpoint: Path | None = None
+    state: TrainingState = field(default_factory=TrainingState)
+
+    def require_unchanged(self, changes: Sequence[str]) -> None:
+        """Refuse to resume with any changes. A run that has saved nothing starts anew instead."""
+        if changes and (self.run.newest_checkpoint() or self.run.model.exists()):
+            raise UserError(
+                f"holds a run that this command would change: {'; '.join(changes)}. Restore that, "
+                f"or choose a new --output_dir with --resume_from {self.run.path}",
+                self.run.path,
+            )
+        if changes:
+            self.manifest = None
+
+
+@dataclass(frozen=True)
+class RunConfig(Generic[S, R]):
+    """What rank 0 has resolved, as every rank gets it. The paths are valid on this rank's node."""
+
+    settings: S
+    resolved: R
+    run: RunFolder
+    state: TrainingState
+    checkpoint: Path | None
+    restores_optimizer: bool
+    evaluation_digest: str | None
+
+
+@dataclass(frozen=True)
+class StepBatch(Generic[MicroBatch]):
+    micro_batches: Sequence[MicroBatch]
+    """This rank's share of the step. Every rank has the same number of micro-batches."""
+    tokens: int
+    """How many the step has on all ranks, without padding."""
+    cursor: Cursor
+    """Where in the data the next step starts."""
+    lr_factor: float = 1.0
+    log_fields: Mapping[str, Any] = field(default_factory=dict)
+    """Further keys for the step's line of `metrics.jsonl`."""
+
+
+@dataclass(kw_only=True)
+class Task(ABC, Generic[MicroBatch]):
+    """A model bound to its data, its loss and its metrics. The loop knows nothing else of it."""
+
+    target_metric: str
+    """The metric that early stopping maximizes."""
+    unit: str = "tokens"
+    """What `StepBatch.tokens` counts."""
+    evaluation_batches: float = 0.0
+    """The size of an evaluation in global batches, so that a time limit can leave room for it."""
+    saves_in_background: bool = True
+    """Whether the host has room for a copy of what a checkpoint holds."""
+    loss_read_interval: int = 1
+    """Reading a loss stalls a TPU, so there it is read only every so many steps."""
+
+    @abstractmethod
+    def batches(self, cursor: Cursor) -> Generator[StepBatch[MicroBatch], None, None]:
+        """Yield batches without end. They depend on the cursor, and not on the world size."""
+
+    @abstractmethod
+    def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
+        """Return a scalar such that the sum over all micro-batches of all ranks is the step's mean
+        loss. `seed` is for dropout."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]:
+        """Return the same metrics on every rank, or none if there is nothing to evaluate on."""
+
+    @abstractmethod
+    def state_dict(self) -> Mapping[str, Tensor | RowShard]:
+        """Return the weights that this rank holds. A plain tensor is the same on every rank."""
+
+    @abstractmethod
+    def save_config(self, folder: Path) -> None:
+        """Write the config and tokenizer that make a checkpoint usable as a model."""
+
+
+class JobSpec(ABC, Generic[S, Inputs, R]):
+    """A kind of training run. The trainer calls the methods in the order in which they stand here:
+    up to `resolve` on rank 0 alone, and from `build` on every rank."""
+
+    command: ClassVar[str]
+    scoring_command: ClassVar[str]
+    """The command that evaluates an exported model."""
+    out_of_memory_hint: ClassVar[str]
+    resolved_type: type[R]
+
+    @abstractmethod
+    def inherit(self, settings: S, parent: Parent) -> S:
+        """Fill in the settings of a run with `--resume_from`, through `Manifest.inherit`."""
+
+    @abstractmethod
+    def find_inputs(self, request: RunRequest[S]) -> Inputs:
+        """Find the user's files. The run's folder is not locked yet, so this writes nothing."""
+
+    def adapt_settings(self, request: RunRequest[S], inputs: Inputs) -> S:
+        """Return the settings with any values that the files dictate."""
+        return request.settings
+
+    def evaluate_only(self, request: RunRequest[S], inputs: Inputs) -> dict[str, Any] | None:
+        """Return the command's result if it asks for no training."""
+        return None
+
+    @abstractmethod
+    def fingerprint(self, settings: S, inputs: Inputs) -> dict[str, Digests]:
+        """Digest the files of each flag that has `resume="content"`."""
+
+    def changed_inputs(self, manifest: Manifest, settings: S, inputs: Inputs) -> list[str]:
+        """Describe the differences in those files that forbid a resume."""
+        return manifest.changed_files(self.fingerprint(settings, inputs))
+
+    def evaluation_digest(self, request: RunRequest[S], inputs: Inputs) -> str | None:
+        """Hash the eval files and flags. If this changes, a finished run is evaluated again."""
+        return None
+
+    @abstractmethod
+    def resolve(self, request: RunRequest[S], inputs: Inputs) -> R:
+        """Prepare the data, and make the automatic choices or take them from `request.manifest`.
+        If `request.parent` had other data, move `request.state.cursor` to the start of an epoch."""
+
+    @abstractmethod
+    def build(self, config: RunConfig[S, R], context: ParallelContext) -> tuple[Task[Any], Updater]:
+        """Make the model, from `config.checkpoint` if there is one, and parallelize it."""
+
+    @abstractmethod
+    def lr_scheduler(self, config: RunConfig[S, R], task: Any, budget: StepBudget) -> LRScheduler:
+        """Return the learning rate as a function of the step."""
+
+    def summarize(self, config: RunConfig[S, R], task: Any, *, finished: bool) -> dict[str, Any]:
+        """Return further keys for the summary of a run that has finished or stopped."""
+        return {}
+
+    @abstractmethod
+    def export(
+        self, config: RunConfig[S, R], task: Any, step: int, metrics: Mapping[str, float]
+    ) -> None:
+        """Write the checkpoint of `step` as `config.run.model`, on the ranks that write the run."""

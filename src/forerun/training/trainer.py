@@ -1,0 +1,315 @@
+"""The lifecycle of a training run, the same for every job. `Trainer.run` is the outline."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, Protocol
+
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.file_sync import copy_entries
+from forerun.distributed.host_collectives import HostCommunicator
+from forerun.files.atomic import write_json
+from forerun.files.errors import PeerFailure, UserError
+from forerun.files.structured import read_versioned_json
+from forerun.settings.base import declarations
+from forerun.settings.functions import Functions
+from forerun.training import hardware
+from forerun.training.attempt_log import AttemptLog, AttemptStatus
+from forerun.training.checkpoint.manager import read_state, require_intact, restore_optimizer
+from forerun.training.checkpoint.replication import (
+    RunStorage,
+    log_replication,
+    open_run_dir,
+    share_checkpoint,
+)
+from forerun.training.job import Inputs, JobSpec, R, RunConfig, RunRequest, S
+from forerun.training.loop import Loop
+from forerun.training.manifest import Manifest, Parent
+from forerun.training.optim.step_budget import StepBudget, TimeBudget
+from forerun.training.ranks import join_ranks
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
+from forerun.training.state import TrainingState
+
+logger = logging.getLogger(__name__)
+
+# Preparing counts against --max_minutes only this far, so that a huge corpus still gets trained on.
+_MAX_SETUP_SHARE = 0.1
+# Evaluating a batch takes about this share of the time that training on it does.
+_EVALUATION_COST = 0.3
+
+
+class Monitor(Protocol):
+    """The report, the trackers and `--trace`, which live in the packages above this one."""
+
+    def attach(self, context: ParallelContext) -> None:
+        """Called once the ranks have joined."""
+
+    def start(self, loop: Loop) -> None:
+        """Called before the first step."""
+
+    def summarize(self, loop: Loop) -> dict[str, Any]:
+        """Return further keys for the summary, after the last step."""
+
+    def close(self, run: RunFolder, status: AttemptStatus, *, may_restart: bool) -> None:
+        """Called however a run ends that has started."""
+
+
+class Trainer(Generic[S, Inputs, R]):
+    """Every rank runs one. A single process is a world of one, and takes the same path."""
+
+    def __init__(self, job: JobSpec[S, Inputs, R], settings: S, monitor: Monitor) -> None:
+        self.job, self.settings, self.monitor = job, settings, monitor
+
+    def run(self) -> dict[str, Any]:
+        """Train, evaluate and export, or resume doing so. Return the content of `summary.json`."""
+        self._started_at = time.monotonic()
+        with join_ranks(self.settings, self.job.out_of_memory_hint) as context:
+            comm = context.comm
+            self.monitor.attach(context)
+            comm.on_rank0(lambda: self._find_inputs(context))
+            with open_run_dir(self.settings.output_dir, comm) as storage:
+                if result := comm.broadcast_from_rank0(self._check_resume):
+                    return dict(result)
+                log_replication(storage, comm)
+                config = self._broadcast_run_config(comm.on_rank0(self._resolve), storage.run, comm)
+                loop = self._build_loop(config, storage, context)
+                return self._train(loop, config)
+
+    def _find_inputs(self, context: ParallelContext) -> None:
+        """On rank 0, inherit settings and find the files, before a typo can leave a folder."""
+        settings, run, parent = self.settings, RunFolder(self.settings.output_dir), None
+        if settings.resume_from:
+            parent = Parent.find(settings.resume_from, run, self.job.command)
+            settings = self.job.inherit(settings, parent)
+        self._request = RunRequest(self.settings, settings, run, context, parent)
+        self._inputs = self.job.find_inputs(self._request)
+
+    def _check_resume(self) -> dict[str, Any] | None:
+        """On rank 0, compare the command with the run in the folder. Return the command's result
+        if there is nothing to train."""
+        job, request, inputs, run = self.job, self._request, self._inputs, self._request.run
+        request.settings = settings = job.adapt_settings(request, inputs)
+        request.manifest = manifest = Manifest.read(run, job.command)
+        if run.newest_checkpoint():
+            request.parent = None
+        request.checkpoint = (
+            request.parent.checkpoint if request.parent else run.newest_checkpoint()
+        )
+        if result := job.evaluate_only(request, inputs):
+            return result
+
+        if manifest:
+            request.require_unchanged(
+                manifest.changed_flags(settings) + job.changed_inputs(manifest, settings, inputs)
+            )
+        if request.manifest:
+            request.settings = request.manifest.with_recorded_defaults(settings)
+        self._evaluation_digest = job.evaluation_digest(request, inputs)
+        if not run.is_finished:
+            return None
+        summary = read_versioned_json(run.summary_file, FORMAT_VERSION)
+        if summary.get("evaluation_digest") == self._evaluation_digest:
+            logger.info("This run is finished. --resume_from extends it in a new folder.")
+            return summary
+        if not request.checkpoint:
+            cause = "is finished and has no checkpoint to evaluate anew"
+            raise UserError(f"{cause}; use `forerun {job.scoring_command}`", run.path)
+        return None
+
+    def _resolve(self) -> RunConfig[S, R]:
+        """On rank 0, prepare the data, make the automatic choices and record a new run."""
+        job, request = self.job, self._request
+        settings, run, parent = request.settings, request.run, request.parent
+        if request.checkpoint:
+            state = read_state(request.checkpoint)
+            request.state = state.branched() if parent else state
+        resolved = job.resolve(request, self._inputs)
+        choices = asdict(resolved.choices)
+        if request.manifest:
+            request.manifest.warn_if_inexact(settings, choices, request.context)
+        else:
+            run.clock_file.unlink(missing_ok=True)
+            manifest = Manifest.create(
+                job.command,
+                settings,
+                request.context,
+                choices=choices,
+                inferred=resolved.inferred,
+                model=resolved.model,
+                data=resolved.data,
+            )
+            manifest.write(run)
+        # A branch with another optimizer has no use for the state of the parent's.
+        optimizer = settings.to_dict().get("optimizer")
+        has_same_optimizer = not parent or parent.manifest.settings.get("optimizer") == optimizer
+        return RunConfig(
+            settings,
+            resolved,
+            run,
+            request.state,
+            request.checkpoint,
+            restores_optimizer=has_same_optimizer,
+            evaluation_digest=self._evaluation_digest,
+        )
+
+    def _broadcast_run_config(
+        self, config: RunConfig[S, R] | None, run: RunFolder, comm: HostCommunicator
+    ) -> RunConfig[S, R]:
+        """Give every rank the `config` of rank 0, and every node the files that it names."""
+        if config and comm.size == 1:
+            return config
+        sent = comm.broadcast_from_rank0(lambda: config and _to_json(config))
+        copy_entries(comm, run.path, [run.manifest_file.name, run.clock_file.name])
+        checkpoint = None
+        if sent["checkpoint"]:
+            is_own = sent["is_own_checkpoint"]
+            checkpoint = share_checkpoint(Path(sent["checkpoint"]), run, comm, is_own=is_own)
+        if config:
+            return replace(config, run=run)
+        declared = declarations(type(self.settings))
+        # What comes over the network must not be able to name code to run.
+        values = {
+            name: value
+            for name, value in sent["settings"].items()
+            if declared[name].type != Functions | None
+        }
+        values |= {
+            name: value for name, value in self.settings.given.items() if declared[name].per_node
+        }
+        return RunConfig(
+            self.settings.from_mapping(values),
+            _from_json(self.job.resolved_type, sent["resolved"]),
+            run,
+            TrainingState.from_json(sent["state"]),
+            checkpoint,
+            sent["restores_optimizer"],
+            sent["evaluation_digest"],
+        )
+
+    def _build_loop(
+        self, config: RunConfig[S, R], storage: RunStorage, context: ParallelContext
+    ) -> Loop:
+        """Build and parallelize the model, restore the optimizer, and fit the schedule."""
+        hardware.tune_process(context.device, deterministic=config.settings.deterministic)
+        task, updater = self.job.build(config, context)
+        if checkpoint := config.checkpoint:
+            logger.info("Resuming from %s.", checkpoint)
+            if config.restores_optimizer:
+                context.comm.run_and_sync(lambda: restore_optimizer(checkpoint, updater))
+        choices, run = config.resolved.choices, config.run
+        if choices.deadline_seconds is None:
+            budget = StepBudget([choices.first_fit], choices.last_step)
+        else:
+            budget = TimeBudget(
+                run.read_fits() or [choices.first_fit],
+                run.write_fits,
+                deadline_seconds=choices.deadline_seconds,
+                closing_steps=1 + _EVALUATION_COST * task.evaluation_batches,
+                max_steps=choices.max_steps,
+            )
+        lr_scheduler = self.job.lr_scheduler(config, task, budget)
+        return Loop(
+            task, updater, lr_scheduler, budget, storage, config.state, config.settings, context
+        )
+
+    def _train(self, loop: Loop, config: RunConfig[S, R]) -> dict[str, Any]:
+        """Run the loop and export its result. However that ends, the attempt is logged."""
+        setup_limit = _MAX_SETUP_SHARE * (config.resolved.choices.deadline_seconds or math.inf)
+        loop.state.seconds += min(time.monotonic() - self._started_at, setup_limit)
+        attempt = AttemptLog(config.run, loop.state, loop.context.nranks)
+        monitored: dict[str, Any] = {}
+
+        def close(
+            status: AttemptStatus, cause: str | None = None, may_restart: bool = False
+        ) -> None:
+            attempt.close(status, cause, monitored)
+            self.monitor.close(config.run, status, may_restart=may_restart)
+
+        try:
+            loop.rewind_logs()
+            self.monitor.start(loop)
+            metrics = loop.train()
+            monitored = self.monitor.summarize(loop)
+            summary = self._finalize(loop, config, metrics, monitored)
+        except KeyboardInterrupt:
+            close("interrupted")
+            raise
+        except BaseException as error:
+            cause = str(error) if isinstance(error, UserError) else repr(error)
+            close("failed", cause, may_restart=isinstance(error, PeerFailure))
+            raise
+        loop.context.comm.run_and_sync(lambda: close("stopped" if metrics is None else "finished"))
+        return summary
+
+    def _finalize(
+        self,
+        loop: Loop,
+        config: RunConfig[S, R],
+        metrics: Mapping[str, float] | None,
+        monitored: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """Export the best checkpoint and write the summary. Without `metrics` the run was stopped
+        before its end, and only its progress is returned."""
+        task, state, run, comm = loop.task, loop.state, config.run, loop.context.comm
+        step = state.step
+        progress = {
+            "step": step,
+            task.unit: state.tokens,
+            "seconds": round(state.seconds, 3),
+            "data_wait_seconds": round(max(comm.gather(state.phase_seconds.get("data", 0))), 3),
+            "skipped_steps": len(state.skipped_steps),
+            **monitored,
+            **self.job.summarize(config, task, finished=metrics is not None),
+        }
+        if config.evaluation_digest:
+            progress["evaluation_digest"] = config.evaluation_digest
+        if metrics is None:
+            return {"finished": False, **progress, "checkpoint": str(run.checkpoint(step))}
+
+        target = task.target_metric
+        if state.best_metrics and not metrics[target] > state.best_metrics[target]:
+            metrics, step = state.best_metrics, state.best_step
+            logger.info("The best checkpoint is that of step %d.", step)
+        if not all(map(math.isfinite, metrics.values())):
+            raise UserError("training diverged: the model's loss is not finite", run.path)
+        summary = {
+            "finished": True,
+            **metrics,
+            **progress,
+            "checkpoint": str(run.checkpoint(step)),
+            "model": str(run.model),
+            "format_version": FORMAT_VERSION,
+        }
+
+        def export() -> None:
+            if step != state.step:
+                require_intact(run.checkpoint(step))
+            self.job.export(config, task, step, metrics)
+            write_json(run.summary_file, summary)
+
+        comm.run_and_sync(export, here=run.writes)
+        return summary
+
+
+def _to_json(config: RunConfig[Any, Any]) -> dict[str, Any]:
+    asked_for = config.settings.asked_for.items()
+    return {
+        "settings": {name: value for name, value in asked_for if not isinstance(value, Functions)},
+        "resolved": asdict(config.resolved),
+        "state": asdict(config.state),
+        "checkpoint": config.checkpoint,
+        "is_own_checkpoint": config.checkpoint == config.run.checkpoint(config.state.step),
+        "restores_optimizer": config.restores_optimizer,
+        "evaluation_digest": config.evaluation_digest,
+    }
+
+
+def _from_json(kind: Any, content: Any) -> Any:
+    """Undo `asdict`."""
+    if not is_dataclass(kind):
+        return content
+    values = {field.name: _from_json(field.type, content[field.name]) for field in fields(kind)}
+    return kind(**values)  # type: ignore[operator]
