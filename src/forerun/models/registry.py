@@ -22,6 +22,7 @@ FAMILIES = {
     "roberta": "forerun.models.bert.model:Roberta",
     "xlm-roberta": "forerun.models.bert.model:XlmRoberta",
     "modernbert": "forerun.models.modernbert.model:ModernBert",
+    "distilbert": "forerun.models.distilbert.model:DistilBert",
 }
 _SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
