@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import UserError
-from forerun.data.clicks import build, delimited
+from forerun.data.clicks import build, readers
 from forerun.data.clicks.columns import Columns, choose_columns, infer_columns
 from forerun.data.clicks.rows import read_logs, read_rows
 from forerun.data.clicks.store import ClickStore
@@ -138,7 +138,7 @@ logs = st.lists(
 
 @given(logs, st.sampled_from(",;"), st.integers(1, 80), st.data())
 def test_any_log_is_read_and_any_fault_placed(write, monkeypatch, rows, delimiter, block, data):
-    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(readers, "_BLOCK_CHARACTERS", block)
     columns = Columns("label", ["x"], ["c"], "|")
 
     def text(rows):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from samples import contents, make_documents, prepare, write_documents
 
 from forerun import UserError
+from forerun.data import tabular
 from forerun.data.corpus import blocks, plain_text, records
 from forerun.data.corpus.sources import find_sources
 from forerun.settings.corpus import ReadingSettings
@@ -64,7 +65,7 @@ def test_parquet(tmp_path):
 
 
 def test_parquet_rows_are_judged_by_their_size_before_they_are_expanded(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
+    monkeypatch.setattr(tabular, "MAX_RECORD_CHARACTERS", 1000)
     pq.write_table(pa.table({"text": ["a" * 2000]}), tmp_path / "a.parquet", compression="zstd")
     with pytest.raises(UserError, match="rows are larger than the limit of 1,000 bytes"):
         read(tmp_path / "a.parquet")
@@ -104,6 +105,9 @@ def test_the_layout_can_be_named(tmp_path):
         ("a.csv", b'id,text\n1,"a\nb"\n2,a,b\n', "a.csv:4: the row has 3 fields"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "a.csv:3: a quoted field is not closed"),
         ("a.csv", b"id,kind,review\n1,note,a\n2,article,b\n", "a.csv:1: has no column 'text'"),
+        ("a.csv", b"kind,review\nnote,a\narticle,b\n", "a.csv:1: has no column 'text'"),
+        ("a.csv", b"id,kind,x,y\n1,article,a\n2,video,b\n", "a.csv:1: has no column 'text'"),
+        ("a.csv", b'id,say,kind\n1,"a\nb",text\n2,c,text\n', "a.csv:1: .*found 'id', 'say'"),
         ("part-0", b'{"review": "a"}\n', "part-0:1: has no column 'text'"),
         ("a.csv", b"id,text\n", "a.csv: is empty"),
         ("a.parquet", b"not parquet", "a.parquet: is not a readable Parquet"),

@@ -8,7 +8,7 @@ from samples import TOKENS, prepare, write_vocabulary
 from tokenizers import BertWordPieceTokenizer
 
 from forerun import UserError
-from forerun.data.corpus.blocks import Block
+from forerun.data.corpus.blocks import TextBlock
 from forerun.data.corpus.tokenization import TextTokenizer
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.corpus.vocabulary_training import sample_evenly
@@ -104,7 +104,7 @@ def test_a_trained_vocabulary_is_the_same_each_time(tmp_path, material):
 
 @given(st.integers(1, 300), st.integers(1, 40))
 def test_the_sample_is_spread_over_the_whole_corpus(count, budget):
-    sample, total = sample_evenly((Block("a", "csv", ["x"], at) for at in range(count)), budget)
+    sample, total = sample_evenly((TextBlock("a", "csv", ["x"], at) for at in range(count)), budget)
     places = [block.bytes_read for block in sample]
     stride = places[1] if len(places) > 1 else count
     assert total == count and places == list(range(0, count, stride))

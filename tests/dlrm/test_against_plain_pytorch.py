@@ -15,7 +15,7 @@ from torch import nn
 import forerun
 from forerun.data.batching.sampling import Cursor
 from forerun.data.clicks.batches import hold_out
-from forerun.data.clicks.categories import hash_of
+from forerun.data.clicks.cells import hash_of
 from forerun.models.dlrm.model import DenseLayers, DlrmConfig, initialize_rows
 
 STEPS, BATCH, HELD_OUT, DIM, SEED = 24, 29, 30, 8, 5

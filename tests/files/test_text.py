@@ -51,9 +51,30 @@ def test_a_cut_off_archive_is_an_error_and_not_a_shorter_text(read, compress):
         read(compress(PROSE.encode())[:-12])
 
 
-def test_a_legacy_encoding_is_found_after_megabytes_of_ascii(read):
+def test_a_legacy_encoding_after_megabytes_of_ascii_must_be_named(read, tmp_path):
     text = "plain text\n" * 250_000 + PROSE
-    assert read(text.encode("cp1252")) == text
+    with pytest.raises(UserError, match=r"file:250001: byte 0xe9 .* --encoding"):
+        read(text.encode("cp1252"))
+    assert "".join(TextFile(tmp_path / "file", "cp1252").chunks()) == text
+
+
+@pytest.mark.parametrize(("ending", "encoding"), [(PROSE, "cp1252"), (CHINESE, "gb18030")])
+def test_a_legacy_encoding_is_found_anywhere_in_the_first_megabyte(read, ending, encoding, caplog):
+    text = "plain text\n" * 50_000 + ending
+    assert read(text.encode(encoding)) == text
+    assert f"reading it as {encoding}" in caplog.text
+
+
+def test_a_small_gif_is_not_utf16(read):
+    screen = b"GIF89a\1\0\1\0\x80\0\0" + b"\xff\xff\xff\0\0\0"
+    image = b",\0\0\0\0\1\0\1\0\0" + b"\2\2D\1\0;"
+    with pytest.raises(UserError, match="is a binary file"):
+        read(screen + image)
+
+
+@pytest.mark.parametrize("text", ["BMI,label\n21,0\n", "ID3 tags name a song.\n", "\x1b[0mok\n"])
+def test_text_that_starts_like_a_binary_format_is_text(read, text):
+    assert read(text.encode()) == text
 
 
 def test_a_bad_byte_in_utf8_names_its_line_unless_it_may_be_replaced(read, tmp_path):

@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from forerun.data.corpus.records import (
-    find_column,
+from forerun.data.tabular import (
+    MAX_ROW_CHARACTERS,
+    DelimitedTable,
+    Row,
     looks_like_jsonl,
+    matching_columns,
     parse_record,
+    quote_names,
     without_lone_surrogates,
 )
-from forerun.data.tabular import DELIMITERS, MAX_ROW_CHARACTERS, Dialect, Row
 from forerun.files.errors import UserError
 from forerun.files.text import TextFile, split_lines
 from forerun.settings.finetune import LabelSettings
@@ -22,7 +25,6 @@ from forerun.settings.finetune import LabelSettings
 logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS, MAX_CLASSES = 1 << 30, 10_000
-_HEAD_CHARACTERS, _HEAD_ROWS = 1 << 20, 20
 _TEXTS = [
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -85,14 +87,11 @@ class Labelled:
 def read_labelled(path: Path, settings: LabelSettings) -> Labelled:
     file = TextFile(path)
     file.check_length(MAX_CHARACTERS)
-    head = next(file.chunks(_HEAD_CHARACTERS), "")
-    lines = split_lines(file.chunks(), MAX_ROW_CHARACTERS, path)
-    is_json = (
-        path.suffix.lower() == ".jsonl" or looks_like_jsonl(head) or re.match(r"\s*\[\s*{", head)
-    )
-    rows = (
-        _from_jsonl(lines, path, settings) if is_json else _from_table(lines, head, path, settings)
-    )
+    head = next(file.chunks(), "")
+    if path.suffix.lower() == ".jsonl" or looks_like_jsonl(head) or re.match(r"\s*\[\s*{", head):
+        rows = _from_jsonl(split_lines(file.chunks(), MAX_ROW_CHARACTERS, path), path, settings)
+    else:
+        rows = _from_table(file, head, settings)
     result, without_text = Labelled(path, [], [], []), []
     for line, fields in rows:
         *texts, label = map(str.strip, fields)
@@ -127,68 +126,41 @@ def _from_jsonl(lines: Iterable[str], path: Path, settings: LabelSettings) -> It
         if not line.strip():
             continue
         record = parse_record(line, path, number)
-        names = list(record)
-        if not keys and (places := _places(names, settings)):
-            keys = [names[place] for place in places]
         if not keys:
-            raise _no_columns(names, path, number)
+            names = list(record)
+            keys = [names[column] for column in _require_columns(names, settings, path, number)]
         for key in keys:
             if not isinstance(record.get(key), str | int | float):
                 raise UserError(f"{key!r} is missing, or holds no text or number", path, number)
         yield Row(number, [without_lone_surrogates(str(record[key])) for key in keys])
 
 
-def _from_table(
-    lines: Iterable[str], head: str, path: Path, settings: LabelSettings
-) -> Iterator[Row]:
-    dialect, header_line, width, places = _find_header(head, path, settings)
-    for row in dialect.rows(lines, 1, path):
-        if row.line <= header_line or not row.filled:
-            continue
-        if len(row.fields) <= max(places) or any(map(str.strip, row.fields[width:])):
-            raise UserError(f"the row has {row.width}, where {width} belong", path, row.line)
-        yield Row(row.line, [row.fields[place] for place in places])
+def _from_table(file: TextFile, head: str, settings: LabelSettings) -> Iterator[Row]:
+    table = DelimitedTable(file.path, head, lambda row: len(_find_columns(row.fields, settings)))
+    is_cola = all(len(row.fields) == 4 and row.fields[1] in ("0", "1") for row in table.sample)
+    if is_cola and table.dialect.delimiter == "\t" and _find_columns(_COLA, settings):
+        table.name_columns(_COLA)  # GLUE's CoLA has no header
+    columns = _require_columns(table.names, settings, file.path, table.top.line)
+    return table.rows(file.chunks(), columns)
 
 
-def _find_header(
-    head: str, path: Path, settings: LabelSettings
-) -> tuple[Dialect, int, int, list[int]]:
-    """The dialect, the header's line and width, and the places of the texts and the label."""
-    dialects = {mark: Dialect.of(head, mark) for mark in DELIMITERS}
-    samples = {mark: dialect.sample(head, _HEAD_ROWS) for mark, dialect in dialects.items()}
-    for mark, rows in samples.items():
-        for line, names in rows:
-            if places := _places(names, settings):
-                return dialects[mark], line, len(names), places
-    tabbed = samples["\t"]
-    is_cola = all(len(row.fields) == 4 and row.fields[1] in ("0", "1") for row in tabbed)
-    if tabbed and is_cola and (places := _places(_COLA, settings)):  # which has no header
-        return dialects["\t"], 0, len(_COLA), places
-    if not tabbed:
-        raise UserError("is empty", path)
-    line, names = max((rows[0] for rows in samples.values() if rows), key=lambda r: len(r.fields))
-    raise _no_columns(names, path, line)
+def _find_columns(names: Sequence[str], settings: LabelSettings) -> list[int]:
+    """Return the indices of the text columns and then of the label; none if one is missing."""
+    labels = [settings.label_column] if settings.label_column else _LABELS
+    label = next((name for name in labels if matching_columns(names, name)), None)
+    for texts in [settings.text_columns] if settings.text_columns else _TEXTS:
+        if label and all(matching_columns(names, name) for name in texts):
+            return [matching_columns(names, name)[0] for name in (*texts, label)]
+    return []
 
 
-def _places(names: Sequence[str], settings: LabelSettings) -> list[int] | None:
-    def among(options: Sequence[Sequence[str]]) -> list[int]:
-        for option in options:
-            found = [place for name in option if (place := find_column(names, name)) is not None]
-            if len(found) == len(option):
-                return found
-        return []
-
-    texts = among([settings.text_columns] if settings.text_columns else _TEXTS)
-    label = among(
-        [[name] for name in ([settings.label_column] if settings.label_column else _LABELS)]
-    )
-    return texts + label if texts and label else None
-
-
-def _no_columns(names: Sequence[str], path: Path, line: int) -> UserError:
-    shown = ", ".join(repr(name[:40]) for name in names[:12])
-    cause = f"has no text and label among its columns ({shown})"
-    return UserError(f"{cause}; name them with --text_columns and --label_column", path, line)
+def _require_columns(
+    names: Sequence[str], settings: LabelSettings, path: Path, line: int
+) -> list[int]:
+    if columns := _find_columns(names, settings):
+        return columns
+    cause = f"has no text and label among its columns ({quote_names(names)})"
+    raise UserError(f"{cause}; name them with --text_columns and --label_column", path, line)
 
 
 def _number(label: str) -> float | None:

@@ -1,15 +1,25 @@
-"""Splitting CSV and TSV into rows, for corpora, labelled data and click logs alike."""
+"""The one table reader, for corpora, labelled data and click logs.
+
+`DelimitedTable` reads CSV and TSV, `parse_record` a line of JSONL, and `open_parquet` Parquet.
+`matching_columns` matches column names for all three.
+"""
 
 import csv
+import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from forerun.files.compression import open_decompressed
 from forerun.files.errors import UserError
+from forerun.files.text import split_lines
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -18,6 +28,17 @@ logger = logging.getLogger(__name__)
 
 DELIMITERS = (",", ";", "\t", "|")
 MAX_ROW_CHARACTERS = 1 << 26
+MAX_RECORD_CHARACTERS = 1 << 28
+_SAMPLE_ROWS = 50
+_NO_DELIMITER = "\x1f"
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_ANY_STYLE = re.compile(
+    r"[-+]?((\d+|\d{1,3}([,.'’\s]\d{3})+)([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE
+)
+
+
+class NoRowsError(UserError):
+    """The table is empty. Among several click logs, such a file is skipped."""
 
 
 class Row(NamedTuple):
@@ -29,8 +50,13 @@ class Row(NamedTuple):
         return list(filter(None, map(str.strip, self.fields)))
 
     @property
-    def width(self) -> str:
-        """For a message. A lone field is shown, since it is mostly a note and no row at all."""
+    def is_data(self) -> bool:
+        """A title may hold a number too, but not as its first field or beside many others."""
+        numbers = list(map(is_number, self.fields))
+        return numbers[0] or (len(self.filled) > 2 and any(numbers))
+
+    def describe_width(self) -> str:
+        """A lone field is quoted, since it is usually a note and no row at all."""
         count = len(self.fields)
         return f"1 field ({self.fields[0][:40]!r})" if count == 1 else f"{count} fields"
 
@@ -45,18 +71,18 @@ class Dialect:
         """Tab-separated files come both with quoted fields and with quotes as ordinary text."""
         return cls(delimiter, delimiter != "\t" or _has_quoted_fields(head))
 
-    def sample(self, head: str, count: int) -> list[Row]:
-        """The first rows that hold anything. The dialect is a guess, so nothing is a fault."""
+    def sample(self, head: str) -> list[Row]:
+        """Return the first non-empty rows. The dialect is a guess, so nothing is an error."""
         reader, line = self._reader(f"{each}\n" for each in head.split("\n")), 1
         rows: list[Row] = []
-        while len(rows) < count and (fields := next(reader, None)) is not None:
+        while len(rows) < _SAMPLE_ROWS and (fields := next(reader, None)) is not None:
             if any(map(str.strip, fields)):
                 rows.append(Row(line, fields))
             line = reader.line_num + 1
         return rows
 
     def rows(self, lines: Iterable[str], first_line: int, path: Path) -> Iterator[Row]:
-        """All but blank lines. No stray quote makes one row of several."""
+        """Yield all rows but blank lines. No stray quote makes one row of several."""
         number, length, has_warned = first_line, 0, False
         spanned: list[str] = []
 
@@ -83,7 +109,7 @@ class Dialect:
             spanned.clear()
 
     def open_quote(self, text: str) -> int | None:
-        """Where a quoted field starts that `text` does not close."""
+        """Return the start of a quoted field that `text` does not close."""
         if not self.quoted or '"' not in text:
             return None
         ordinary = f"[^{re.escape(self.delimiter)}\\n]"
@@ -111,6 +137,109 @@ class Dialect:
         )
 
 
+class DelimitedTable:
+    """The separator, header and rows of a CSV or TSV file that starts with `head`.
+
+    `count_known` tells how many of the caller's column names a row holds, which sets the header
+    apart from a title. Without `wide_titles`, a row of several cells above a row of the same width
+    is never a title; a corpus needs that, since its data can spell "text" or "article".
+    """
+
+    def __init__(
+        self, path: Path, head: str, count_known: Callable[[Row], int], *, wide_titles: bool = True
+    ) -> None:
+        self.path = path
+        dialects = [Dialect.of(head, delimiter) for delimiter in DELIMITERS]
+        samples = {dialect: dialect.sample(head) for dialect in dialects}
+        dialects.sort(key=lambda dialect: _regularity(samples[dialect]), reverse=True)
+        self.dialect, self.sample = dialects[0], samples[dialects[0]]
+        if not self.sample:
+            raise NoRowsError("is empty", path)
+        _, self.width = _regularity(self.sample)
+        candidates = [(dialect, row) for dialect in dialects for row in samples[dialect]]
+        self.dialect, header = self._find_header(candidates, count_known, wide_titles)
+        self.header_line = header.line if header else None
+        # The top row is the header or, in a file without one, the first row of data.
+        self.top = header or next((row for row in self.sample if row.is_data), self.sample[0])
+        self.names = self.top.fields
+        self.first_line = self.top.line + 1 + "".join(self.names).count("\n")
+        if len(self.names) == 1:  # the commas in a single column are text, quoted or not
+            self.dialect = Dialect(_NO_DELIMITER, quoted=True)
+
+    def name_columns(self, names: list[str]) -> None:
+        """Read the file as one without a header, whose columns have these names."""
+        self.names, self.header_line, self.first_line = names, None, self.top.line
+
+    def rows(self, chunks: Iterable[str], columns: Sequence[int]) -> Iterator[Row]:
+        """Yield the cells in these columns of each non-empty row. `chunks` is the whole file."""
+        lines = split_lines(chunks, MAX_ROW_CHARACTERS, self.path)
+        lines = islice(lines, self.first_line - 1, None)
+        width, last_column = len(self.names), max(columns)
+        for row in self.dialect.rows(lines, self.first_line, self.path):
+            fields = [_NO_DELIMITER.join(row.fields)] if width == 1 else row.fields
+            if not any(map(str.strip, fields)):
+                continue
+            if len(fields) <= last_column or any(map(str.strip, fields[width:])):
+                cause = f"the row has {row.describe_width()}, but the table has {width}"
+                raise UserError(cause, self.path, row.line)
+            yield Row(row.line, [fields[column] for column in columns])
+
+    def _find_header(
+        self,
+        candidates: list[tuple[Dialect, Row]],
+        count_known: Callable[[Row], int],
+        wide_titles: bool,
+    ) -> tuple[Dialect, Row | None]:
+        """Take the row with the most known names above the data, or else the first full row."""
+        wide = [row for row in self.sample if len(row.fields) == self.width and len(row.filled) > 1]
+        first_data = next((row for row in wide if row.is_data), None)
+        end = first_data.line if first_data else self.sample[-1].line + 1
+        for row, following in pairwise(() if wide_titles else self.sample):
+            if len(row.filled) > 1 and len(following.fields) == len(row.fields):
+                end = min(end, row.line + 1)
+        named = [
+            (dialect, row)
+            for dialect, row in candidates
+            # Two known names are no accident, even below a title that looks like data.
+            if count_known(row) >= (1 if row.line < end else 2) and not row.is_data
+        ]
+        if named and not wide_titles:
+            return min(named, key=lambda found: (found[1].line, -len(found[1].fields)))
+        if named:
+            return max(named, key=lambda found: (count_known(found[1]), len(found[1].filled)))
+        above = [row for row in self.sample if row.line < end and not row.is_data]
+        full = [row for row in above if 2 * len(row.filled) > self.width]
+        # Columns may have numbers for names, but a row of data may also hold a known word.
+        if first_data and first_data.line == end and count_known(first_data) > (1 if full else 0):
+            return self.dialect, first_data
+        return self.dialect, min(full, key=lambda row: len(row.fields) != self.width, default=None)
+
+
+def _regularity(rows: Sequence[Row]) -> tuple[int, int]:
+    """Return how many rows have the commonest width, and that width."""
+    widths = Counter(len(row.fields) for row in rows if len(row.fields) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+
+def fold_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def matching_columns(names: Sequence[str], wanted: str) -> list[int]:
+    """Return the columns with exactly this name or, failing that, with it in any letter case."""
+    exact = [index for index, name in enumerate(names) if name == wanted]
+    return exact or [i for i, name in enumerate(names) if fold_name(name) == fold_name(wanted)]
+
+
+def quote_names(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+
+
+def is_number(text: str) -> bool:
+    """Accept any country's spelling, even one that is later refused as ambiguous."""
+    return _ANY_STYLE.fullmatch(text.strip().replace("−", "-")) is not None
+
+
 def unclosed_quote(limit: int, path: Path, line: int) -> UserError:
     return UserError(f"a quote in this row is not closed within {limit:,} characters", path, line)
 
@@ -132,6 +261,59 @@ def _has_quoted_fields(head: str) -> bool:
 
 
 def _are_whole_rows(lines: list[str], fields: list[str]) -> bool:
-    """Whether tab-separated lines that quotes join into `fields` are each a row already."""
+    """Tell whether tab-separated lines that quotes join into `fields` are each a row already."""
     tabs = {line.count("\t") for line in lines if line.strip()}
     return len(tabs) == 1 and tabs.pop() >= max(len(fields) - 1, 1)
+
+
+def looks_like_jsonl(head: str) -> bool:
+    return re.match(r'\s*\{\s*"[^"\n]*"\s*:', head) is not None
+
+
+def without_lone_surrogates(text: str) -> str:
+    """JSON can spell lone surrogates, which no tokenizer accepts."""
+    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
+
+
+def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
+    expected = "each line must hold one JSON object"
+    line = line.removeprefix("\ufeff")  # where files were joined end to end
+    if line.lstrip().startswith("["):
+        raise UserError(
+            f"{expected}, but this is an array; `jq -c '.[]'` converts it", path, number
+        )
+    try:
+        record = json.loads(line, strict=False)
+    except json.JSONDecodeError as error:
+        found = repr(line[error.pos :][:20]) if error.pos < len(line) else "the line's end"
+        cause = f"broken JSON at column {error.colno}, {found} ({error.msg}); {expected}"
+        raise UserError(cause, path, number) from None
+    except (RecursionError, ValueError):
+        raise UserError(
+            "the JSON is nested too deeply or holds a huge number", path, number
+        ) from None
+    if not isinstance(record, dict):
+        raise UserError(f"{expected}, not a {type(record).__name__}", path, number)
+    return record
+
+
+def is_parquet(path: Path) -> bool:
+    with open_decompressed(path) as (stream, _):
+        return stream.read(5) == b"PAR1\x15"
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with open_decompressed(path) as (stream, _):
+        try:
+            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                if group.total_byte_size > MAX_RECORD_CHARACTERS * max(group.num_rows, 1):
+                    cause = f"its rows are larger than the limit of {MAX_RECORD_CHARACTERS:,} bytes"
+                    raise UserError(cause, path)
+            yield file
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"is not a readable Parquet file ({error})", path) from None

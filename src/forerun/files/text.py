@@ -14,13 +14,19 @@ from itertools import accumulate
 from pathlib import Path
 
 from forerun.files.compression import open_decompressed
-from forerun.files.encodings import container_kind, detect_encoding, guess_legacy_encoding
 from forerun.files.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 20
 _BAD_BYTE = re.compile("[\udc00-\udcff]")
+# These words of a MIME type mark the files that people most often mistake for text.
+_CONTAINERS = {
+    "pdf": "a PDF; extract its text first",
+    "zip": "a zip archive or an Office document; unpack it or save it as text first",
+    "document": "an Office document; save it as text first",
+    "x-tar": "a tar archive; unpack it first",
+}
 
 
 class NotTextError(UserError):
@@ -28,7 +34,7 @@ class NotTextError(UserError):
 
 
 def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
-    """Like `surrogateescape`, but for any byte, so that the line can be told afterwards."""
+    """Escape any byte, not only the high ones as `surrogateescape` does, to find its line later."""
     assert isinstance(error, UnicodeDecodeError)
     return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
 
@@ -49,75 +55,74 @@ class TextFile:
     ) -> None:
         self.path = path
         self.bytes_read = 0  # of the file on disk, for progress
-        self._encoding_is_guessed = encoding is None
         self._replace_bad_bytes = replace_bad_bytes
         self._newline = "" if keep_line_ends else None
-        self.encoding = self._detect(encoding)
+        with open_decompressed(path) as (stream, raw):
+            if not raw.seekable():
+                raise UserError("is a pipe, which can be read only once; give a file", path)
+            self.encoding = _choose_encoding(stream.read(_HEAD_BYTES), encoding, path)
 
     def chunks(self, size: int = 1 << 20) -> Iterator[str]:
-        """The text, `size` characters at a time."""
-        line, delivered, all_ascii = 1, 0, True
-        source = self._decode(size)
-        while chunk := next(source, ""):
-            bad = None if chunk.isascii() else _BAD_BYTE.search(chunk)
-            if bad and all_ascii and self._switch_encoding(chunk):
-                source = self._decode(size, skip_chunks=delivered)
-                continue
-            if bad and not self._replace_bad_bytes:
-                cause = (
-                    f"byte 0x{ord(bad[0]) - 0xDC00:02x} is not valid {self.encoding}: "
-                    "the file is damaged or mixes encodings"
-                )
-                raise UserError(cause, self.path, line + chunk.count("\n", 0, bad.start()))
-            if bad:
-                chunk = _BAD_BYTE.sub("\ufffd", chunk)
-            yield chunk
-            line += chunk.count("\n")
-            delivered += 1
-            all_ascii = all_ascii and chunk.isascii()
-
-    def check_length(self, limit: int) -> None:
-        """In characters, after decompression. Nothing is kept, so refusing takes no memory."""
-        if any(length > limit for length in accumulate(map(len, self.chunks()))):
-            raise UserError(f"is larger than the limit of {limit:,} characters", self.path)
-
-    def _detect(self, named: str | None) -> str:
-        with open_decompressed(self.path) as (stream, raw):
-            if not raw.seekable():
-                raise UserError("is a pipe, which can be read only once; give a file", self.path)
-            head = stream.read(_HEAD_BYTES)
-        if kind := container_kind(head):
-            raise NotTextError(f"is {kind}", self.path)
-        encoding = detect_encoding(head)
-        is_wide = codecs.lookup(named or "utf-8").name.startswith(("utf-16", "utf-32"))
-        if encoding is None and not is_wide:
-            raise NotTextError("is a binary file, not text", self.path)
-        return named or encoding or "utf-8"
-
-    def _decode(self, size: int, skip_chunks: int = 0) -> Iterator[str]:
+        """Yield the text, `size` characters at a time."""
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
+        line = 1
         with open_decompressed(self.path) as (stream, raw):
             text = io.TextIOWrapper(stream, encoding, "forerun.mark", self._newline)  # type: ignore[type-var]
-            for _ in range(skip_chunks):
-                text.read(size)
             try:
                 while chunk := text.read(size):
                     self.bytes_read = raw.tell()
-                    yield chunk
+                    yield chunk if chunk.isascii() else self._without_bad_bytes(chunk, line)
+                    line += chunk.count("\n")
             except UnicodeError as error:
                 raise UserError(f"is not {self.encoding} ({error})", self.path) from None
 
-    def _switch_encoding(self, chunk: str) -> bool:
-        """A file that has been ASCII so far may still turn out to be in a legacy encoding."""
-        if not self._encoding_is_guessed or self.encoding != "utf-8":
-            return False
-        encoding = guess_legacy_encoding(chunk.encode("utf-8", "surrogateescape"))
-        if encoding is None or encoding == "utf-8":
-            return False
-        self.encoding = encoding
+    def check_length(self, limit: int) -> None:
+        """Refuse over `limit` decompressed characters, without holding them in memory."""
+        if any(length > limit for length in accumulate(map(len, self.chunks()))):
+            raise UserError(f"is larger than the limit of {limit:,} characters", self.path)
+
+    def _without_bad_bytes(self, chunk: str, first_line: int) -> str:
+        if self._replace_bad_bytes:
+            return _BAD_BYTE.sub("\ufffd", chunk)
+        if bad := _BAD_BYTE.search(chunk):
+            cause = (
+                f"byte 0x{ord(bad[0]) - 0xDC00:02x} is not valid {self.encoding}: the file is "
+                "damaged or in another encoding; save it as UTF-8 or, for a corpus, set --encoding"
+            )
+            raise UserError(cause, self.path, first_line + chunk.count("\n", 0, bad.start()))
+        return chunk
+
+
+def _choose_encoding(head: bytes, named: str | None, path: Path) -> str:
+    """Ask chardet about any file that is not UTF-8 text.
+
+    UTF-8 is not left to chardet, which takes text that starts with "BM" for a bitmap, takes UTF-8
+    with one damaged byte for a legacy encoding, and is slow to load.
+    """
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if 2 * text.count("\ufffd") <= non_ascii and not _is_binary(text):
+        return named or "utf-8"
+
+    import chardet
+
+    if "\0" not in text and not _is_binary(text):  # chardet scores only the first 16 KiB
+        head = b"\n".join(line for line in head.split(b"\n") if not line.isascii())
+    found = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    is_wide = codecs.lookup(named or "utf-8").name.startswith(("utf-16", "utf-32"))
+    encoding = codecs.lookup(named or found["encoding"] or "utf-8").name
+    if not (found["encoding"] or is_wide) or _is_binary(head.decode(encoding, "replace")):
+        kinds = (kind for word, kind in _CONTAINERS.items() if word in str(found["mime_type"]))
+        raise NotTextError(f"is {next(kinds, 'a binary file, not text')}", path)
+    if not named and not encoding.startswith("utf"):
         message = "%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8"
-        logger.warning(message, self.path, encoding)
-        return True
+        logger.warning(message, path, encoding)
+    return encoding
+
+
+def _is_binary(text: str) -> bool:
+    """A small picture can be valid UTF-16, but unlike text it is full of NUL characters."""
+    return text.startswith("%PDF-") or 100 * text.count("\0") > len(text)
 
 
 def read_text(path: Path, *, limit: int, keep_line_ends: bool = False) -> str:

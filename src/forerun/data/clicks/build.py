@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from forerun.console.progress import progress
 from forerun.data.clicks import store
 from forerun.data.clicks.columns import Columns
-from forerun.data.clicks.features import Features
+from forerun.data.clicks.features import DistinctHashes, Features, TableIndex
 from forerun.data.clicks.rows import ClickRows, places_by_column, read_logs
 from forerun.data.clicks.store import ClickStore
-from forerun.data.clicks.tables import DistinctHashes, TableIndex
 from forerun.data.corpus.sources import Source
 from forerun.files.atomic import atomic_folder, remove_leftovers, write_json
 from forerun.files.errors import UserError

@@ -8,12 +8,16 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from forerun.data.clicks.block import Block, LogFile, NoRows
-from forerun.data.clicks.categories import is_list
-from forerun.data.clicks.delimited import CRITEO_CATEGORICAL, CRITEO_DENSE, DelimitedLog
-from forerun.data.clicks.numbers import MISSING_WORDS, holds_numbers, is_number
-from forerun.data.clicks.parquet import ParquetLog
-from forerun.data.corpus.records import is_parquet
+from forerun.data.clicks.cells import MISSING_WORDS, holds_numbers, is_list
+from forerun.data.clicks.readers import (
+    CRITEO_CATEGORICAL,
+    CRITEO_DENSE,
+    CellBlock,
+    DelimitedLog,
+    LogFile,
+    ParquetLog,
+)
+from forerun.data.tabular import NoRowsError, is_number, is_parquet, matching_columns
 from forerun.files.errors import UserError, suggestion
 from forerun.settings.dlrm import ColumnSettings
 
@@ -38,7 +42,7 @@ class Columns:
 
 
 def open_log(path: Path, expected: Sequence[str]) -> LogFile:
-    log = ParquetLog(path) if is_parquet(path) else DelimitedLog(path, set(map(_fold, expected)))
+    log = ParquetLog(path) if is_parquet(path) else DelimitedLog(path, expected)
     if len(log.names) > MAX_COLUMNS:
         cause = f"has {len(log.names):,} columns, and the limit is {MAX_COLUMNS:,}"
         raise UserError(cause, path, log.header_line)
@@ -47,11 +51,10 @@ def open_log(path: Path, expected: Sequence[str]) -> LogFile:
 
 def spelling(log: LogFile, name: str) -> str | None:
     """How this file writes the name, if it has such a column."""
-    found = [each for each in log.names if each == name]
-    found = found or [each for each in log.names if _fold(each) == _fold(name)]
+    found = matching_columns(log.names, name)
     if len(found) > 1:
         raise UserError(f"has {len(found)} columns named {name!r}", log.path, log.header_line)
-    return found[0] if found else None
+    return log.names[found[0]] if found else None
 
 
 def require(log: LogFile, name: str) -> str:
@@ -69,7 +72,7 @@ def format_names(names: Sequence[str], most: int = 30) -> str:
 def infer_columns(paths: Sequence[Path], settings: ColumnSettings) -> tuple[Columns, list[str]]:
     """By the first file that has rows."""
     for path in paths[:-1]:
-        with suppress(NoRows):
+        with suppress(NoRowsError):
             return choose_columns(path, settings)
     return choose_columns(paths[-1], settings)
 
@@ -87,7 +90,7 @@ def choose_columns(path: Path, settings: ColumnSettings) -> tuple[Columns, list[
     if None in named[:2] or label is None:
         sample = next(log.blocks([require(log, name) for name in rest] or log.names[:1]), None)
         if sample is None:
-            raise NoRows("has no rows", path)
+            raise NoRowsError("has no rows", path)
         label = label or _find_label(log, sample, rest)
         for name in (name for name in rest if name != label):
             is_dense = _looks_dense(sample, name, settings.value_separator)
@@ -102,11 +105,7 @@ def choose_columns(path: Path, settings: ColumnSettings) -> tuple[Columns, list[
     return columns, [name for name in log.names if name and name not in columns.names]
 
 
-def _fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _find_label(log: LogFile, sample: Block, names: Sequence[str]) -> str:
+def _find_label(log: LogFile, sample: CellBlock, names: Sequence[str]) -> str:
     for usual in _USUAL_LABELS:
         if (name := spelling(log, usual)) in names:
             return str(name)
@@ -117,7 +116,7 @@ def _find_label(log: LogFile, sample: Block, names: Sequence[str]) -> str:
     return binary[0]
 
 
-def _looks_dense(sample: Block, name: str, separator: str | None) -> bool:
+def _looks_dense(sample: CellBlock, name: str, separator: str | None) -> bool:
     """Mostly numbers is enough, so that a stray word is an error and not a thousand categories."""
     if set(sample.cells.column_names) >= {*CRITEO_DENSE, *CRITEO_CATEGORICAL}:
         return name not in CRITEO_CATEGORICAL
@@ -132,7 +131,7 @@ def _looks_dense(sample: Block, name: str, separator: str | None) -> bool:
     return holds_numbers(kind) or 2 * sum(map(is_number, values)) > len(values)
 
 
-def _distinct(sample: Block, name: str) -> set[str]:
+def _distinct(sample: CellBlock, name: str) -> set[str]:
     cells = sample.column(name)
     values = [] if pa.types.is_nested(cells.type) else cells.unique().to_pylist()
     return {str(value).lower() for value in values} - {*MISSING_WORDS}

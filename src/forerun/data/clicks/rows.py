@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.clicks.block import NoRows
-from forerun.data.clicks.categories import Hashes, hash_column
+from forerun.data.clicks.cells import Hashes, NumberReader, hash_column
 from forerun.data.clicks.columns import Columns, open_log, require, spelling
-from forerun.data.clicks.numbers import NumberReader
+from forerun.data.tabular import NoRowsError
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ def read_rows(
         hashes = [hash_column(block, name, columns.value_separator) for name in categorical]
         yield ClickRows(labels, features, *_row_by_row(hashes)), block.bytes_read
     if block is None:
-        raise NoRows("has no rows", path)
+        raise NoRowsError("has no rows", path)
     if skipped_rows and not needs_labels:
         logger.warning("%s: %d rows of empty cells get no probability", path, skipped_rows)
 
@@ -65,12 +64,12 @@ def read_logs(
     """The files' blocks in turn, each with the share of all their bytes that has been read."""
     sizes, done = [path.stat().st_size for path in paths], 0
     total = max(sum(sizes), 1)
-    empty: list[NoRows] = []
+    empty: list[NoRowsError] = []
     for path, size in zip(paths, sizes, strict=True):
         try:
             for rows, read in read_rows(path, columns, needs_labels=needs_labels):
                 yield rows, (done + read) / total
-        except NoRows as error:
+        except NoRowsError as error:
             empty.append(error)
         done += size
     if len(empty) == len(paths):

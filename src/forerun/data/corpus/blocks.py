@@ -7,8 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from forerun.data.corpus import plain_text, records
-from forerun.data.corpus.sentences import split_sentences
+from forerun.data.corpus.plain_text import split_sentences
 from forerun.data.corpus.sources import Source
+from forerun.data.tabular import MAX_RECORD_CHARACTERS, is_parquet, looks_like_jsonl
 from forerun.files.errors import UserError
 from forerun.files.text import NotTextError, TextFile, whole_lines
 from forerun.settings.corpus import ReadingSettings
@@ -26,7 +27,7 @@ _FORMATS_BY_SUFFIX = {
 
 
 @dataclass(frozen=True)
-class Block:
+class TextBlock:
     path: Path
     format: str
     texts: list[str]
@@ -52,7 +53,7 @@ class Block:
         return [split_sentences(text) for text in texts]
 
 
-def read_blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
+def read_blocks(source: Source, settings: ReadingSettings) -> Iterator[TextBlock]:
     """A file that was named must hold text. Pictures and empty files in a folder are skipped."""
     has_text = False
     try:
@@ -70,16 +71,14 @@ def read_blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
         logger.warning("skipping %s, which is empty", source.path)
 
 
-def _blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
+def _blocks(source: Source, settings: ReadingSettings) -> Iterator[TextBlock]:
     path, column = source.path, settings.text_column
     kind: str = settings.input_format
     if kind == "auto" or kind in plain_text.LAYOUTS:
-        kind = (
-            "parquet" if records.is_parquet(path) else _FORMATS_BY_SUFFIX.get(source.suffix, kind)
-        )
+        kind = "parquet" if is_parquet(path) else _FORMATS_BY_SUFFIX.get(source.suffix, kind)
     if kind == "parquet":
         for texts, share in records.parquet_texts(path, column) if source.size else ():
-            yield Block(path, kind, texts, int(share * source.size))
+            yield TextBlock(path, kind, texts, int(share * source.size))
         return
 
     file = TextFile(path, settings.encoding, replace_bad_bytes=settings.replace_bad_bytes)
@@ -88,19 +87,21 @@ def _blocks(source: Source, settings: ReadingSettings) -> Iterator[Block]:
     head = first[0] if first else ""
     chunks = chain(_drained(first), rest)
     if kind == "auto":
-        kind = "jsonl" if records.looks_like_jsonl(head) else plain_text.detect_layout(first)
+        kind = "jsonl" if looks_like_jsonl(head) else plain_text.detect_layout(first)
     if kind == "jsonl":
-        for lines, first_line in whole_lines(chunks, records.MAX_RECORD_CHARACTERS, path):
-            yield Block(path, kind, [lines], file.bytes_read, first_line)
+        for lines, first_line in whole_lines(chunks, MAX_RECORD_CHARACTERS, path):
+            yield TextBlock(path, kind, [lines], file.bytes_read, first_line)
     elif kind == "csv":
         for texts in _grouped(
             records.csv_texts(chunks, head, column, path) if head.strip() else ()
         ):
-            yield Block(path, kind, texts, file.bytes_read)
+            yield TextBlock(path, kind, texts, file.bytes_read)
     else:
         resumes = False
         for text, continues in plain_text.cut_blocks(chunks, kind, BLOCK_CHARACTERS):
-            yield Block(path, kind, [text], file.bytes_read, continues=continues, resumes=resumes)
+            yield TextBlock(
+                path, kind, [text], file.bytes_read, continues=continues, resumes=resumes
+            )
             resumes = continues
 
 

@@ -16,7 +16,7 @@ import xxhash
 from forerun.console.messages import warnings_muted
 from forerun.console.progress import progress
 from forerun.data.corpus import store
-from forerun.data.corpus.blocks import Block, read_blocks
+from forerun.data.corpus.blocks import TextBlock, read_blocks
 from forerun.data.corpus.sources import Source
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.store_writer import JOURNAL, StoreWriter
@@ -162,7 +162,7 @@ def _write(
 def _train(
     sources: Sequence[Source], wanted: TrainedVocabulary, settings: ReadingSettings
 ) -> Vocabulary:
-    def blocks() -> Iterator[Block]:
+    def blocks() -> Iterator[TextBlock]:
         with progress("Sampling") as show, warnings_muted():  # tokenizing gives them again
             for place, block in _read(sources, settings):
                 show(place.share, block.path.name)
@@ -186,7 +186,7 @@ class _Place:
 
 def _read(
     sources: Sequence[Source], settings: ReadingSettings, first_source: int = 0, skip: int = 0
-) -> Iterator[tuple[_Place, Block]]:
+) -> Iterator[tuple[_Place, TextBlock]]:
     total = sum(source.size for source in sources) or 1
     done = sum(source.size for source in sources[:first_source])
     for index, source in enumerate(sources[first_source:], first_source):
@@ -210,7 +210,7 @@ def _append_sources(
         )
     places: deque[_Place] = deque()  # of the blocks that the workers have
 
-    def blocks() -> Iterator[Block]:
+    def blocks() -> Iterator[TextBlock]:
         for place, block in _read(sources, settings, state.source, state.blocks):
             places.append(place)
             yield block

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from forerun.data.corpus.sentences import cut_point, split_sentences
+import sentencex
 
 LAYOUTS = {
     "sentences": "a sentence per line",
@@ -28,6 +28,8 @@ _INNER_SENTENCE_END = re.compile(r"\w\w[.!?][\"'”’)]? +[\"“]?[^\W\d]|[。�
 _WIDEST_WRAP = 132
 _LONG_PARAGRAPH = 1500  # characters; where most are longer, they are whole texts
 _SAMPLE_LINES = 2000
+# The splitter slows down on longer text, and one unbalanced quote would swallow all of it.
+_MAX_PARAGRAPH_CHARACTERS = 10_000
 
 
 def detect_layout(chunks: Sequence[str]) -> str:
@@ -105,3 +107,33 @@ def split_documents(text: str, layout: str) -> list[list[str]]:
             for each in documents
         ]
     return [split_sentences(each) for each in documents]
+
+
+def split_sentences(text: str) -> list[str]:
+    """Sentences, of which none spans a line break."""
+    return [
+        stripped
+        for line in text.split("\n")
+        for paragraph in _bounded(line)
+        for sentence in sentencex.segment("en", paragraph)
+        if (stripped := sentence.strip())
+    ]
+
+
+def cut_point(text: str, start: int, end: int) -> int:
+    """The last place in `text[start:end]` where a cut does least harm."""
+    for mark in ("\n", ". ", "。", " ", "\t", "，"):
+        place = text.rfind(mark, (start + end) // 2, end)
+        if place > start:
+            return place + len(mark.rstrip())
+    return end
+
+
+def _bounded(line: str) -> Iterator[str]:
+    start = 0
+    while len(line) - start > _MAX_PARAGRAPH_CHARACTERS:
+        end = cut_point(line, start, start + _MAX_PARAGRAPH_CHARACTERS)
+        yield line[start:end]
+        start = end
+    if start < len(line):
+        yield line[start:]

@@ -19,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from forerun.data.corpus.blocks import BLOCK_CHARACTERS, Block
+from forerun.data.corpus.blocks import BLOCK_CHARACTERS, TextBlock
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.data.corpus.word_boundaries import is_wide
 from forerun.files.errors import UserError
@@ -68,10 +68,10 @@ class TextTokenizer:
         ids = [encoding.ids for encoding in encodings]
         return np.fromiter(chain(*ids), np.uint32), np.fromiter(map(len, ids), np.int64)
 
-    def tokenize_all(self, blocks: list[Block]) -> list[Tokenized]:
+    def tokenize_all(self, blocks: list[TextBlock]) -> list[Tokenized]:
         return [self._tokenize(block) for block in blocks]
 
-    def _tokenize(self, block: Block) -> Tokenized:
+    def _tokenize(self, block: TextBlock) -> Tokenized:
         documents = block.documents(self._text_column)
         texts = _with_spaces(documents, block.resumes) if self._keeps_spaces else chain(*documents)
         tokens, lengths = self.encode(list(texts))
@@ -94,7 +94,10 @@ def _with_spaces(documents: list[list[str]], resumes: bool) -> Iterator[str]:
 
 
 def tokenize_blocks(
-    blocks: Iterable[Block], vocabulary: Vocabulary, text_column: str | None, workers: int | None
+    blocks: Iterable[TextBlock],
+    vocabulary: Vocabulary,
+    text_column: str | None,
+    workers: int | None,
 ) -> Iterator[Tokenized]:
     """The tokenizer lets go of the GIL, so threads serve for text that is already in sentences.
     Splitting sentences and parsing JSON do not, and get processes once there is enough of it."""
@@ -131,9 +134,9 @@ def tokenize_blocks(
             raise UserError(cause) from None
 
 
-def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+def _batches(blocks: Iterable[TextBlock]) -> Iterator[list[TextBlock]]:
     """Small files travel to a worker together."""
-    batch: list[Block] = []
+    batch: list[TextBlock] = []
     characters = 0
     for block in blocks:
         batch.append(block)
@@ -163,5 +166,5 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _tokenize_in_worker(batch: list[Block]) -> list[Tokenized]:
+def _tokenize_in_worker(batch: list[TextBlock]) -> list[Tokenized]:
     return _worker_encoder.tokenize_all(batch)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from forerun.data.corpus.blocks import Block
+from forerun.data.corpus.blocks import TextBlock
 from forerun.data.corpus.vocabulary import SPECIAL_TOKENS, UNK, Vocabulary
 from forerun.files.errors import UserError
 
@@ -16,7 +16,7 @@ _LARGEST_SIZE = 32768
 
 
 def train_vocabulary(
-    blocks: Iterable[Block], text_column: str | None, *, size: int | None, lower_case: bool
+    blocks: Iterable[TextBlock], text_column: str | None, *, size: int | None, lower_case: bool
 ) -> Vocabulary:
     sample, characters = sample_evenly(blocks, SAMPLE_CHARACTERS)
     if size is None:
@@ -32,9 +32,9 @@ def train_vocabulary(
     return Vocabulary.from_tokens(_learn_pieces(words, size), lower_case=lower_case)
 
 
-def sample_evenly(blocks: Iterable[Block], budget: int) -> tuple[list[Block], int]:
+def sample_evenly(blocks: Iterable[TextBlock], budget: int) -> tuple[list[TextBlock], int]:
     """Every n-th block, with n doubled until they fit the budget; and all blocks' characters."""
-    sample: list[Block] = []
+    sample: list[TextBlock] = []
     stride, kept, total = 1, 0, 0
     for index, block in enumerate(blocks):
         total += block.characters

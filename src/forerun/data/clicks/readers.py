@@ -1,23 +1,22 @@
-"""Click logs in CSV or TSV, with a header or in Criteo's layout.
+"""Reading click logs in CSV, TSV, Criteo's layout or Parquet, as blocks of Arrow cells.
 
 Arrow splits a block of text into cells. Where it cannot, and to tell which line a row is on, the
 block is read again by the `csv` module, which is slower but counts lines.
 """
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice
+from operator import add
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from forerun.data.clicks.block import Block, NoRows
-from forerun.data.clicks.numbers import is_number
-from forerun.data.tabular import DELIMITERS, Dialect, Row, unclosed_quote
+from forerun.data.tabular import DelimitedTable, Row, fold_name, open_parquet, unclosed_quote
 from forerun.files.errors import UserError
 from forerun.files.text import TextFile, whole_lines
 
@@ -25,33 +24,55 @@ CRITEO_DENSE = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
 _CRITEO = ["label", *CRITEO_DENSE, *CRITEO_CATEGORICAL]
 MAX_ROW_CHARACTERS = 1 << 22
-_BLOCK_CHARACTERS, _HEAD_CHARACTERS, _HEAD_ROWS = 1 << 22, 1 << 20, 50
+_BLOCK_CHARACTERS = 1 << 22
+_BLOCK_CELLS = 1 << 19
+
+
+@dataclass(frozen=True)
+class CellBlock:
+    path: Path
+    cells: pa.Table
+    place: Callable[[int], int]
+    """A row's line in the file or, if the file has none, its number."""
+    has_lines: bool
+    bytes_read: int
+    skipped_rows: int = 0
+
+    def column(self, name: str) -> pa.Array:
+        cells = self.cells[name].combine_chunks()
+        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+
+    def error(self, row: int, name: str, fault: str) -> UserError:
+        value = self.cells[name][row].as_py()
+        holds = "is empty" if value in (None, "") else f"holds {str(value)[:40]!r}"
+        cause = f"column {name!r} {holds}, {fault}"
+        if self.has_lines:
+            return UserError(cause, self.path, self.place(row))
+        return UserError(f"row {self.place(row)}: {cause}", self.path)
 
 
 class DelimitedLog:
     def __init__(self, path: Path, expected: Collection[str]) -> None:
-        """`expected` are names, in folded case, by which to tell the header from a title."""
+        """The `expected` column names tell the header from a title."""
         self.path, self._file = path, TextFile(path)
-        head = next(self._file.chunks(_HEAD_CHARACTERS), "")
-        dialects = [Dialect.of(head, mark) for mark in DELIMITERS]
-        samples = {each: each.sample(head, _HEAD_ROWS) for each in dialects}
-        self._dialect = max(dialects, key=lambda each: _regularity(samples[each]))
-        rows = samples[self._dialect]
-        if not rows:
-            raise NoRows("is empty", path)
-        _, width = _regularity(rows)
-        if width < 2:
-            cause = "is not a table: no comma, semicolon, tab or | separates its columns"
-            raise UserError(cause, path, rows[0].line)
-        self.header_line: int | None = None
-        if header := _find_header(rows, width, expected):
-            self.header_line, self.names = header.line, list(map(str.strip, header.fields))
-            self._first_line = header.line + 1 + "".join(header.fields).count("\n")
-        else:
-            first = next((row for row in rows if _is_data(row)), rows[0])
-            self.names, self._first_line = _criteo_names(first, width, path), first.line
+        known = set(map(fold_name, expected))
 
-    def blocks(self, names: Sequence[str], *, keep_empty_rows: bool = False) -> Iterator[Block]:
+        def count_known(row: Row) -> int:
+            is_criteo_row = len(row.fields) == len(_CRITEO) and row.is_data
+            if len(row.filled) < 2 or is_criteo_row:
+                return 0
+            return len(known.intersection(map(fold_name, row.filled)))
+
+        table = DelimitedTable(path, next(self._file.chunks(), ""), count_known)
+        if table.width < 2:
+            cause = "is not a table: no comma, semicolon, tab or | separates its columns"
+            raise UserError(cause, path, table.sample[0].line)
+        if table.header_line is None:
+            table.name_columns(_criteo_names(table.top, table.width, path))
+        self.names, self.header_line = list(map(str.strip, table.names)), table.header_line
+        self._dialect, self._first_line = table.dialect, table.first_line
+
+    def blocks(self, names: Sequence[str], *, keep_empty_rows: bool = False) -> Iterator[CellBlock]:
         wanted = [self.names.index(name) for name in names]
         for text, line in self._whole_rows():
             cells = self._split_quickly(text) or self._split_carefully(text, line)
@@ -60,7 +81,7 @@ class DelimitedLog:
                 filled = reduce(pc.or_, (pc.not_equal(each, "") for each in cells.columns))
                 cells = cells.filter(filled)
             if len(cells):
-                yield Block(
+                yield CellBlock(
                     self.path,
                     cells.select(wanted).rename_columns(list(names)),
                     partial(self._line_of, text, line, keep_empty_rows),
@@ -133,7 +154,7 @@ class DelimitedLog:
             if found < width
             else f"it goes on after column {self.names[-1]!r}"
         )
-        return f"the row has {row.width}, but {standard} {width}: {where}"
+        return f"the row has {row.describe_width()}, but {standard} {width}: {where}"
 
     def _rows(self, text: str, first_line: int) -> Iterator[Row]:
         rows = self._dialect.rows(text.split("\n"), first_line, self.path)
@@ -142,32 +163,6 @@ class DelimitedLog:
     def _line_of(self, text: str, first_line: int, counts_empty_rows: bool, index: int) -> int:
         rows = (row for row in self._rows(text, first_line) if counts_empty_rows or row.filled)
         return next(islice(rows, index, None)).line
-
-
-def _regularity(rows: Sequence[Row]) -> tuple[int, int]:
-    """How many rows have the commonest width, and that width."""
-    widths = Counter(len(row.fields) for row in rows if len(row.fields) > 1)
-    return max(((count, width) for width, count in widths.items()), default=(0, 0))
-
-
-def _find_header(rows: Sequence[Row], width: int, expected: Collection[str]) -> Row | None:
-    """The row with the most known names above the data; failing that, the first that is full."""
-    first_data = next((index for index, row in enumerate(rows) if _is_data(row)), len(rows))
-
-    def known(row: Row) -> tuple[int, int]:
-        return len({name.casefold() for name in row.filled} & {*expected}), len(row.filled)
-
-    named = [row for row in rows[: first_data + 1] if len(row.filled) > 1 and known(row)[0]]
-    full = [row for row in rows[:first_data] if 2 * len(row.filled) > width]
-    # Columns may have numbers for names, but a row of data may also hold a known word.
-    if named and not (_is_data(named[0]) and (full or width == len(_CRITEO))):
-        return max([row for row in named if not _is_data(row)] or named, key=known)
-    return next((row for row in full if len(row.fields) == width), full[0] if full else None)
-
-
-def _is_data(row: Row) -> bool:
-    """A title may hold a number too, but not as its first field or beside many others."""
-    return is_number(row.fields[0]) or (len(row.filled) > 2 and any(map(is_number, row.fields)))
 
 
 def _criteo_names(first: Row, width: int, path: Path) -> list[str]:
@@ -180,3 +175,27 @@ def _criteo_names(first: Row, width: int, path: Path) -> list[str]:
         )
         raise UserError(cause, path, first.line)
     return _CRITEO[-width:]
+
+
+class ParquetLog:
+    header_line: int | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open_parquet(path) as file:
+            self.names: list[str] = file.schema_arrow.names
+
+    def blocks(self, names: Sequence[str], *, keep_empty_rows: bool = False) -> Iterator[CellBlock]:
+        """Parquet has no rows that are empty by accident, so all are kept."""
+        size, done = self.path.stat().st_size, 0
+        with open_parquet(self.path) as file:
+            for batch in file.iter_batches(_BLOCK_CELLS // len(names), columns=list(names)):
+                place, done = partial(add, done + 1), done + len(batch)
+                if len(batch):
+                    read = size * done // file.metadata.num_rows
+                    yield CellBlock(
+                        self.path, pa.table(batch), place, has_lines=False, bytes_read=read
+                    )
+
+
+LogFile = DelimitedLog | ParquetLog
