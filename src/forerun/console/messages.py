@@ -11,7 +11,7 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' text, with nothing left in it that a terminal would obey."""
+    """Escape the control characters in a user's text, which a terminal would obey."""
     return _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 

@@ -11,7 +11,7 @@ from forerun.console.messages import last_message_at
 logger = logging.getLogger(__name__)
 
 ShowProgress = Callable[[float, str], None]
-"""Takes the share that is done, from 0 to 1, and a few words on how it is going."""
+"""The callback takes the fraction that is done, from 0 to 1, and a short status."""
 
 _SECONDS_BETWEEN_LINES = 30.0  # of silence
 

@@ -8,7 +8,7 @@ def duration(seconds: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    """A real step's time, which is known to a few digits."""
+    """Format a measured time, which is known to a few digits."""
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.4g} {unit}"
@@ -16,7 +16,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_time(ns: float) -> str:
-    """A simulated time, which is exact."""
+    """Format a simulated time, which is exact."""
     for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
         if ns >= size:
             return f"{ns / size:,.3f} {unit}"
@@ -24,7 +24,7 @@ def format_time(ns: float) -> str:
 
 
 def format_memory(size_bytes: float) -> str:
-    """In powers of ten, as --memory_gb and --table_memory_gb take it."""
+    """Format a size in powers of ten, as --memory_gb and --table_memory_gb take it."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size_bytes >= size:
             return f"{size_bytes / size:,.1f} {unit}"
@@ -32,7 +32,7 @@ def format_memory(size_bytes: float) -> str:
 
 
 def format_message_size(size_bytes: int) -> str:
-    """In powers of two, which collectives mostly come in."""
+    """Format a size in powers of two, which collectives mostly come in."""
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size_bytes >= size:
             return f"{size_bytes / size:,.1f} {unit}"

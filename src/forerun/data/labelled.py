@@ -47,7 +47,7 @@ class Labelled:
     lines: list[int]
 
     def classes(self, problem: str) -> list[str] | None:
-        """None for a regression."""
+        """Return the class names in order, or None for a regression."""
         numbers = {label: _number(label) for label in self.labels}
         is_numeric = None not in numbers.values()
         if problem == "auto" and not is_numeric:
@@ -72,11 +72,11 @@ class Labelled:
             raise UserError(cause, self.path, self.lines[words[0]])
 
     def targets(self, classes: Sequence[str] | None) -> list[float]:
-        """Each label's number, or its place among `classes`."""
-        places = {_class_key(name): place for place, name in enumerate(classes or ())}
+        """Return each label's value, or its index in `classes`."""
+        class_ids = {_class_key(name): index for index, name in enumerate(classes or ())}
         found = []
         for label, line in zip(self.labels, self.lines, strict=True):
-            target = places.get(_class_key(label)) if classes else _number(label)
+            target = class_ids.get(_class_key(label)) if classes else _number(label)
             if target is None:
                 cause = "is not among the training file's" if classes else "is not a number"
                 raise UserError(f"the label {label[:40]!r} {cause}", self.path, line)
@@ -106,7 +106,7 @@ def read_labelled(path: Path, settings: LabelSettings) -> Labelled:
     if not result.labels:
         raise UserError("holds no examples", path)
     if without_text:
-        message = "%s:%d: this row has no text, and is passed over (%d such rows)"
+        message = "%s:%d: this row has no text, and is skipped (%d such rows)"
         logger.warning(message, path, without_text[0], len(without_text))
     if _ends_with_a_total(result):
         raise UserError("this row is the total of those above; remove it", path, result.lines[-1])

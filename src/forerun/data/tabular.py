@@ -279,9 +279,8 @@ def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
     expected = "each line must hold one JSON object"
     line = line.removeprefix("\ufeff")  # where files were joined end to end
     if line.lstrip().startswith("["):
-        raise UserError(
-            f"{expected}, but this is an array; `jq -c '.[]'` converts it", path, number
-        )
+        cause = f"{expected}, but this is an array; `jq -c '.[]'` converts it"
+        raise UserError(cause, path, number)
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
@@ -289,9 +288,8 @@ def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
         cause = f"broken JSON at column {error.colno}, {found} ({error.msg}); {expected}"
         raise UserError(cause, path, number) from None
     except (RecursionError, ValueError):
-        raise UserError(
-            "the JSON is nested too deeply or holds a huge number", path, number
-        ) from None
+        cause = "the JSON is nested too deeply or holds a huge number"
+        raise UserError(cause, path, number) from None
     if not isinstance(record, dict):
         raise UserError(f"{expected}, not a {type(record).__name__}", path, number)
     return record

@@ -15,7 +15,7 @@ from forerun.files.errors import UserError
 def cached_array(
     path: Path, build: Callable[[], Iterable[NDArray[np.int64]]], *, writable: bool = True
 ) -> NDArray[np.int64]:
-    """Memory-mapped from `path`, which is first written from the parts that `build` gives."""
+    """Memory-map `path`, first writing it from the parts that `build` gives if it is missing."""
     if not path.is_file():
         with atomic_file(path) if writable else tempfile.TemporaryFile() as file:
             file.writelines(part.astype("<i8").tobytes() for part in build())

@@ -15,7 +15,7 @@ _STAGING_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block ends without an error."""
+    """Open a file that takes the place of `path` once the block ends without an error."""
     staging = staging_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,7 +33,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill with files, which then takes the place of `path` and all that was in it."""
+    """Yield a folder to fill, which then takes the place of `path` and all that was in it."""
     staging = staging_path(path)
     try:
         staging.mkdir(parents=True)
@@ -52,7 +52,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_files(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """As `atomic_folder`, but other files in `folder` stay, except those that it `replaces`."""
+    """Work like `atomic_folder`, but keep the other files in `folder`, except `replaces`."""
     target = folder / ".export" if folder.exists() else folder
     with atomic_folder(target) as staging:
         yield staging
@@ -81,7 +81,7 @@ def remove_folder(path: Path) -> None:
 
 
 def is_leftover(path: Path) -> bool:
-    """Whether this is the staging copy of a write that was killed."""
+    """Tell whether this is the staging copy of a write that was killed."""
     return _STAGING_NAME.fullmatch(path.name) is not None
 
 

@@ -26,7 +26,7 @@ def file_digest(path: Path) -> str:
 
 
 def stamp_of(path: Path) -> str:
-    """It changes whenever the content may have: ctime, unlike mtime, cannot be set back."""
+    """A stamp changes whenever the content may have: ctime, unlike mtime, cannot be set back."""
     status = path.stat()
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
@@ -38,14 +38,14 @@ def digest_at(path: Path, stamp: str) -> str:
 
 
 def write_checksums(folder: Path, known: Mapping[str, str]) -> None:
-    """Of all the files in a folder that is being staged. Those in `known` are not read again."""
+    """List the digest of each file in a staging folder. Those in `known` are not read again."""
     files = sorted(folder.glob("[!.]*"))
     lines = [f"{known.get(file.name) or file_digest(file)}  {file.name}\n" for file in files]
     (folder / CHECKSUMS).write_bytes("".join(lines).encode())
 
 
 def verify(folder: Path, prefix: str = "") -> None:
-    """Raises `Damaged` for the first of the files with this prefix that is gone or has changed."""
+    """Raise `Damaged` for the first of the files with this prefix that is gone or has changed."""
     path = folder / CHECKSUMS
     try:
         for name, digest in _listed(path).items():

@@ -1,10 +1,11 @@
 """gzip, bzip2, xz and zstd, recognised by content and read as streams."""
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
 
 from forerun.files.errors import UserError, from_os_error
 
@@ -14,7 +15,7 @@ _ZSTD_WINDOW_LOG = 31  # what `zstd --long=31` writes, as large public dumps do
 
 @contextmanager
 def open_decompressed(path: Path) -> Iterator[tuple[io.BufferedIOBase, io.BufferedReader]]:
-    """The file's content, and the file on disk, whose position tells how far reading has come."""
+    """Yield the decompressed stream and the raw file, whose position shows the progress."""
     try:
         with path.open("rb") as raw:
             stream, damage = _decompressor(raw)
@@ -43,16 +44,9 @@ def _decompressor(raw: io.BufferedReader) -> tuple[io.BufferedIOBase, tuple[type
 
         return lzma.LZMAFile(raw), (EOFError, lzma.LZMAError)
     if magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
-        return _zstd(raw)
+        zstd = import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+        options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
+        return zstd.ZstdFile(raw, options=options), (EOFError, zstd.ZstdError)
     return raw, ()
-
-
-def _zstd(raw: io.BufferedReader) -> tuple[io.BufferedIOBase, tuple[type[Exception], ...]]:
-    import importlib
-    import sys
-
-    zstd: Any = importlib.import_module(
-        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    )
-    options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
-    return cast(io.BufferedIOBase, zstd.ZstdFile(raw, options=options)), (EOFError, zstd.ZstdError)

@@ -47,7 +47,7 @@ def reporting_os_errors(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """`; did you mean X?` for the nearest known word, or nothing."""
+    """Return `; did you mean X?` for the nearest known word, or nothing."""
     import difflib
 
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -34,7 +34,7 @@ class ModelFiles:
             raise UserError("no such file or folder", path)
 
     def find(self, *names: str) -> Path | None:
-        """The first of these files that the model has."""
+        """Return the first of these files that the model has."""
         for name in names:
             path = self.folder / name if self.folder else self._download(name)
             if path and path.is_file():
@@ -67,7 +67,7 @@ class ModelFiles:
         return self.weights().parent
 
     def weights(self) -> Path:
-        """Their file; or their index, with its shards beside it."""
+        """Return the weights file, or the index of sharded weights with its shards beside it."""
         path = self.require(*WEIGHT_FILES)
         for name in () if self.folder else shards(path):
             self.require(name)
@@ -90,7 +90,7 @@ class ModelFiles:
 
     @cached_property
     def _network_fault(self) -> str | None:
-        """Asked once, since the library would retry each file that it lacks for half a minute."""
+        """The hub is probed once, since the library retries each missing file for half a minute."""
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
         try:
@@ -103,7 +103,7 @@ class ModelFiles:
 
 
 def shards(weights: Path) -> list[str]:
-    """The files that an index of weights names in its own folder. Its reader judges the rest."""
+    """Return the shards that an index names in its own folder; its reader checks the rest."""
     index = read_json(weights, limit=1 << 27) if weights.suffix == ".json" else {}
     listed = index.get("weight_map")
     names = {*map(str, listed.values())} if isinstance(listed, dict) else set()
@@ -111,7 +111,7 @@ def shards(weights: Path) -> list[str]:
 
 
 def _is_tf_checkpoint(path: Path) -> bool:
-    """Its prefix, or one of its files."""
+    """A TF1 checkpoint is named by its prefix or by one of its files."""
     prefix = _TF_SUFFIX.sub("", path.name)
     has_parts = prefix and any(path.parent.glob(f"{glob.escape(prefix)}.data-*-of-*"))
     return (
@@ -122,7 +122,7 @@ def _is_tf_checkpoint(path: Path) -> bool:
 
 
 def _model_of_run(run: Path) -> Path:
-    """A run's exported model or, until it has one, its newest checkpoint."""
+    """Return a run's exported model or, until it has one, its newest checkpoint."""
     if (run / "model").is_dir():
         return run / "model"
     if checkpoints := checkpoint_folders(run):
@@ -131,7 +131,7 @@ def _model_of_run(run: Path) -> Path:
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """A run's checkpoints, oldest first."""
+    """Return a run's checkpoints, oldest first."""
     found = (run / "checkpoints").glob("step-*")
     numbered = {int(path.name[5:]): path for path in found if path.name[5:].isdecimal()}
     return [numbered[step] for step in sorted(numbered)]

@@ -34,7 +34,7 @@ def read_json(path: Path, *, limit: int = LIMIT_CHARACTERS) -> dict[str, Any]:
 
 
 def read_versioned_json(path: Path, newest: int, *, limit: int = 1 << 30) -> dict[str, Any]:
-    """One of forerun's own files, unless a later release wrote it."""
+    """Read one of forerun's own files, unless a later release wrote it."""
     content = read_json(path, limit=limit)
     check_version(content, newest, path)
     return content
@@ -68,7 +68,7 @@ def parse_mapping(text: str, language: str, path: Path | None) -> dict[str, Any]
 
 
 def line_of_key(text: str, key: str) -> int | None:
-    """Where a key stands, for messages: the parsers do not keep it."""
+    """Find the line of a key for a message, since the parsers do not keep it."""
     pattern = rf"(?m)^[^#\n]*?(?<![\w-]){re.escape(key[:200])}[\"']?[ \t]{{0,99}}[:=]"
     found = re.search(pattern, text)
     return text.count("\n", 0, found.end()) + 1 if found else None

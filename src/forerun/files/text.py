@@ -126,23 +126,22 @@ def _is_binary(text: str) -> bool:
 
 
 def read_text(path: Path, *, limit: int, keep_line_ends: bool = False) -> str:
-    """The whole of a file of at most `limit` characters."""
+    """Return the whole text of a file of at most `limit` characters."""
     file = TextFile(path, keep_line_ends=keep_line_ends)
     file.check_length(limit)
     return "".join(file.chunks())
 
 
 def whole_lines(chunks: Iterable[str], limit: int, path: Path) -> Iterator[tuple[str, int]]:
-    """The chunks cut again at line ends, each with the number of its first line. `limit` is for
-    a line, and no less than a chunk."""
+    """Cut the chunks again at line ends, and yield each with the number of its first line.
+    `limit` bounds a line's length, and must be at least a chunk's."""
     pending: list[str] = []
     line = 1
     for chunk in chunks:
         head, newline, tail = chunk.rpartition("\n")
         if sum(map(len, pending)) + (chunk.index("\n") if newline else len(chunk)) > limit:
-            raise UserError(
-                f"the line is longer than the limit of {limit:,} characters", path, line
-            )
+            cause = f"the line is longer than the limit of {limit:,} characters"
+            raise UserError(cause, path, line)
         if newline:
             yield "".join([*pending, head]), line
             line += chunk.count("\n")

@@ -15,7 +15,7 @@ from forerun.data.clicks.store import ClickStore
 
 
 class Shard(NamedTuple):
-    """Rows `first` to `end` of a table."""
+    """A shard is rows `first` to `end` of an embedding table."""
 
     table: int
     first: int
@@ -33,7 +33,7 @@ class Bags(NamedTuple):
     offsets: Ints
 
     def transposed(self) -> tuple[Ints, "Bags"]:
-        """The distinct members, and for each the bags that hold it. A member's gradient is the
+        """Return the distinct members and the bags that hold each. A member's gradient is the
         sum of those bags' gradients, so the backward pass is a look-up too."""
         bags = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
         bits = len(self.offsets).bit_length()
@@ -44,7 +44,7 @@ class Bags(NamedTuple):
 
 
 def gather_bags(rows: ClickStore | ClickRows, numbers: Ints, shards: Sequence[Shard]) -> Bags:
-    """A bag for each of these rows and each shard, the shards varying fastest. Its members count
+    """Return a bag for each row and shard, the shards varying fastest. The members count
     through the shards as if they lay end to end."""
     bounds = np.array(shards, np.int64).reshape(-1, 3)
     return Bags(*_gather(rows.counts, rows.ids, rows.starts, numbers, bounds))
@@ -65,9 +65,9 @@ def _gather(
         base = 0
         for index in range(len(shards)):
             table, first, end = shards[index, 0], shards[index, 1], shards[index, 2]
-            for place in range(cells[table], cells[table + 1]):
-                if first <= ids[place] < end:
-                    members[size] = base + ids[place] - first
+            for position in range(cells[table], cells[table + 1]):
+                if first <= ids[position] < end:
+                    members[size] = base + ids[position] - first
                     size += 1
             base += end - first
             bag += 1

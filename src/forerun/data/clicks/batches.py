@@ -14,7 +14,7 @@ from forerun.data.clicks.store import ClickStore
 
 @dataclass(frozen=True)
 class RowSet:
-    """Places `first` to `end` of a store's rows, which are shuffled first if there is a seed."""
+    """The set is rows `first` to `end` of a store, which is shuffled first if there is a seed."""
 
     store: ClickStore
     first: int
@@ -38,7 +38,7 @@ class RowSet:
             yield self.numbers(np.arange(first, min(first + size, len(self))))
 
     def shuffled(self, size: int, seed: int, cursor: Cursor) -> Iterator[tuple[Ints, Cursor]]:
-        """Endless, each with the cursor after it. The end of an epoch is filled from the next."""
+        """Yield batches forever, each with the cursor after it. A batch may span two epochs."""
         epoch, position = cursor.epoch, cursor.position
         while True:
             parts, wanted = [], size
@@ -51,11 +51,11 @@ class RowSet:
 
 
 def hold_out(store: ClickStore, count: int, seed: int) -> tuple[RowSet, RowSet]:
-    """The rows to train on, and `count` others drawn at random."""
+    """Return the rows to train on, and `count` others drawn at random."""
     return RowSet(store, count, len(store), seed), RowSet(store, 0, count, seed)
 
 
 def rank_slices(size: int, nranks: int) -> list[slice]:
-    """Each rank's part of a batch."""
+    """Return each rank's slice of a batch."""
     bounds = (size * rank // nranks for rank in range(nranks + 1))
     return [slice(first, end) for first, end in pairwise(bounds)]

@@ -15,7 +15,7 @@ from forerun.console.progress import progress
 from forerun.data.clicks import store
 from forerun.data.clicks.columns import Columns
 from forerun.data.clicks.features import DistinctHashes, Features, TableIndex
-from forerun.data.clicks.rows import ClickRows, places_by_column, read_logs
+from forerun.data.clicks.rows import ClickRows, positions_by_column, read_logs
 from forerun.data.clicks.store import ClickStore
 from forerun.data.corpus.sources import Source
 from forerun.files.atomic import atomic_folder, remove_leftovers, write_json
@@ -32,7 +32,7 @@ def stores_in(parent: Path) -> list[Path]:
 
 
 def known_digests(parent: Path) -> dict[str, str]:
-    """The digests, by stamp, of the files that the stores in `parent` were made from."""
+    """Return the digests, by stamp, of the files that the stores in `parent` were made from."""
     manifests = (folder / store.MANIFEST for folder in stores_in(parent))
     stamps = (read_versioned_json(path, store.FORMAT_VERSION)["stamps"] for path in manifests)
     return {stamp: digest for each in stamps for stamp, digest in each.items()}
@@ -41,7 +41,7 @@ def known_digests(parent: Path) -> dict[str, str]:
 def training_store(
     parent: Path, sources: Sequence[Source], columns: Columns, settings: ColumnSettings
 ) -> ClickStore:
-    """Its tables are sized for the values in these files, unless the settings fix them."""
+    """Convert the logs, sizing the tables for their values unless the settings fix the sizes."""
     count, sizes = len(columns.categorical), settings.table_rows
     if len(sizes) not in (0, 1, count):
         raise UserError(f"--table_rows has {len(sizes)} numbers for {count} categorical columns")
@@ -51,15 +51,15 @@ def training_store(
             return Features(columns, [TableIndex(rows) for rows in sizes * (count // len(sizes))])
         distinct = [DistinctHashes(settings.max_table_rows) for _ in range(count)]
         for rows in _stored_ids(folder, count):
-            for hashes, places in zip(distinct, places_by_column(rows.counts), strict=True):
-                hashes.add(rows.ids[places])
+            for hashes, positions in zip(distinct, positions_by_column(rows.counts), strict=True):
+                hashes.add(rows.ids[positions])
         return Features(columns, [each.index() for each in distinct])
 
     return _store(parent, sources, columns, sizes or settings.max_table_rows, find_features)
 
 
 def store_with_features(parent: Path, sources: Sequence[Source], features: Features) -> ClickStore:
-    """For tables that exist already."""
+    """Convert the logs for embedding tables that exist already."""
     return _store(parent, sources, features.columns, features.digest, lambda _: features)
 
 
@@ -121,7 +121,7 @@ def _replace_hashes(folder: Path, features: Features) -> None:
 
 
 def _stored_ids(folder: Path, columns: int) -> Iterator[ClickRows]:
-    """Only the categorical part of what has been written."""
+    """Yield only the categorical part of what has been written."""
     starts = np.memmap(folder / store.STARTS, "<i8", "r")
     with (folder / store.COUNTS).open("rb") as counts, (folder / store.IDS).open("rb") as ids:
         first = 0

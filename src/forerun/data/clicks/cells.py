@@ -43,9 +43,8 @@ def hash_column(block: CellBlock, name: str, separator: str | None) -> Hashes:
         rows = pc.list_parent_indices(lists).to_numpy()
         distinct = _as_text(lists.flatten()).dictionary_encode()
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        raise block.error(
-            0, name, f"and a {cells.type} cannot be a category; see --ignored_columns"
-        ) from None
+        fault = f"and a {cells.type} cannot be a category; see --ignored_columns"
+        raise block.error(0, name, fault) from None
     # A column of integers with a gap in it comes out of pandas as 12.0.
     texts = pc.utf8_trim_whitespace(distinct.dictionary)
     texts = pc.replace_substring_regex(texts, r"^(-?\d+)[.,]0+$", r"\1")
@@ -81,7 +80,7 @@ def _as_text(cells: pa.Array) -> pa.Array:
 
 
 def _split(cells: pa.Array, separator: str) -> pa.Array:
-    """At the separator; and `['a', 'b']` or `[1 2]`, as JSON, Python and numpy write a list."""
+    """Split at the separator, and parse lists that are written as `['a', 'b']` or `[1 2]`."""
     if pc.any(pc.starts_with(cells, "[")).as_py():
         inside = pc.utf8_trim(cells, "[]'\" ")
         between = r"""['"](\s*,\s*|\s+)['"]|\s*,\s*"""
@@ -98,13 +97,13 @@ def holds_numbers(kind: pa.DataType) -> bool:
 
 
 class NumberReader:
-    """For one file: once it has shown a decimal comma, 1,234 is no longer ambiguous."""
+    """Each file gets one reader: once it has shown a decimal comma, 1,234 is not ambiguous."""
 
     def __init__(self) -> None:
         self._decimal_comma = False
 
     def labels(self, block: CellBlock, name: str, *, required: bool) -> NDArray[np.uint8] | None:
-        """None if some are missing and need not be there."""
+        """Return the labels, `[rows]`, or None if some are missing and none are required."""
         values = self._read(block, name, [name])
         if not required and np.isnan(values).any():
             return None
@@ -113,7 +112,7 @@ class NumberReader:
         return values.astype(np.uint8)
 
     def dense(self, block: CellBlock, names: Sequence[str]) -> NDArray[np.float32]:
-        """sign(x) log(1 + |x|), and 0 for what is missing."""
+        """Return sign(x) log(1 + |x|) as `[rows, columns]`, with 0 for a missing value."""
         values, knew_the_comma = np.empty((len(block.cells), len(names))), self._decimal_comma
         for index, name in enumerate(names):
             values[:, index] = self._read(block, name, names)
@@ -126,7 +125,7 @@ class NumberReader:
         return (np.sign(values) * np.log1p(np.abs(values))).astype(np.float32)
 
     def _read(self, block: CellBlock, name: str, alike: Sequence[str]) -> NDArray[np.float64]:
-        """NaN for a missing value, and infinity for one that is no number."""
+        """Return NaN for a missing value, and infinity for one that is not a number."""
         cells = block.column(name)
         if holds_numbers(cells.type) or pa.types.is_null(cells.type):
             return _as_floats(cells)

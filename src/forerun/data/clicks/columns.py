@@ -49,16 +49,16 @@ def open_log(path: Path, expected: Sequence[str]) -> LogFile:
     return log
 
 
-def spelling(log: LogFile, name: str) -> str | None:
-    """How this file writes the name, if it has such a column."""
+def find_column(log: LogFile, name: str) -> str | None:
+    """Return how this file spells the name, if it has such a column."""
     found = matching_columns(log.names, name)
     if len(found) > 1:
         raise UserError(f"has {len(found)} columns named {name!r}", log.path, log.header_line)
     return log.names[found[0]] if found else None
 
 
-def require(log: LogFile, name: str) -> str:
-    if (found := spelling(log, name)) is None:
+def require_column(log: LogFile, name: str) -> str:
+    if (found := find_column(log, name)) is None:
         hint = suggestion(name, log.names) or f"; it has {format_names(log.names)}"
         raise UserError(f"has no column {name!r}{hint}", log.path, log.header_line)
     return found
@@ -70,7 +70,7 @@ def format_names(names: Sequence[str], most: int = 30) -> str:
 
 
 def infer_columns(paths: Sequence[Path], settings: ColumnSettings) -> tuple[Columns, list[str]]:
-    """By the first file that has rows."""
+    """Choose the columns from the first file that has rows."""
     for path in paths[:-1]:
         with suppress(NoRowsError):
             return choose_columns(path, settings)
@@ -78,17 +78,21 @@ def infer_columns(paths: Sequence[Path], settings: ColumnSettings) -> tuple[Colu
 
 
 def choose_columns(path: Path, settings: ColumnSettings) -> tuple[Columns, list[str]]:
-    """Also gives the columns that go unused. A kind that is named has only those named; one that
-    is not has whatever else looks like it in the file's first block."""
+    """Return the chosen columns and the unused ones. Dense or categorical columns that the
+    settings do not list are inferred from the file's first block."""
     labels = [settings.label_column] if settings.label_column else _USUAL_LABELS
     named = settings.dense_columns, settings.categorical_columns, settings.ignored_columns
     log = open_log(path, [*labels, *(name for group in named for name in group or ())])
-    dense, categorical, ignored = ([require(log, name) for name in each or ()] for each in named)
-    label = require(log, settings.label_column) if settings.label_column else None
+    dense = [require_column(log, name) for name in settings.dense_columns or ()]
+    categorical = [require_column(log, name) for name in settings.categorical_columns or ()]
+    ignored = [require_column(log, name) for name in settings.ignored_columns or ()]
+    label = require_column(log, settings.label_column) if settings.label_column else None
     taken = {*dense, *categorical, *ignored}
     rest = [name for name in log.names if name not in taken and not _INDEX_COLUMN.fullmatch(name)]
     if None in named[:2] or label is None:
-        sample = next(log.blocks([require(log, name) for name in rest] or log.names[:1]), None)
+        sample = next(
+            log.blocks([require_column(log, name) for name in rest] or log.names[:1]), None
+        )
         if sample is None:
             raise NoRowsError("has no rows", path)
         label = label or _find_label(log, sample, rest)
@@ -107,7 +111,7 @@ def choose_columns(path: Path, settings: ColumnSettings) -> tuple[Columns, list[
 
 def _find_label(log: LogFile, sample: CellBlock, names: Sequence[str]) -> str:
     for usual in _USUAL_LABELS:
-        if (name := spelling(log, usual)) in names:
+        if (name := find_column(log, usual)) in names:
             return str(name)
     binary = [name for name in names if _distinct(sample, name) in ({"0", "1"}, {"false", "true"})]
     if len(binary) != 1:

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from forerun.data.clicks.columns import Columns
-from forerun.data.clicks.rows import ClickRows, places_by_column
+from forerun.data.clicks.rows import ClickRows, positions_by_column
 from forerun.files.atomic import write_json
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
@@ -33,7 +33,7 @@ Ids = NDArray[np.uint32]
 class TableIndex:
     rows: int
     known: Ids | None = None
-    """The sorted hashes that have a row each. The last row is then for every other."""
+    """These sorted hashes have a row each, and all others share the last row."""
 
     def rows_of(self, hashes: Ids) -> Ids:
         if self.known is None:
@@ -45,7 +45,7 @@ class TableIndex:
 
 
 class DistinctHashes:
-    """Collects one column's hashes, and gives up once they need more than `max_rows`."""
+    """This collects one column's hashes, and gives up once they need more than `max_rows`."""
 
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
@@ -77,7 +77,7 @@ class DistinctHashes:
 class Features:
     columns: Columns
     indexes: Sequence[TableIndex]
-    """One for each categorical column."""
+    """There is one index for each categorical column."""
 
     @property
     def table_rows(self) -> tuple[int, ...]:
@@ -92,8 +92,8 @@ class Features:
 
     def with_table_rows(self, hashed: ClickRows) -> ClickRows:
         ids = np.empty_like(hashed.ids)
-        for index, places in zip(self.indexes, places_by_column(hashed.counts), strict=True):
-            ids[places] = index.rows_of(hashed.ids[places])
+        for index, positions in zip(self.indexes, positions_by_column(hashed.counts), strict=True):
+            ids[positions] = index.rows_of(hashed.ids[positions])
         return replace(hashed, ids=ids)
 
     def save(self, folder: Path) -> None:

@@ -32,8 +32,8 @@ _BLOCK_CELLS = 1 << 19
 class CellBlock:
     path: Path
     cells: pa.Table
-    place: Callable[[int], int]
-    """A row's line in the file or, if the file has none, its number."""
+    locate: Callable[[int], int]
+    """This maps a row to its line in the file or, if the file has no lines, to its number."""
     has_lines: bool
     bytes_read: int
     skipped_rows: int = 0
@@ -47,7 +47,7 @@ class CellBlock:
         holds = "is empty" if value in (None, "") else f"holds {str(value)[:40]!r}"
         cause = f"column {name!r} {holds}, {fault}"
         if self.has_lines:
-            return UserError(cause, self.path, self.place(row))
+            return UserError(cause, self.path, self.locate(row))
         return UserError(f"row {self.place(row)}: {cause}", self.path)
 
 
@@ -75,7 +75,7 @@ class DelimitedLog:
     def blocks(self, names: Sequence[str], *, keep_empty_rows: bool = False) -> Iterator[CellBlock]:
         wanted = [self.names.index(name) for name in names]
         for text, line in self._whole_rows():
-            cells = self._split_quickly(text) or self._split_carefully(text, line)
+            cells = self._split_with_arrow(text) or self._split_with_csv(text, line)
             rows = len(cells)
             if not keep_empty_rows:
                 filled = reduce(pc.or_, (pc.not_equal(each, "") for each in cells.columns))
@@ -91,7 +91,7 @@ class DelimitedLog:
                 )
 
     def _whole_rows(self) -> Iterator[tuple[str, int]]:
-        """The text below the header, cut outside quotes, each part with its first line."""
+        """Yield the text below the header, cut outside quotes, with the first line of each part."""
         held, held_line, quote = "", 0, None
         chunks = self._file.chunks(_BLOCK_CHARACTERS)
         for text, line in whole_lines(chunks, MAX_ROW_CHARACTERS, self.path):
@@ -113,7 +113,7 @@ class DelimitedLog:
         if quote is not None:
             raise unclosed_quote(MAX_ROW_CHARACTERS, self.path, held_line)
 
-    def _split_quickly(self, text: str) -> pa.Table | None:
+    def _split_with_arrow(self, text: str) -> pa.Table | None:
         delimiter, data = self._dialect.delimiter, text.encode()
         if ' "' in text and re.search(f'(?m)(^|{re.escape(delimiter)}) +"', text):
             return None  # to Arrow, a quote after a space opens nothing
@@ -137,7 +137,7 @@ class DelimitedLog:
             return None  # a stray quote may have joined rows
         return pa.table(list(map(pc.utf8_trim_whitespace, cells.columns)), numbered)
 
-    def _split_carefully(self, text: str, first_line: int) -> pa.Table:
+    def _split_with_csv(self, text: str, first_line: int) -> pa.Table:
         width, rows = len(self.names), []
         for row in self._rows(text, first_line):
             if len(row.fields) != width:
@@ -190,11 +190,11 @@ class ParquetLog:
         size, done = self.path.stat().st_size, 0
         with open_parquet(self.path) as file:
             for batch in file.iter_batches(_BLOCK_CELLS // len(names), columns=list(names)):
-                place, done = partial(add, done + 1), done + len(batch)
+                locate, done = partial(add, done + 1), done + len(batch)
                 if len(batch):
                     read = size * done // file.metadata.num_rows
                     yield CellBlock(
-                        self.path, pa.table(batch), place, has_lines=False, bytes_read=read
+                        self.path, pa.table(batch), locate, has_lines=False, bytes_read=read
                     )
 
 

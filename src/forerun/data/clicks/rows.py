@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.data.clicks.cells import Hashes, NumberReader, hash_column
-from forerun.data.clicks.columns import Columns, open_log, require, spelling
+from forerun.data.clicks.columns import Columns, find_column, open_log, require_column
 from forerun.data.tabular import NoRowsError
 
 logger = logging.getLogger(__name__)
@@ -20,29 +20,29 @@ logger = logging.getLogger(__name__)
 class ClickRows:
     labels: NDArray[np.uint8] | None
     dense: NDArray[np.float32]
-    """[rows, dense columns]"""
+    """The shape is `[rows, dense columns]`."""
     counts: NDArray[np.uint16]
-    """[rows, categorical columns]: how many ids each cell has."""
+    """These count the ids in each cell, as `[rows, categorical columns]`."""
     ids: NDArray[np.uint32]
-    """Cell after cell, in the order of `counts`."""
+    """The ids lie cell after cell, in the order of `counts`."""
 
     def __len__(self) -> int:
         return len(self.counts)
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:
-        """Where each row's ids start, and where the last row's end."""
+        """Return where each row's ids start, and where the last row's end."""
         return np.append(0, self.counts.sum(axis=1, dtype=np.int64).cumsum())
 
 
 def read_rows(
     path: Path, columns: Columns, *, needs_labels: bool = True
 ) -> Iterator[tuple[ClickRows, int]]:
-    """Blocks whose ids are hashes, each with how many of the file's bytes have been read."""
+    """Yield blocks whose ids are hashes, each with how many of the file's bytes have been read."""
     log, numbers = open_log(path, columns.names), NumberReader()
-    label = require(log, columns.label) if needs_labels else spelling(log, columns.label)
-    dense = [require(log, name) for name in columns.dense]
-    categorical = [require(log, name) for name in columns.categorical]
+    label = require_column(log, columns.label) if needs_labels else find_column(log, columns.label)
+    dense = [require_column(log, name) for name in columns.dense]
+    categorical = [require_column(log, name) for name in columns.categorical]
     names = [*([label] if label else []), *dense, *categorical]
     block, skipped_rows = None, 0
     # Without a label, a row of bare separators is an example whose every feature is missing.
@@ -61,7 +61,7 @@ def read_rows(
 def read_logs(
     paths: Sequence[Path], columns: Columns, *, needs_labels: bool = True
 ) -> Iterator[tuple[ClickRows, float]]:
-    """The files' blocks in turn, each with the share of all their bytes that has been read."""
+    """Yield the files' blocks in order, each with the fraction of all bytes read so far."""
     sizes, done = [path.stat().st_size for path in paths], 0
     total = max(sum(sizes), 1)
     empty: list[NoRowsError] = []
@@ -75,19 +75,19 @@ def read_logs(
     if len(empty) == len(paths):
         raise empty[0]
     if empty:
-        logger.warning("%s, and is passed over (%d such files)", empty[0], len(empty))
+        logger.warning("%s, and is skipped (%d such files)", empty[0], len(empty))
 
 
 def _row_by_row(columns: list[Hashes]) -> tuple[NDArray[np.uint16], NDArray[np.uint32]]:
     counts = np.stack([column.counts for column in columns], axis=1)
     ids = np.empty(counts.sum(), np.uint32)
-    for column, places in zip(columns, places_by_column(counts), strict=True):
-        ids[places] = column.values
+    for column, positions in zip(columns, positions_by_column(counts), strict=True):
+        ids[positions] = column.values
     return counts, ids
 
 
-def places_by_column(counts: NDArray[np.uint16]) -> Iterator[NDArray[np.int64]]:
-    """For each column, where its ids are among those of all the cells."""
+def positions_by_column(counts: NDArray[np.uint16]) -> Iterator[NDArray[np.int64]]:
+    """Yield, for each column, the positions of its ids among those of all the cells."""
     cell_ends = np.cumsum(counts, dtype=np.int64).reshape(counts.shape)
     for ends, lengths in zip(cell_ends.T, counts.T, strict=True):
         ends_in_column = np.cumsum(lengths, dtype=np.int64)

@@ -18,7 +18,7 @@ IDS, STARTS = "ids.bin", "starts.bin"
 
 
 class ClickStore:
-    """Read-only, with the arrays of `ClickRows`. Row `i` has `ids[starts[i] : starts[i + 1]]`,
+    """The store maps the arrays of `ClickRows`. Row `i` has `ids[starts[i] : starts[i + 1]]`,
     which are rows of their columns' tables."""
 
     def __init__(self, folder: Path) -> None:
@@ -29,7 +29,7 @@ class ClickStore:
             self.digest: str = manifest["digest"]
             self.clicks: int = manifest["clicks"]
             self.lookups: list[float] = [count / rows for count in ids]
-            """For each table, the mean number of ids in a row."""
+            """These are the mean numbers of ids in a row, one for each table."""
         except (KeyError, TypeError) as error:
             raise UserError(f"is damaged (at {error})", folder / MANIFEST) from None
         self.labels = self._map(LABELS, "u1", rows)

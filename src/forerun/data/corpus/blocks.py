@@ -1,10 +1,11 @@
 """Any input file as a stream of blocks: pieces of bounded size that workers parse on their own."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 from forerun.data.corpus import plain_text, records
 from forerun.data.corpus.plain_text import split_sentences
@@ -16,6 +17,7 @@ from forerun.settings.corpus import ReadingSettings
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 BLOCK_CHARACTERS = 1 << 20
 _BLOCKS_TO_LOOK_AT = 8  # for a blank line, since the first document may be a whole book
 FORMAT_NAMES = {**plain_text.LAYOUTS, "jsonl": "JSONL", "csv": "CSV", "parquet": "Parquet"}
@@ -31,20 +33,20 @@ class TextBlock:
     path: Path
     format: str
     texts: list[str]
-    """A document each for CSV and Parquet; otherwise one stretch of the file."""
+    """CSV and Parquet have one text per document; other formats have one stretch of the file."""
     bytes_read: int
     first_line: int = 1
     continues: bool = False
-    """Whether the last document goes on in the next block."""
+    """This is true if the last document continues in the next block."""
     resumes: bool = False
-    """Whether the first began in the block before."""
+    """This is true if the first document began in the previous block."""
 
     @property
     def characters(self) -> int:
         return sum(map(len, self.texts))
 
     def documents(self, text_column: str | None) -> list[list[str]]:
-        """Each document as a list of sentences."""
+        """Return each document as a list of sentences."""
         if self.format in plain_text.LAYOUTS:
             return plain_text.split_documents(self.texts[0], self.format)
         texts: Iterable[str] = self.texts
@@ -85,16 +87,16 @@ def _blocks(source: Source, settings: ReadingSettings) -> Iterator[TextBlock]:
     rest = file.chunks(BLOCK_CHARACTERS)
     first = list(islice(rest, _BLOCKS_TO_LOOK_AT))
     head = first[0] if first else ""
-    chunks = chain(_drained(first), rest)
+    chunks = chain(iter(first), rest)
     if kind == "auto":
         kind = "jsonl" if looks_like_jsonl(head) else plain_text.detect_layout(first)
+    del first  # so that these chunks are freed once they have been read
     if kind == "jsonl":
         for lines, first_line in whole_lines(chunks, MAX_RECORD_CHARACTERS, path):
             yield TextBlock(path, kind, [lines], file.bytes_read, first_line)
     elif kind == "csv":
-        for texts in _grouped(
-            records.csv_texts(chunks, head, column, path) if head.strip() else ()
-        ):
+        rows = records.csv_texts(chunks, head, column, path) if head.strip() else ()
+        for texts in group_by_size(rows, lambda text: len(text) + 1, BLOCK_CHARACTERS):
             yield TextBlock(path, kind, texts, file.bytes_read)
     else:
         resumes = False
@@ -105,19 +107,15 @@ def _blocks(source: Source, settings: ReadingSettings) -> Iterator[TextBlock]:
             resumes = continues
 
 
-def _drained(chunks: list[str]) -> Iterator[str]:
-    while chunks:
-        yield chunks.pop(0)
-
-
-def _grouped(texts: Iterable[str]) -> Iterator[list[str]]:
-    group: list[str] = []
-    characters = 0
-    for text in texts:
-        group.append(text)
-        characters += len(text) + 1
-        if characters >= BLOCK_CHARACTERS:
+def group_by_size(items: Iterable[T], size_of: Callable[[T], int], size: int) -> Iterator[list[T]]:
+    """Yield consecutive groups, each of which ends as soon as it reaches `size`."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        group.append(item)
+        total += size_of(item)
+        if total >= size:
             yield group
-            group, characters = [], 0
+            group, total = [], 0
     if group:
         yield group

@@ -36,19 +36,19 @@ _FINGERPRINT = "fingerprint"
 
 @dataclass(frozen=True)
 class TrainedVocabulary:
-    """Asks for a vocabulary to be trained on the corpus."""
+    """These settings stand in for a vocabulary that is still to be trained on the corpus."""
 
     size: int | None
     lower_case: bool
 
 
 def known_digests(folder: Path) -> dict[str, str]:
-    """The digests, by stamp, of the files that the store in `folder` was made from."""
+    """Return the digests, by stamp, of the files that the store in `folder` was made from."""
     return {each["stamp"]: each["digest"] for each in _manifest(folder).get("sources", ())}
 
 
 def source_digests(folder: Path) -> dict[str, str]:
-    """The same, by path."""
+    """Return the digests, by path, of the files that the store in `folder` was made from."""
     return {each["path"]: each["digest"] for each in _manifest(folder).get("sources", ())}
 
 
@@ -58,7 +58,7 @@ def build_store(
     vocabulary: Vocabulary | TrainedVocabulary,
     settings: ReadingSettings,
 ) -> tuple[TokenStore, bool]:
-    """The store of these sources, and whether it was there already."""
+    """Return the store of these sources, and whether it was there already."""
     fingerprint = _fingerprint(sources, vocabulary, settings)
     if existing := _intact_store(folder, fingerprint):
         return existing, True
@@ -112,14 +112,11 @@ def _intact_store(folder: Path, fingerprint: str) -> TokenStore | None:
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    is_ours = (folder / store.MANIFEST).exists() or (
-        folder / store.BUILDING / store.MANIFEST
-    ).exists()
-    for name in () if is_ours else store.ENTRIES:
-        if os.path.lexists(folder / name):
-            raise UserError(
-                "is in the way of the token store; choose another folder", folder / name
-            )
+    if (folder / store.MANIFEST).exists() or (folder / store.BUILDING / store.MANIFEST).exists():
+        return
+    for path in (folder / name for name in store.ENTRIES):
+        if os.path.lexists(path):
+            raise UserError("is in the way of the token store; choose another folder", path)
 
 
 def _begin(building: Path, fingerprint: str) -> None:
@@ -144,14 +141,14 @@ def _write(
             vocabulary.save(staging)
     with StoreWriter(building, vocabulary, keep_duplicates=settings.keep_duplicates) as writer:
         _append_sources(writer, sources, vocabulary, settings)
-        figures = writer.finish()
-    if not figures["tokens"]:
+        statistics = writer.finish()
+    if not statistics["tokens"]:
         raise UserError("the corpus holds no text", sources[0].path)
     for name in (store.WORDS, store.COUNTS):
         sync(building / name)
     manifest = {
         "format_version": store.FORMAT_VERSION,
-        **figures,
+        **statistics,
         # Asking for a vocabulary to be trained, or for the one that was, finds the same store.
         "fingerprints": sorted({fingerprint, _fingerprint(sources, vocabulary, settings)}),
         "sources": [{"path": s.path, "stamp": s.stamp, "digest": s.digest} for s in sources],
@@ -164,8 +161,8 @@ def _train(
 ) -> Vocabulary:
     def blocks() -> Iterator[TextBlock]:
         with progress("Sampling") as show, warnings_muted():  # tokenizing gives them again
-            for place, block in _read(sources, settings):
-                show(place.share, block.path.name)
+            for position, block in _read(sources, settings):
+                show(position.fraction, block.path.name)
                 yield block
         logger.info("Training a vocabulary on a sample of the corpus.")
 
@@ -175,24 +172,27 @@ def _train(
 
 
 @dataclass(frozen=True)
-class _Place:
-    """How far reading has come, just after a block."""
+class _ReadPosition:
+    """This records how far reading has come, just after a block."""
 
     source: int
     blocks: int
-    share: float
+    fraction: float
     format: str
 
 
 def _read(
     sources: Sequence[Source], settings: ReadingSettings, first_source: int = 0, skip: int = 0
-) -> Iterator[tuple[_Place, TextBlock]]:
+) -> Iterator[tuple[_ReadPosition, TextBlock]]:
     total = sum(source.size for source in sources) or 1
     done = sum(source.size for source in sources[:first_source])
     for index, source in enumerate(sources[first_source:], first_source):
         for count, block in islice(enumerate(read_blocks(source, settings), 1), skip, None):
             source.require_unchanged()
-            yield _Place(index, count, (done + block.bytes_read) / total, block.format), block
+            yield (
+                _ReadPosition(index, count, (done + block.bytes_read) / total, block.format),
+                block,
+            )
         source.require_unchanged()
         done, skip = done + source.size, 0
 
@@ -205,25 +205,25 @@ def _append_sources(
 ) -> None:
     state = writer.state
     if state.blocks:
-        logger.info(
-            "Going on from %s tokens, in %s.", f"{state.tokens:,}", sources[state.source].path
-        )
-    places: deque[_Place] = deque()  # of the blocks that the workers have
+        path = sources[state.source].path
+        logger.info("Going on from %s tokens, in %s.", f"{state.tokens:,}", path)
+    positions: deque[_ReadPosition] = deque()  # of the blocks that the workers have
 
     def blocks() -> Iterator[TextBlock]:
-        for place, block in _read(sources, settings, state.source, state.blocks):
-            places.append(place)
+        for position, block in _read(sources, settings, state.source, state.blocks):
+            positions.append(position)
             yield block
 
     column, workers = settings.text_column, settings.prepare_workers
     with progress("Tokenizing") as show:
         for tokenized in tokenize_blocks(blocks(), vocabulary, column, workers):
-            place = places.popleft()
+            position = positions.popleft()
             writer.append(tokenized)
-            state.source, state.blocks = place.source, place.blocks
-            state.formats[place.format] = state.formats.get(place.format, 0) + (place.blocks == 1)
+            state.source, state.blocks = position.source, position.blocks
+            if position.blocks == 1:
+                state.formats[position.format] = state.formats.get(position.format, 0) + 1
             writer.commit_if_due()
-            show(place.share, f"{state.documents:,} documents, {state.tokens:,} tokens")
+            show(position.fraction, f"{state.documents:,} documents, {state.tokens:,} tokens")
 
 
 def _publish(building: Path, folder: Path) -> None:

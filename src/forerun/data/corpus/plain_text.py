@@ -33,7 +33,7 @@ _MAX_PARAGRAPH_CHARACTERS = 10_000
 
 
 def detect_layout(chunks: Sequence[str]) -> str:
-    """The layout of a file that starts with these chunks."""
+    """Detect the layout of a file that starts with these chunks."""
     head = "".join(chunks[:1])
     lines = [line.strip() for line in head.strip().split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
     filled = [line for line in lines if line]
@@ -69,7 +69,7 @@ def _is_wrapped(lines: list[str], *, has_paragraphs: bool) -> bool:
 
 
 def cut_blocks(chunks: Iterable[str], layout: str, size: int) -> Iterator[tuple[str, bool]]:
-    """Texts of at most `size` characters, and whether each one's last document goes on.
+    """Yield texts of at most `size` characters, and whether each one's last document goes on.
 
     A document is cut only if it is longer than `size`, and then at places that depend on that
     document alone, so that its duplicates are recognised.
@@ -97,7 +97,7 @@ def _last_break(text: str, pattern: re.Pattern[str], end: int) -> int | None:
 
 
 def split_documents(text: str, layout: str) -> list[list[str]]:
-    """Each document's sentences. The first and the last may be empty parts of longer ones."""
+    """Return each document's sentences. The first and last documents may be partial or empty."""
     documents = _DOCUMENT_BREAKS[layout].split(text)
     if layout == "sentences":
         return [list(filter(None, map(str.strip, each.split("\n")))) for each in documents]
@@ -110,7 +110,7 @@ def split_documents(text: str, layout: str) -> list[list[str]]:
 
 
 def split_sentences(text: str) -> list[str]:
-    """Sentences, of which none spans a line break."""
+    """Split text into sentences, none of which spans a line break."""
     return [
         stripped
         for line in text.split("\n")
@@ -121,7 +121,7 @@ def split_sentences(text: str) -> list[str]:
 
 
 def cut_point(text: str, start: int, end: int) -> int:
-    """The last place in `text[start:end]` where a cut does least harm."""
+    """Return the last position in `text[start:end]` where a cut does least harm."""
     for mark in ("\n", ". ", "。", " ", "\t", "，"):
         place = text.rfind(mark, (start + end) // 2, end)
         if place > start:

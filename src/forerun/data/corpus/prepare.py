@@ -44,9 +44,9 @@ def vocabulary_to_train(settings: CorpusSettings, size: int | None = None) -> Tr
 def check_same_ids(vocabulary: Vocabulary, name: str | Path, model: str) -> None:
     """People rename a model's unused entries, so a few differences are no mistake."""
     if ModelFiles(model).find(*TOKENIZER_FILES) and (found := vocabulary_of_model(model)):
-        own = found.tokens
-        differing = sum(a != b for a, b in zip(vocabulary.tokens, own, strict=False))
-        if differing > min(len(own), len(vocabulary)) / 10:
+        model_tokens = found.tokens
+        differing = sum(a != b for a, b in zip(vocabulary.tokens, model_tokens, strict=False))
+        if differing > min(len(model_tokens), len(vocabulary)) / 10:
             cause = f"is not the vocabulary of {model}: {differing:,} ids stand for other tokens"
             raise UserError(cause, name)
 
@@ -61,7 +61,7 @@ def with_cached_model(settings: AnySettings) -> AnySettings:
 def sources_for(
     folder: Path, patterns: tuple[str, ...], exclude: Collection[Path] = ()
 ) -> list[Source]:
-    """The files for the store in `folder`, which may itself lie among them."""
+    """Find the files for the store in `folder`, which may itself lie among them."""
     own_files = [folder / name for name in (*store_files.ENTRIES, store_files.BUILDING)]
     return find_sources(
         patterns, exclude=[*own_files, *exclude], known_digests=known_digests(folder)
@@ -117,10 +117,8 @@ def check_vocabulary_fit(store: TokenStore) -> None:
     vocabulary = store.vocabulary
     share = store.manifest["unknown_tokens"] / store.manifest["tokens"]
     if share > _WORRYING_UNKNOWN_SHARE:
-        logger.warning(
-            "%.1f%% of the tokens in %s are %s: the vocabulary does not fit this text",
-            *(100 * share, store.folder, UNK),
-        )
+        message = "%.1f%% of the tokens in %s are %s: the vocabulary does not fit this text"
+        logger.warning(message, 100 * share, store.folder, UNK)
     cased = has_capitals(vocabulary.tokens)
     if vocabulary.lower_case and cased:
         logger.warning(
@@ -130,6 +128,5 @@ def check_vocabulary_fit(store: TokenStore) -> None:
     elif not vocabulary.lower_case and not cased and store.manifest["unknown_tokens"]:
         logger.warning(
             "the vocabulary is all in lower case, but the text is not lower-cased, so words with "
-            "capitals become %s; set --do_lower_case true",
-            UNK,
+            "capitals become [UNK]; set --do_lower_case true"
         )

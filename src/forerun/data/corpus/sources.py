@@ -22,20 +22,20 @@ _SPARK_MARK = "_SUCCESS"
 class Source:
     path: Path
     named: bool
-    """Whether the user asked for this very file, and not just for a folder that holds it."""
+    """This is true if the user named this very file, and not just a folder that holds it."""
     size: int
     stamp: str
-    """Changes whenever the content may have, so that an untouched file is not read again."""
+    """The stamp changes whenever the content may have, so an untouched file is not read again."""
     digest: str
 
     @property
     def suffix(self) -> str:
-        """The suffix under that of the compression, in lower case."""
+        """Return the suffix under that of the compression, in lower case."""
         name = Path(self.path.name.lower())
         return (name.with_suffix("") if name.suffix in COMPRESSION_SUFFIXES else name).suffix
 
     def require_unchanged(self) -> None:
-        """What was read of the file is about to be stored under its digest."""
+        """Refuse a file that has changed, since what was read is stored under its old digest."""
         stamp = stamp_of(self.path)
         if stamp != self.stamp and digest_at(self.path, stamp) != self.digest:
             cause = "changed while it was being read; run the command again once it is complete"
@@ -48,7 +48,7 @@ def find_sources(
     exclude: Collection[Path] = (),
     known_digests: Mapping[str, str] | None = None,
 ) -> list[Source]:
-    """The files in a stable order. `known_digests` are by stamp, from an earlier look."""
+    """Return the files in a stable order. `known_digests` maps stamps to earlier digests."""
     excluded = {path.resolve() for path in exclude}
     return [
         _describe(path, named, known_digests or {})

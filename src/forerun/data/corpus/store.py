@@ -27,7 +27,7 @@ def token_dtype(vocabulary_size: int) -> np.dtype[Any]:
 
 
 class TokenStore:
-    """Read-only. Sentence or document `i` is `tokens[starts[i] : starts[i + 1]]`."""
+    """The store is read-only. Sentence or document `i` is `tokens[starts[i] : starts[i + 1]]`."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
@@ -56,7 +56,7 @@ class TokenStore:
         return self.tokens[self.document_starts[index] : self.document_starts[index + 1]]
 
     def starts_word(self, offsets: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Whether the tokens at these offsets each begin a word."""
+        """Tell whether the tokens at these offsets each begin a word."""
         bits = self.word_bits[offsets >> 3] >> (offsets.astype(np.uint8) & 7)
         return (bits & 1).view(np.bool_)  # type: ignore[no-any-return]
 
@@ -67,7 +67,7 @@ class TokenStore:
     def derived(
         self, name: str, build: Callable[[], Iterable[NDArray[np.int64]]]
     ) -> NDArray[np.int64]:
-        """An array computed from the store in parts, kept beside it if its folder is writable."""
+        """Return an array computed from the store, cached beside it if its folder is writable."""
         path = self.folder / DERIVED / f"{name}-{self.digest[:16]}.bin"
         return cached_array(path, build, writable=os.access(self.folder, os.W_OK))
 

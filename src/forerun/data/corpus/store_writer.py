@@ -1,5 +1,6 @@
 """Appending documents to a token store, so that a killed writer can go on where it was."""
 
+import hashlib
 import json
 import os
 import sqlite3
@@ -98,11 +99,12 @@ class StoreWriter:
         self._journal.commit()
 
     def finish(self) -> dict[str, Any]:
-        """Write what follows from the tokens, and return the store's figures."""
+        """Write what follows from the tokens, and return the store's statistics."""
         self.commit()
         digest = xxhash.xxh3_128(self._vocabulary.digest.encode())
         counts = np.zeros(len(self._vocabulary), "<i8")
-        (starts_word, ends_word), ends = self._vocabulary.boundaries, np.zeros(1, bool)
+        starts_word, ends_word = self._vocabulary.boundaries
+        ends = np.zeros(1, bool)
         with (
             (self._folder / store.TOKENS).open("rb") as source,
             (self._folder / store.WORDS).open("wb") as words,
@@ -117,8 +119,7 @@ class StoreWriter:
         (self._folder / store.COUNTS).write_bytes(counts.tobytes())
         for name in (store.SENTENCES, store.DOCUMENTS):
             with (self._folder / name).open("rb") as offsets:
-                while data := offsets.read(1 << 20):
-                    digest.update(data)
+                hashlib.file_digest(offsets, lambda: digest)
         return {
             "digest": digest.hexdigest(),
             "documents": self.state.documents,

@@ -19,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from forerun.data.corpus.blocks import BLOCK_CHARACTERS, TextBlock
+from forerun.data.corpus.blocks import BLOCK_CHARACTERS, TextBlock, group_by_size
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.data.corpus.word_boundaries import is_wide
 from forerun.files.errors import UserError
@@ -30,7 +30,7 @@ _BATCHES_WORTH_PROCESSES = 8
 
 @dataclass(frozen=True)
 class Tokenized:
-    """A block's documents, of which some may be empty."""
+    """These are the token ids of a block's documents, some of which may be empty."""
 
     tokens: NDArray[np.uint32]
     sentence_lengths: NDArray[np.int64]
@@ -40,7 +40,7 @@ class Tokenized:
 
 
 class TextTokenizer:
-    """Gives the ids that `tokenizers` gives, except that a `[MASK]` in the text stays text."""
+    """The ids are those of `tokenizers`, except that a `[MASK]` in the text stays text."""
 
     def __init__(self, vocabulary: Vocabulary, text_column: str | None = None) -> None:
         self._text_column, self._keeps_spaces = text_column, vocabulary.scheme == "bytes"
@@ -60,7 +60,7 @@ class TextTokenizer:
         self._general.encode_special_tokens = True
 
     def encode(self, sentences: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-        """All the ids, end to end, and how many each sentence has."""
+        """Return the ids end to end, `[tokens]`, and the length of each sentence, `[sentences]`."""
         if self._fast is not None:
             ragged = self._fast.encode_batch(sentences, add_special_tokens=False, parallel=False)
             return np.asarray(ragged.ids), np.asarray(ragged.lengths, np.int64)
@@ -85,7 +85,7 @@ class TextTokenizer:
 
 
 def _with_spaces(documents: list[list[str]], resumes: bool) -> Iterator[str]:
-    """Each sentence with the space before it, which is part of a byte-level token."""
+    """Yield each sentence with the space before it, which is part of a byte-level token."""
     for index, sentences in enumerate(documents):
         follows = resumes and not index
         for sentence in sentences:
@@ -104,13 +104,15 @@ def tokenize_blocks(
     import loky  # unlike multiprocessing, it neither forks nor runs the user's script again
 
     workers = workers or loky.cpu_count()
-    encoder = TextTokenizer(vocabulary, text_column)
+    tokenizer = TextTokenizer(vocabulary, text_column)
+    # Small files travel to a worker together.
+    batches = group_by_size(blocks, lambda block: block.characters + 100, BLOCK_CHARACTERS // 2)
     pending: deque[Future[list[Tokenized]]] = deque()
     slow_batches, processes = 0, None
     with ExitStack() as pools:
         threads = pools.enter_context(ThreadPoolExecutor(workers))
         try:
-            for batch in _batches(blocks):
+            for batch in batches:
                 is_slow = any(block.format != "sentences" for block in batch)
                 slow_batches += is_slow
                 if not processes and slow_batches > _BATCHES_WORTH_PROCESSES and workers > 1:
@@ -124,7 +126,7 @@ def tokenize_blocks(
                     sent = sender.submit(processes.submit, _tokenize_in_worker, batch)
                     pending.append(sent.result())
                 else:
-                    pending.append(threads.submit(encoder.tokenize_all, batch))
+                    pending.append(threads.submit(tokenizer.tokenize_all, batch))
                 if len(pending) > 2 * workers:
                     yield from pending.popleft().result()
             while pending:
@@ -134,30 +136,16 @@ def tokenize_blocks(
             raise UserError(cause) from None
 
 
-def _batches(blocks: Iterable[TextBlock]) -> Iterator[list[TextBlock]]:
-    """Small files travel to a worker together."""
-    batch: list[TextBlock] = []
-    characters = 0
-    for block in blocks:
-        batch.append(block)
-        characters += block.characters + 100
-        if characters >= BLOCK_CHARACTERS // 2:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
-
-
-_worker_encoder: TextTokenizer
+_worker_tokenizer: TextTokenizer
 
 
 def _start_worker(definition: str, text_column: str | None, parent: int) -> None:
-    global _worker_encoder
+    global _worker_tokenizer
     for number in (signal.SIGINT, signal.SIGTERM):  # these are for the parent to handle
         signal.signal(number, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    _worker_encoder = TextTokenizer(Vocabulary(definition), text_column)
+    _worker_tokenizer = TextTokenizer(Vocabulary(definition), text_column)
 
 
 def _exit_with(parent: int) -> None:
@@ -167,4 +155,4 @@ def _exit_with(parent: int) -> None:
 
 
 def _tokenize_in_worker(batch: list[TextBlock]) -> list[Tokenized]:
-    return _worker_encoder.tokenize_all(batch)
+    return _worker_tokenizer.tokenize_all(batch)

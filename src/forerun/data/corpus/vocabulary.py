@@ -1,4 +1,4 @@
-"""A vocabulary with its way of cutting text, and its files."""
+"""A vocabulary with its tokenizer, and its files."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ _BRACKETED = re.compile(r"\[.+\]|<.+>")
 @dataclass(frozen=True)
 class Vocabulary:
     definition: str
-    """The content of a `tokenizer.json`."""
+    """The definition is the content of a `tokenizer.json`."""
 
     @classmethod
     def from_tokens(cls, tokens: Sequence[str], *, lower_case: bool, **normalizing: Any) -> Self:
@@ -72,35 +72,35 @@ class Vocabulary:
 
     @cached_property
     def _special_tokens(self) -> dict[str, str]:
-        has_berts = None not in map(self.tokenizer.token_to_id, SPECIAL_TOKENS)
-        own = SPECIAL_TOKENS if has_berts else _ROBERTA_SPECIAL_TOKENS
-        return dict(zip(SPECIAL_TOKENS, own, strict=True))
+        has_bert_tokens = None not in map(self.tokenizer.token_to_id, SPECIAL_TOKENS)
+        spellings = SPECIAL_TOKENS if has_bert_tokens else _ROBERTA_SPECIAL_TOKENS
+        return dict(zip(SPECIAL_TOKENS, spellings, strict=True))
 
     @cached_property
     def scheme(self) -> Scheme | None:
-        """How its pieces show where words begin; None for a way that forerun does not know."""
+        """Return how the tokens mark the start of a word, or None for an unknown scheme."""
         if isinstance(self.tokenizer.model, models.WordPiece):
             return "wordpiece"
-        steps = json.dumps(self._steps["pre_tokenizer"])
-        return (
-            "bytes" if '"ByteLevel"' in steps else "metaspace" if '"Metaspace"' in steps else None
-        )
+        steps = json.dumps(self._pipeline["pre_tokenizer"])
+        if '"ByteLevel"' in steps:
+            return "bytes"
+        return "metaspace" if '"Metaspace"' in steps else None
 
     @cached_property
     def digest(self) -> str:
-        """The same for two vocabularies that give the same ids."""
+        """Two vocabularies that give the same ids have the same digest."""
         parts: list[object] = [self.tokens, self._normalizer]
         if self.scheme != "wordpiece":
-            parts += self._steps["pre_tokenizer"], self._steps["model"]
+            parts += self._pipeline["pre_tokenizer"], self._pipeline["model"]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
     @cached_property
-    def _steps(self) -> dict[str, Any]:
+    def _pipeline(self) -> dict[str, Any]:
         return dict(json.loads(self.definition))
 
     @property
     def _normalizer(self) -> dict[str, Any]:
-        return dict(self._steps["normalizer"] or {})
+        return dict(self._pipeline["normalizer"] or {})
 
     @property
     def lower_case(self) -> bool:
@@ -123,15 +123,12 @@ class Vocabulary:
 
     def save(self, folder: Path, max_length: int | None = None, has_segments: bool = True) -> None:
         """Write the files that transformers reads, into a folder that is being staged."""
+        segment_inputs = ["token_type_ids"] if has_segments else []
         config: dict[str, object] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **{f"{name[1:-1].lower()}_token": own for name, own in self._special_tokens.items()},
+            **{f"{key[1:-1].lower()}_token": token for key, token in self._special_tokens.items()},
             **({"model_max_length": max_length} if max_length else {}),
-            "model_input_names": [
-                "input_ids",
-                *["token_type_ids"] * has_segments,
-                "attention_mask",
-            ],
+            "model_input_names": ["input_ids", *segment_inputs, "attention_mask"],
         }
         if self.scheme == "wordpiece":
             config |= {
@@ -147,13 +144,13 @@ class Vocabulary:
 
 
 def has_capitals(tokens: Sequence[str]) -> bool:
-    """Whether these are the entries of a cased vocabulary."""
+    """Tell whether these are the entries of a cased vocabulary."""
     words = [token for token in tokens if not _BRACKETED.fullmatch(token)]
     return sum(word != word.lower() for word in words) > len(words) / 100
 
 
 def vocabulary_of_model(name: str | Path, lower_case: bool | None = None) -> Vocabulary | None:
-    """A model's own vocabulary. One that was trained on TFRecords may have none."""
+    """Load a model's vocabulary. A model that was trained on TFRecords may have none."""
     files = ModelFiles(name)
     if files.folder and not files.find(*TOKENIZER_FILES):
         return None
@@ -161,7 +158,7 @@ def vocabulary_of_model(name: str | Path, lower_case: bool | None = None) -> Voc
 
 
 def load_vocabulary(name: str | Path, lower_case: bool | None = None) -> Vocabulary:
-    """From a vocabulary file, a model's folder or a name on the hub."""
+    """Load a vocabulary from its file, a model's folder or a name on the hub."""
     path = Path(name).expanduser()
     if path.is_file():
         config_path: Path | None = path.with_name("tokenizer_config.json")
@@ -203,7 +200,9 @@ def _entries(path: Path) -> list[str]:
         logger.warning(
             "%s:%d: this line is blank or has a space in it (%d such lines). Ids are line "
             "numbers, so it takes one; remove it if it is not part of the vocabulary",
-            *(path, odd[0], len(odd)),
+            path,
+            odd[0],
+            len(odd),
         )
     return tokens
 

@@ -33,7 +33,7 @@ def train_vocabulary(
 
 
 def sample_evenly(blocks: Iterable[TextBlock], budget: int) -> tuple[list[TextBlock], int]:
-    """Every n-th block, with n doubled until they fit the budget; and all blocks' characters."""
+    """Return every n-th block, doubling n until they fit, and the corpus's size in characters."""
     sample: list[TextBlock] = []
     stride, kept, total = 1, 0, 0
     for index, block in enumerate(blocks):

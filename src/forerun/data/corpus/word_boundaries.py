@@ -38,7 +38,7 @@ def boundaries(tokens: Sequence[str], scheme: Scheme, continuing_prefix: str) ->
 
 
 def is_wide(character: str) -> bool:
-    """Whether it is of a script that is written without spaces, or one of its marks."""
+    """Tell whether a character belongs to a script that is written without spaces."""
     return _FIRST_WIDE_CHARACTER <= character < _FIRST_HANGUL or "\uff00" <= character <= "\uffef"
 
 
