@@ -72,7 +72,9 @@ def test_a_small_gif_is_not_utf16(read):
         read(screen + image)
 
 
-@pytest.mark.parametrize("text", ["BMI,label\n21,0\n", "ID3 tags name a song.\n", "\x1b[0mok\n"])
+@pytest.mark.parametrize(
+    "text", ["BMI,label\n21,0\n", "ID3 tags name a song.\n", "\x1b[0mok\n", "ok\0\n"]
+)
 def test_text_that_starts_like_a_binary_format_is_text(read, text):
     assert read(text.encode()) == text
 

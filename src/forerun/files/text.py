@@ -101,8 +101,8 @@ def _choose_encoding(head: bytes, named: str | None, path: Path) -> str:
     """
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if 2 * text.count("\ufffd") <= non_ascii and not _is_binary(text):
-        return named or "utf-8"
+    if 2 * text.count("\ufffd") <= non_ascii and not _is_binary(text.replace("\0", "", 1)):
+        return named or "utf-8"  # one stray NUL is allowed, however short the file is
 
     import chardet
 

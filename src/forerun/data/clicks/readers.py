@@ -48,7 +48,7 @@ class CellBlock:
         cause = f"column {name!r} {holds}, {fault}"
         if self.has_lines:
             return UserError(cause, self.path, self.locate(row))
-        return UserError(f"row {self.place(row)}: {cause}", self.path)
+        return UserError(f"row {self.locate(row)}: {cause}", self.path)
 
 
 class DelimitedLog:
