@@ -183,12 +183,13 @@ def test_a_time_limit_ends_the_run_with_the_learning_rate_decayed(tmp_path, voca
 
 
 def test_resume_from_needs_nothing_else_and_can_extend_or_change_the_data(tmp_path, vocab_file):
-    job = make_job(tmp_path, vocab_file)
+    job = make_job(tmp_path, vocab_file) | {"learning_rate": 3e-3, "save_checkpoints_steps": 5}
     finetune(job, output_dir=tmp_path / "unbroken")
     finetune(job, stop_after_step=7)
     shutil.rmtree(job["model"])
     branch = {"resume_from": tmp_path / "run", "device": "cpu", "precision": "fp32"}
     finetune(branch, output_dir=tmp_path / "branch", stop_after_step=12)
+    (tmp_path / "branch/checkpoints/step-12/config.json").write_text("{")
     finetune(branch, output_dir=tmp_path / "branch")
     assert same_weights(tmp_path / "branch", tmp_path / "unbroken")
 
@@ -197,12 +198,17 @@ def test_resume_from_needs_nothing_else_and_can_extend_or_change_the_data(tmp_pa
         finetune(branch, output_dir=tmp_path / "longer")
     assert finetune(branch, output_dir=tmp_path / "longer", max_epochs=7)["step"] == 70
     rates = [line["learning_rate"] for line in read_lines(tmp_path / "longer/metrics.jsonl")]
-    assert rates[0] < rates[1] > rates[-1]
+    assert rates[0] < rates[1] > rates[-1] and max(rates) == pytest.approx(3e-3, rel=0.1)
 
     rows = [row for row in job["train_file"].read_text().splitlines() if '"some"' in row]
     (tmp_path / "new.jsonl").write_text("\n".join(rows[:40]))
     summary = finetune(branch, output_dir=tmp_path / "new", train_file=tmp_path / "new.jsonl")
     config = json.loads((tmp_path / "new/model/config.json").read_text())
     assert (summary["step"], config["label2id"]) == (36, {"none": 0, "some": 1})
+    rates = [line["learning_rate"] for line in read_lines(tmp_path / "new/metrics.jsonl")]
+    assert max(rates) == pytest.approx(3e-3, rel=0.1)
+    shutil.copy(tmp_path / "new.jsonl", job["train_file"])
+    with pytest.raises(forerun.UserError, match="is not the file that the run to go on from"):
+        finetune(branch, output_dir=tmp_path / "changed", max_epochs=7)
     with pytest.raises(forerun.UserError, match="--problem cannot change with --resume_from"):
         finetune(branch, output_dir=tmp_path / "other", problem="regression")

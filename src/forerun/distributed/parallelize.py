@@ -47,7 +47,7 @@ class DataParallel:
     def __call__(self, *inputs: Any) -> Any:
         return self._model(*inputs)
 
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
+    def accumulating(self, no_sync: bool) -> AbstractContextManager[object]:
         """Wrap one micro-batch. Gradients are exchanged only in the last one of a step."""
         return nullcontext()
 
@@ -90,8 +90,8 @@ class DDP(DataParallel):
     def __call__(self, *inputs: Any) -> Any:
         return self._ddp(*inputs)
 
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
-        return self._ddp.no_sync() if more_to_come else nullcontext()
+    def accumulating(self, no_sync: bool) -> AbstractContextManager[object]:
+        return self._ddp.no_sync() if no_sync else nullcontext()
 
     def backward(self, loss: Tensor) -> None:
         # DDP waits for its buckets in a callback at the end of the backward pass. One that is
@@ -158,8 +158,8 @@ class FSDP(DataParallel):
         super().__init__(model)
 
     @contextmanager
-    def accumulating(self, more_to_come: bool) -> Iterator[None]:
-        self._model.set_requires_gradient_sync(not more_to_come)
+    def accumulating(self, no_sync: bool) -> Iterator[None]:
+        self._model.set_requires_gradient_sync(not no_sync)
         yield
 
     def full_model(self) -> Any:

@@ -85,9 +85,9 @@ class FinetuneSettings(
     max_seq_length: int = setting(
         128, "longer examples are cut, the longer text first", at_least=5, at_most=MAX_SEQ_LENGTH
     )
-    max_epochs: float = setting(3.0, "a limit in epochs", above=0, at_most=1e6, one_of="limit")
+    max_epochs: float = setting(3.0, "a limit in epochs", above=0, at_most=1e6)
     max_minutes: float | None = setting(
-        None, "a time limit too; the learning rate decays by then", above=0, one_of="limit"
+        None, "a time limit too; the learning rate decays by then", above=0
     )
     global_batch_size: int = setting(
         32, "examples in a step, on all ranks together", at_least=1, aliases=("train_batch_size",)

@@ -44,29 +44,29 @@ class Resolved:
 
 
 MicroBatch = TypeVar("MicroBatch")
-S = TypeVar("S", bound=RunSettings)
-Inputs = TypeVar("Inputs")
-R = TypeVar("R", bound=Resolved)
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
+InputsT = TypeVar("InputsT")
+ResolvedT = TypeVar("ResolvedT", bound=Resolved)
 
 
 @dataclass
-class RunRequest(Generic[S]):
+class RunRequest(Generic[SettingsT]):
     """Rank 0's view of a command. The trainer fills it in as it learns what the folder holds."""
 
-    typed: S
+    user_settings: SettingsT
     """The settings as the user gave them."""
-    settings: S
+    settings: SettingsT
     """The same, with what was inherited or recorded."""
     run: RunFolder
     context: ParallelContext
     parent: Parent | None
-    """The run to branch from. It is dropped once this run has a checkpoint of its own."""
+    """The run of `--resume_from`, of which this is a branch, until this has its own checkpoint."""
     manifest: Manifest | None = None
-    """That of the run to resume, or None for a new run."""
+    """This is the manifest of the run to resume, or None for a new run."""
     checkpoint: Path | None = None
     state: TrainingState = field(default_factory=TrainingState)
 
-    def require_unchanged(self, changes: Sequence[str]) -> None:
+    def refuse_or_start_anew(self, changes: Sequence[str]) -> None:
         """Refuse to resume with any changes. A run that has saved nothing starts anew instead."""
         if changes and (self.run.newest_checkpoint() or self.run.model.exists()):
             raise UserError(
@@ -79,11 +79,11 @@ class RunRequest(Generic[S]):
 
 
 @dataclass(frozen=True)
-class RunConfig(Generic[S, R]):
+class RunConfig(Generic[SettingsT, ResolvedT]):
     """What rank 0 has resolved, as every rank gets it. The paths are valid on this rank's node."""
 
-    settings: S
-    resolved: R
+    settings: SettingsT
+    resolved: ResolvedT
     run: RunFolder
     state: TrainingState
     checkpoint: Path | None
@@ -96,7 +96,7 @@ class StepBatch(Generic[MicroBatch]):
     micro_batches: Sequence[MicroBatch]
     """This rank's share of the step. Every rank has the same number of micro-batches."""
     tokens: int
-    """How many the step has on all ranks, without padding."""
+    """This counts the step's tokens on all ranks, without padding."""
     cursor: Cursor
     """Where in the data the next step starts."""
     lr_factor: float = 1.0
@@ -141,7 +141,7 @@ class Task(ABC, Generic[MicroBatch]):
         """Write the config and tokenizer that make a checkpoint usable as a model."""
 
 
-class JobSpec(ABC, Generic[S, Inputs, R]):
+class JobSpec(ABC, Generic[SettingsT, InputsT, ResolvedT]):
     """A kind of training run. The trainer calls the methods in the order in which they stand here:
     up to `resolve` on rank 0 alone, and from `build` on every rank."""
 
@@ -149,55 +149,71 @@ class JobSpec(ABC, Generic[S, Inputs, R]):
     scoring_command: ClassVar[str]
     """The command that evaluates an exported model."""
     out_of_memory_hint: ClassVar[str]
-    resolved_type: type[R]
+    resolved_type: type[ResolvedT]
 
     @abstractmethod
-    def inherit(self, settings: S, parent: Parent) -> S:
+    def inherit(self, settings: SettingsT, parent: Parent) -> SettingsT:
         """Fill in the settings of a run with `--resume_from`, through `Manifest.inherit`."""
 
     @abstractmethod
-    def find_inputs(self, request: RunRequest[S]) -> Inputs:
-        """Find the user's files. The run's folder is not locked yet, so this writes nothing."""
+    def find_inputs(self, request: RunRequest[SettingsT]) -> InputsT:
+        """Find the user's files. The run's folder is not locked yet, so this writes nothing.
+        It may replace `request.settings`, to name a model that it has found or downloaded."""
 
-    def adapt_settings(self, request: RunRequest[S], inputs: Inputs) -> S:
+    def adapt_settings(self, request: RunRequest[SettingsT], inputs: InputsT) -> SettingsT:
         """Return the settings with any values that the files dictate."""
         return request.settings
 
-    def evaluate_only(self, request: RunRequest[S], inputs: Inputs) -> dict[str, Any] | None:
+    def evaluate_only(
+        self, request: RunRequest[SettingsT], inputs: InputsT
+    ) -> dict[str, Any] | None:
         """Return the command's result if it asks for no training."""
         return None
 
     @abstractmethod
-    def fingerprint(self, settings: S, inputs: Inputs) -> dict[str, Digests]:
+    def fingerprint(self, settings: SettingsT, inputs: InputsT) -> dict[str, Digests]:
         """Digest the files of each flag that has `resume="content"`."""
 
-    def changed_inputs(self, manifest: Manifest, settings: S, inputs: Inputs) -> list[str]:
+    def changed_inputs(self, manifest: Manifest, settings: SettingsT, inputs: InputsT) -> list[str]:
         """Describe the differences in those files that forbid a resume."""
         return manifest.changed_files(self.fingerprint(settings, inputs))
 
-    def evaluation_digest(self, request: RunRequest[S], inputs: Inputs) -> str | None:
+    def prepare(self, request: RunRequest[SettingsT], inputs: InputsT) -> None:
+        """Do any conversion of the files that even a finished run needs."""
+
+    def evaluation_digest(self, request: RunRequest[SettingsT], inputs: InputsT) -> str | None:
         """Hash the eval files and flags. If this changes, a finished run is evaluated again."""
         return None
 
     @abstractmethod
-    def resolve(self, request: RunRequest[S], inputs: Inputs) -> R:
+    def resolve(self, request: RunRequest[SettingsT], inputs: InputsT) -> ResolvedT:
         """Prepare the data, and make the automatic choices or take them from `request.manifest`.
         If `request.parent` had other data, move `request.state.cursor` to the start of an epoch."""
 
     @abstractmethod
-    def build(self, config: RunConfig[S, R], context: ParallelContext) -> tuple[Task[Any], Updater]:
+    def build(
+        self, config: RunConfig[SettingsT, ResolvedT], context: ParallelContext
+    ) -> tuple[Task[Any], Updater]:
         """Make the model, from `config.checkpoint` if there is one, and parallelize it."""
 
     @abstractmethod
-    def lr_scheduler(self, config: RunConfig[S, R], task: Any, budget: StepBudget) -> LRScheduler:
+    def lr_scheduler(
+        self, config: RunConfig[SettingsT, ResolvedT], task: Any, budget: StepBudget
+    ) -> LRScheduler:
         """Return the learning rate as a function of the step."""
 
-    def summarize(self, config: RunConfig[S, R], task: Any, *, finished: bool) -> dict[str, Any]:
+    def summarize(
+        self, config: RunConfig[SettingsT, ResolvedT], task: Any, *, finished: bool
+    ) -> dict[str, Any]:
         """Return further keys for the summary of a run that has finished or stopped."""
         return {}
 
     @abstractmethod
     def export(
-        self, config: RunConfig[S, R], task: Any, step: int, metrics: Mapping[str, float]
+        self,
+        config: RunConfig[SettingsT, ResolvedT],
+        task: Any,
+        step: int,
+        metrics: Mapping[str, float],
     ) -> None:
         """Write the checkpoint of `step` as `config.run.model`, on the ranks that write the run."""

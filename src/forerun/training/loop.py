@@ -46,7 +46,7 @@ def train_step(
     """Take one optimizer step on a global batch, and return this rank's share of the loss."""
     losses = []
     for index, micro_batch in enumerate(batch.micro_batches):
-        with updater.accumulating(more_to_come=index + 1 < len(batch.micro_batches)):
+        with updater.accumulating(no_sync=index + 1 < len(batch.micro_batches)):
             with span("forward"):
                 loss = task.loss(micro_batch, int(fold_in(dropout_key, index)))
             with span("backward"):
@@ -103,6 +103,7 @@ class Loop:
             lr = self.lr_scheduler(state.step, batch.cursor.layer_tokens) * batch.lr_factor
             key = make_key(self.settings.seed, Purpose.DROPOUT, state.step, self.context.rank)
             local_loss, outcome = train_step(self.task, self.updater, batch, lr, key, self._span)
+            # The loss is read later, and the clock is that of rank 0.
             read_loss, clock = self._sync.after_step(local_loss, time.monotonic() - started_at)
 
             step_seconds, state.seconds, signal_number = clock

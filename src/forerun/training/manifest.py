@@ -27,7 +27,7 @@ from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
 logger = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=RunSettings)
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
 Digests = dict[str, str]
 """The digests of a flag's files, by path."""
 
@@ -134,7 +134,7 @@ class Manifest:
             changes.append(f"--{flag}: {listed}")
         return changes
 
-    def with_recorded_defaults(self, settings: S) -> S:
+    def with_recorded_defaults(self, settings: SettingsT) -> SettingsT:
         """A later release may have other defaults, which must not change a run under way."""
         values = settings.recorded_values()
         outdated = {
@@ -166,7 +166,9 @@ class Manifest:
             outcome = "this takes the batches of an unbroken run but will not repeat it to the bit"
             logger.warning("%s, so %s", "; ".join(changes), outcome)
 
-    def inherit(self, settings: S, also: Mapping[str, Any], without: Collection[str] = ()) -> S:
+    def inherit(
+        self, settings: SettingsT, also: Mapping[str, Any], without: Collection[str] = ()
+    ) -> SettingsT:
         """Fill in a branch's settings from this run's. The job adds its resolved paths and any
         automatic choice that carries over in `also`, and may hold flags back in `without`."""
         declared, values = declarations(type(settings)), settings.recorded_values()

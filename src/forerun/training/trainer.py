@@ -25,7 +25,7 @@ from forerun.training.checkpoint.replication import (
     open_run_dir,
     share_checkpoint,
 )
-from forerun.training.job import Inputs, JobSpec, R, RunConfig, RunRequest, S
+from forerun.training.job import InputsT, JobSpec, ResolvedT, RunConfig, RunRequest, SettingsT
 from forerun.training.loop import Loop
 from forerun.training.manifest import Manifest, Parent
 from forerun.training.optim.step_budget import StepBudget, TimeBudget
@@ -57,10 +57,12 @@ class Monitor(Protocol):
         """Called however a run ends that has started."""
 
 
-class Trainer(Generic[S, Inputs, R]):
+class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
     """Every rank runs one. A single process is a world of one, and takes the same path."""
 
-    def __init__(self, job: JobSpec[S, Inputs, R], settings: S, monitor: Monitor) -> None:
+    def __init__(
+        self, job: JobSpec[SettingsT, InputsT, ResolvedT], settings: SettingsT, monitor: Monitor
+    ) -> None:
         self.job, self.settings, self.monitor = job, settings, monitor
 
     def run(self) -> dict[str, Any]:
@@ -88,8 +90,8 @@ class Trainer(Generic[S, Inputs, R]):
         self._inputs = self.job.find_inputs(self._request)
 
     def _check_resume(self) -> dict[str, Any] | None:
-        """On rank 0, compare the command with the run in the folder. Return the command's result
-        if there is nothing to train."""
+        """On rank 0, compare the command with the run in the folder. If there is nothing to
+        train, because the run is finished or only to be evaluated, return the command's result."""
         job, request, inputs, run = self.job, self._request, self._inputs, self._request.run
         request.settings = settings = job.adapt_settings(request, inputs)
         request.manifest = manifest = Manifest.read(run, job.command)
@@ -102,11 +104,12 @@ class Trainer(Generic[S, Inputs, R]):
             return result
 
         if manifest:
-            request.require_unchanged(
+            request.refuse_or_start_anew(
                 manifest.changed_flags(settings) + job.changed_inputs(manifest, settings, inputs)
             )
         if request.manifest:
             request.settings = request.manifest.with_recorded_defaults(settings)
+        job.prepare(request, inputs)
         self._evaluation_digest = job.evaluation_digest(request, inputs)
         if not run.is_finished:
             return None
@@ -119,7 +122,7 @@ class Trainer(Generic[S, Inputs, R]):
             raise UserError(f"{cause}; use `forerun {job.scoring_command}`", run.path)
         return None
 
-    def _resolve(self) -> RunConfig[S, R]:
+    def _resolve(self) -> RunConfig[SettingsT, ResolvedT]:
         """On rank 0, prepare the data, make the automatic choices and record a new run."""
         job, request = self.job, self._request
         settings, run, parent = request.settings, request.run, request.parent
@@ -156,8 +159,8 @@ class Trainer(Generic[S, Inputs, R]):
         )
 
     def _broadcast_run_config(
-        self, config: RunConfig[S, R] | None, run: RunFolder, comm: HostCommunicator
-    ) -> RunConfig[S, R]:
+        self, config: RunConfig[SettingsT, ResolvedT] | None, run: RunFolder, comm: HostCommunicator
+    ) -> RunConfig[SettingsT, ResolvedT]:
         """Give every rank the `config` of rank 0, and every node the files that it names."""
         if config and comm.size == 1:
             return config
@@ -190,9 +193,9 @@ class Trainer(Generic[S, Inputs, R]):
         )
 
     def _build_loop(
-        self, config: RunConfig[S, R], storage: RunStorage, context: ParallelContext
+        self, config: RunConfig[SettingsT, ResolvedT], storage: RunStorage, context: ParallelContext
     ) -> Loop:
-        """Build and parallelize the model, restore the optimizer, and fit the schedule."""
+        """Build and parallelize the model, restore the optimizer, and make the scheduler."""
         hardware.tune_process(context.device, deterministic=config.settings.deterministic)
         task, updater = self.job.build(config, context)
         if checkpoint := config.checkpoint:
@@ -203,6 +206,7 @@ class Trainer(Generic[S, Inputs, R]):
         if choices.deadline_seconds is None:
             budget = StepBudget([choices.first_fit], choices.last_step)
         else:
+            # A fit is an estimate of the total steps. Those of earlier attempts still hold.
             budget = TimeBudget(
                 run.read_fits() or [choices.first_fit],
                 run.write_fits,
@@ -215,9 +219,10 @@ class Trainer(Generic[S, Inputs, R]):
             task, updater, lr_scheduler, budget, storage, config.state, config.settings, context
         )
 
-    def _train(self, loop: Loop, config: RunConfig[S, R]) -> dict[str, Any]:
+    def _train(self, loop: Loop, config: RunConfig[SettingsT, ResolvedT]) -> dict[str, Any]:
         """Run the loop and export its result. However that ends, the attempt is logged."""
-        setup_limit = _MAX_SETUP_SHARE * (config.resolved.choices.deadline_seconds or math.inf)
+        max_minutes = config.settings.to_dict().get("max_minutes") or math.inf
+        setup_limit = _MAX_SETUP_SHARE * 60 * max_minutes
         loop.state.seconds += min(time.monotonic() - self._started_at, setup_limit)
         attempt = AttemptLog(config.run, loop.state, loop.context.nranks)
         monitored: dict[str, Any] = {}
@@ -247,7 +252,7 @@ class Trainer(Generic[S, Inputs, R]):
     def _finalize(
         self,
         loop: Loop,
-        config: RunConfig[S, R],
+        config: RunConfig[SettingsT, ResolvedT],
         metrics: Mapping[str, float] | None,
         monitored: Mapping[str, Any],
     ) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def _store(
             with atomic_folder(folder) as staging:
                 figures = _write_hashed(staging, sources, columns)
                 for source in sources:
-                    source.require_unchanged()
+                    source.refuse_or_start_anew()
                 features = find_features(staging)
                 features.save(staging)
                 _replace_hashes(staging, features)

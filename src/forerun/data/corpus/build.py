@@ -188,12 +188,12 @@ def _read(
     done = sum(source.size for source in sources[:first_source])
     for index, source in enumerate(sources[first_source:], first_source):
         for count, block in islice(enumerate(read_blocks(source, settings), 1), skip, None):
-            source.require_unchanged()
+            source.refuse_or_start_anew()
             yield (
                 _ReadPosition(index, count, (done + block.bytes_read) / total, block.format),
                 block,
             )
-        source.require_unchanged()
+        source.refuse_or_start_anew()
         done, skip = done + source.size, 0
 
 

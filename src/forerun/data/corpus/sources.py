@@ -34,7 +34,7 @@ class Source:
         name = Path(self.path.name.lower())
         return (name.with_suffix("") if name.suffix in COMPRESSION_SUFFIXES else name).suffix
 
-    def require_unchanged(self) -> None:
+    def refuse_or_start_anew(self) -> None:
         """Refuse a file that has changed, since what was read is stored under its old digest."""
         stamp = stamp_of(self.path)
         if stamp != self.stamp and digest_at(self.path, stamp) != self.digest:

@@ -63,8 +63,8 @@ class HybridDlrm:
         self._logits = self.schedule.forward(batch).requires_grad_()
         return self._logits
 
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
-        assert not more_to_come, "a DLRM's step is a single micro-batch"
+    def accumulating(self, no_sync: bool) -> AbstractContextManager[object]:
+        assert not no_sync, "a DLRM's step is a single micro-batch"
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:

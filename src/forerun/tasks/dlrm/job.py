@@ -102,7 +102,9 @@ class DlrmJob(JobSpec[DlrmSettings, ClickLogs, ResolvedDlrm]):
         return parent.manifest.inherit(settings, paths)
 
     def find_inputs(self, request: RunRequest[DlrmSettings]) -> ClickLogs:
-        warn_of_unused_run_flags(request.settings, request.typed, request.context.device.type)
+        warn_of_unused_run_flags(
+            request.settings, request.user_settings, request.context.device.type
+        )
         return ClickLogs(request.settings, request.run)
 
     def fingerprint(self, settings: DlrmSettings, inputs: ClickLogs) -> dict[str, Digests]:
@@ -120,8 +122,7 @@ class DlrmJob(JobSpec[DlrmSettings, ClickLogs, ResolvedDlrm]):
             del digests["eval_files"]
         return manifest.changed_files(digests)
 
-    def evaluation_digest(self, request: RunRequest[DlrmSettings], inputs: ClickLogs) -> str:
-        """A click store is named after its content, so this is where the logs are converted."""
+    def prepare(self, request: RunRequest[DlrmSettings], inputs: ClickLogs) -> None:
         manifest, digests = request.manifest, self.fingerprint(request.settings, inputs)
         is_branch = request.parent or (manifest and manifest.parent)
         inputs.convert(request.settings, request.checkpoint if is_branch else None)
@@ -129,7 +130,9 @@ class DlrmJob(JobSpec[DlrmSettings, ClickLogs, ResolvedDlrm]):
             manifest and manifest.data != digests
         ):  # A branch must find the files where they are now.
             replace(manifest, data=digests).write(request.run)
-        return inputs.stores[-1].folder.name
+
+    def evaluation_digest(self, request: RunRequest[DlrmSettings], inputs: ClickLogs) -> str:
+        return inputs.stores[-1].folder.name  # A click store is named after its content.
 
     def resolve(self, request: RunRequest[DlrmSettings], inputs: ClickLogs) -> ResolvedDlrm:
         settings, digests = request.settings, self.fingerprint(request.settings, inputs)

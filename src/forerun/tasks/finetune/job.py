@@ -52,6 +52,7 @@ class LabelledInputs:
 
     def __init__(self, settings: FinetuneSettings, parent_checkpoint: Path | None) -> None:
         """A branch takes its model, vocabulary and classes from `parent_checkpoint`."""
+        self.settings = settings
         training = read_labelled(settings.train_file, settings)
         evaluation = read_labelled(settings.eval_file, settings)
         if len(training.texts[0]) != len(evaluation.texts[0]):
@@ -92,51 +93,60 @@ class LabelledInputs:
         ]
 
 
-class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs, Resolved]):
+class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs | None, Resolved]):
     command, scoring_command = "finetune", "eval"
     out_of_memory_hint = "lower --micro_batch_size or --max_seq_length"
     resolved_type = Resolved
+
+    # Rank 0 sets these in `resolve`, and the other ranks in `build`.
+    _inputs: LabelledInputs
+    _datasets: list[Dataset]
 
     def inherit(self, settings: FinetuneSettings, parent: Parent) -> FinetuneSettings:
         paths = {flag: next(iter(parent.manifest.digests(flag))) for flag in _FILE_FLAGS}
         return parent.manifest.inherit(settings, paths)
 
-    def find_inputs(self, request: RunRequest[FinetuneSettings]) -> LabelledInputs:
-        settings, parent = request.settings, request.parent
-        warn_of_unused_run_flags(settings, request.typed, request.context.device.type)
-        warn_of_unused_exchange_flags(settings, request.typed, request.context.nranks)
-        return LabelledInputs(settings, parent.checkpoint if parent else None)
+    def find_inputs(self, request: RunRequest[FinetuneSettings]) -> LabelledInputs | None:
+        """A branch is read later, since its checkpoint may yet turn out to be damaged."""
+        settings = request.settings
+        warn_of_unused_run_flags(settings, request.user_settings, request.context.device.type)
+        warn_of_unused_exchange_flags(settings, request.user_settings, request.context.nranks)
+        return None if settings.resume_from else LabelledInputs(settings, None)
 
-    def fingerprint(self, settings: FinetuneSettings, inputs: LabelledInputs) -> dict[str, Digests]:
+    def fingerprint(
+        self, settings: FinetuneSettings, inputs: LabelledInputs | None
+    ) -> dict[str, Digests]:
         paths: dict[str, Path] = {flag: getattr(settings, flag) for flag in _FILE_FLAGS}
         digests = {flag: {str(path.resolve()): file_digest(path)} for flag, path in paths.items()}
-        if not settings.resume_from:  # A branch never reads the model that its parent began with.
+        if inputs:  # A branch never reads the model that its parent began with.
             digests["model"] = {settings.model: inputs.source.digest}
             digests["vocab_file"] = {
                 settings.vocab_file or settings.model: inputs.vocabulary.digest
             }
         return digests
 
-    def resolve(self, request: RunRequest[FinetuneSettings], inputs: LabelledInputs) -> Resolved:
+    def resolve(
+        self, request: RunRequest[FinetuneSettings], inputs: LabelledInputs | None
+    ) -> Resolved:
         settings, manifest, parent = request.settings, request.manifest, request.parent
-        self._inputs, self._datasets = inputs, inputs.tokenize(settings)
         digests = self.fingerprint(settings, inputs)
-        if parent:
-            request.state.cursor = _branch_cursor(
-                request.state.cursor, parent.manifest, settings, digests
-            )
+        if not inputs or inputs.settings != settings:  # The run may have recorded other defaults.
+            inputs = LabelledInputs(settings, request.checkpoint if settings.resume_from else None)
+        self._inputs, self._datasets = inputs, inputs.tokenize(settings)
+        has_new_data = _branch(request, parent.manifest, digests) if parent else False
         if manifest and (manifest.parent or settings.max_minutes):
             choices = Choices(**manifest.choices)
         else:
             # Any other run's length follows from its settings, and older manifests do not hold it.
-            choices = self._choose(request, request.state if parent else TrainingState())
+            choices = self._choose(request, has_new_data)
             if manifest:
                 choices = replace(choices, learning_rate=manifest.choices["learning_rate"])
         return Resolved(choices=choices, data=digests)
 
-    def _choose(self, request: RunRequest[FinetuneSettings], start: TrainingState) -> Choices:
+    def _choose(self, request: RunRequest[FinetuneSettings], has_new_data: bool) -> Choices:
         settings, context, config = request.settings, request.context, self._inputs.config
         examples = self._datasets[0].examples
+        start = request.state if request.parent else TrainingState()
         batch_size = min(settings.global_batch_size, examples.count(0))
         steps = FixedSizeSampler(batch_size).steps_until(
             examples, start.cursor, settings.max_epochs
@@ -144,13 +154,16 @@ class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs, Resolved]):
         length = round(examples.lengths(0, np.arange(examples.count(0))).mean())
         step_flops = batch_size * length * config.training_flops_per_token(length, 0)
         flops_per_second = context.nranks * hardware.rough_flops_per_second(context.device)
-        budget = choose_budget(
-            start,
-            start.step + steps,
-            settings.max_minutes,
-            step_flops / flops_per_second,
-            warmup_from=request.parent.warmup_from(start.step) if request.parent else 0,
-        )
+        max_minutes = settings.max_minutes
+        if max_minutes and has_new_data:  # On new data, minutes count anew as epochs do.
+            max_minutes += start.seconds / 60
+        warmup_from = request.parent.warmup_from(start.step) if request.parent else 0
+        step_seconds = step_flops / flops_per_second
+        budget = choose_budget(start, start.step + steps, max_minutes, step_seconds)
+        if has_new_data or warmup_from:
+            # The schedule starts over, or the branch would get only the tail of the decay.
+            first = start.step if has_new_data else warmup_from
+            budget = replace(budget, first_step=first, first_progress=0.0, warmup_from=first)
         # BERT-base is usually fine-tuned at 3e-5, and narrower models need much more.
         learning_rate = float(f"{3e-5 * (768 / config.hidden_size) ** 1.25:.1g}")
         return Choices(
@@ -250,12 +263,17 @@ def _saved_classes(checkpoint: Path) -> list[str] | None:
     return None if config["problem_type"] == "regression" else list(config["id2label"].values())
 
 
-def _branch_cursor(
-    cursor: Cursor, parent: Manifest, settings: FinetuneSettings, digests: Mapping[str, Digests]
-) -> Cursor:
-    """Epochs count anew on another training file. With another seed, the next epoch begins."""
-    if parent.changed_files({"train_file": digests["train_file"]}):
-        return Cursor()
-    if parent.settings["seed"] != settings.seed and cursor.position:
-        return cursor.at_epoch(cursor.epoch + 1)
-    return cursor
+def _branch(
+    request: RunRequest[FinetuneSettings], parent: Manifest, digests: Mapping[str, Digests]
+) -> bool:
+    """Set the cursor of a branch, and tell whether it trains on other data than its parent."""
+    state = request.state
+    changes = parent.changed_files({"train_file": digests["train_file"]})
+    if changes and "train_file" not in request.user_settings.given:
+        cause = "is not the file that the run to go on from was trained on; give --train_file"
+        raise UserError(cause, request.settings.train_file)
+    if changes:
+        state.cursor = Cursor()
+    elif parent.settings["seed"] != request.settings.seed and state.cursor.position:
+        state.cursor = state.cursor.at_epoch(state.cursor.epoch + 1)
+    return bool(changes)

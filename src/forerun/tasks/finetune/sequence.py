@@ -105,7 +105,8 @@ class Classification(Task[LabelledMicroBatch]):
 
 
 def scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
-    """Return GLUE's metrics, and the accuracy of always predicting the commonest class."""
+    """Return GLUE's metrics for [examples, classes] `outputs` and [examples] `targets`, and the
+    accuracy of always predicting the commonest class."""
     loss = {"loss": ClassificationHead.loss(outputs, targets).item() / len(targets)}
     if targets.is_floating_point():
         pearson = _correlation(outputs[:, 0], targets)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import xxhash
@@ -94,6 +94,8 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
 
     check_memory: Callable[[Config, Loaded, ParallelContext], None]
     """The planner's estimate, which is passed in because `planning` lies above this package."""
+    _loaded: Loaded = field(init=False)
+    """Rank 0 sets this in `resolve`, and the other ranks in `build`."""
 
     def inherit(self, settings: TrainSettings, parent: Parent) -> TrainSettings:
         return resume.inherit(settings, parent)
@@ -104,7 +106,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         inputs = Inputs.find(request.settings, request.run)
         warn_of_unused_in_train(
             request.settings,
-            request.typed,
+            request.user_settings,
             from_records=bool(inputs.training.record_paths),
             device=request.context.device.type,
             ranks=request.context.nranks,
@@ -153,8 +155,8 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             )
         if request.manifest:
             store = inputs.training.folder
-            request.require_unchanged(resume.changed_examples(request.manifest, identity, store))
-        if request.manifest:
+            request.refuse_or_start_anew(resume.changed_examples(request.manifest, identity, store))
+        if request.manifest:  # The check above drops the manifest of a run that starts anew.
             choices = resumed_choices(request.manifest, settings, context)
         else:
             choices = choose(scale, model_config, data, efficiency, request)

@@ -49,7 +49,7 @@ class MicroBatch(NamedTuple):
     example_weight: float
 
 
-class _Share(NamedTuple):
+class _LocalBatch(NamedTuple):
     """A rank's part of a step."""
 
     inputs: list[tuple[EncoderInputs, MaskedLMTargets]]
@@ -92,18 +92,21 @@ class MaskedLM(Task[MicroBatch]):
 
     def batches(self, cursor: Cursor) -> Generator[StepBatch[MicroBatch], None, None]:
         """A rank masks only its own examples, so the step's counts are summed, a step ahead."""
-        with closing(prefetched(self._shares(cursor), self.execution.prefetch)) as shares:
-            counting = ((share, self.comm.start_sum(share.counts)) for share in shares)
-            for (share, sums), _ in pairwise(counting):
+        with closing(
+            prefetched(self._local_batches(cursor), self.execution.prefetch)
+        ) as local_batches:
+            counting = ((local, self.comm.start_sum(local.counts)) for local in local_batches)
+            # `pairwise` starts the next step's all-reduce before this step's is awaited.
+            for (local, sums), _ in pairwise(counting):
                 tokens, predictions, examples = sums()
                 weights = 1 / max(predictions, 1), 1 / examples
-                real = [MicroBatch(*pair, *weights) for pair in share.inputs]
-                fillers = [MicroBatch(*pair, 0.0, 0.0) for pair in share.fillers]
-                step, metrics = share.step, self.batch_scheduler.metrics(share.step)
+                real = [MicroBatch(*pair, *weights) for pair in local.inputs]
+                fillers = [MicroBatch(*pair, 0.0, 0.0) for pair in local.fillers]
+                step, metrics = local.step, self.batch_scheduler.metrics(local.step)
                 self.batch_scheduler.log_step(step)
                 yield StepBatch(real + fillers, int(tokens), step.cursor, step.rate_factor, metrics)
 
-    def _shares(self, cursor: Cursor) -> Iterator[_Share]:
+    def _local_batches(self, cursor: Cursor) -> Iterator[_LocalBatch]:
         collate = self.execution.collator(self.model, training=True)
         rank, nranks = self.comm.rank, self.comm.size
         local_batch_size = math.ceil(self.global_batch_size / nranks)
@@ -122,7 +125,7 @@ class MaskedLM(Task[MicroBatch]):
             totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
             negatives = self._negatives(step.plan.step)
             inputs = [collate_masked(collate, part, kept, negatives) for part, kept in parts]
-            yield _Share(inputs, fillers, totals, step)
+            yield _LocalBatch(inputs, fillers, totals, step)
 
     def _negatives(self, step: int) -> NegativeSamples | None:
         if self.negative_sampler is None:
@@ -149,8 +152,10 @@ class MaskedLM(Task[MicroBatch]):
     def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
         self.execution.seed(seed)
         with self.execution.autocast():
-            tokens, pairs = self.parallel(micro_batch.inputs, micro_batch.targets)
-        loss: Tensor = tokens * micro_batch.prediction_weight + pairs * micro_batch.example_weight
+            mlm_sum, pair_sum = self.parallel(micro_batch.inputs, micro_batch.targets)
+        loss: Tensor = (
+            mlm_sum * micro_batch.prediction_weight + pair_sum * micro_batch.example_weight
+        )
         return loss
 
     def evaluate(self) -> dict[str, float]:

@@ -27,8 +27,10 @@ class Outcome(Enum):
 
 
 class Updater(Protocol):
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
-        """Wrap the forward and backward pass of one micro-batch."""
+    """An updater owns the backward pass and the optimizers."""
+
+    def accumulating(self, no_sync: bool) -> AbstractContextManager[object]:
+        """Wrap the forward and backward pass of one micro-batch, as DDP's `no_sync` does."""
 
     def backward(self, loss: Tensor) -> None:
         """Add a micro-batch's gradients."""
@@ -40,7 +42,7 @@ class Updater(Protocol):
         """Finish any update that `step` put off. The weights may be read only after this."""
 
     def state(self) -> Mapping[str, Tensor | RowShard]:
-        """Return the optimizer state that this rank holds, keyed by `parameter/slot`."""
+        """Return the optimizer state that this rank holds, keyed like `head.bias/exp_avg`."""
 
     def load_state(self, state: StoredTensors) -> None: ...
 
@@ -66,8 +68,8 @@ class DenseUpdater:
         self._scale_loss = scale_loss
         self._loss_scale, self._growth_tracker = _FIRST_LOSS_SCALE if scale_loss else 1.0, 0
 
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
-        return self._parallel.accumulating(more_to_come)
+    def accumulating(self, no_sync: bool) -> AbstractContextManager[object]:
+        return self._parallel.accumulating(no_sync)
 
     def backward(self, loss: Tensor) -> None:
         self._parallel.backward(loss * self._loss_scale)
