@@ -127,4 +127,4 @@ def test_a_sampled_run_is_the_same_resumed_or_split_and_not_that_of_all_words(jo
 def test_much_time_for_little_text_is_warned_of(job, caplog, steps, warns):
     job |= {"max_minutes": 10, "num_train_steps": steps, "stop_after_step": 1}
     forerun.train(forerun.TrainSettings(**job))
-    assert ("learn it by heart" in caplog.text) == warns
+    assert ("memorize it" in caplog.text) == warns

@@ -1,4 +1,4 @@
-"""`forerun eval`."""
+"""`forerun eval` scores a saved model on masked tokens."""
 
 import tempfile
 from pathlib import Path

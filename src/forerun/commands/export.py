@@ -1,4 +1,4 @@
-"""A checkpoint to a Hugging Face folder."""
+"""`forerun export` writes a checkpoint as a Hugging Face folder."""
 
 from pathlib import Path
 
@@ -26,9 +26,8 @@ def export(settings: ExportSettings) -> Path:
     if folder.exists() and not folder.is_dir():
         raise UserError("is a file, where a folder is needed", folder)
     if (folder / "state.json").exists():
-        raise UserError(
-            "is a checkpoint, which an export would spoil; choose another folder", folder
-        )
+        cause = "is a checkpoint, which an export would spoil; choose another folder"
+        raise UserError(cause, folder)
     check_outputs([folder / name for name in _MODEL_FILES], overwrite=settings.overwrite)
 
     source = Pretrained(settings.checkpoint, settings.bert_config_file)

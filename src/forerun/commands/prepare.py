@@ -1,4 +1,4 @@
-"""Text to a token store."""
+"""`forerun prepare` tokenizes text into a token store, and can write it as TFRecords."""
 
 import tempfile
 from collections.abc import Sequence
@@ -32,15 +32,13 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
         sources = sources_for(folder, settings.text_files, settings.record_paths)
         vocabulary = given_vocabulary(settings)
         if settings.init_checkpoint and not vocabulary:
-            raise UserError(
-                "has no vocabulary beside it; give --vocab_file", settings.init_checkpoint
-            )
-        store, reused = prepare_store(
-            folder, sources, vocabulary or vocabulary_to_train(settings), settings
-        )
+            cause = "has no vocabulary beside it; give --vocab_file"
+            raise UserError(cause, settings.init_checkpoint)
+        requested = vocabulary or vocabulary_to_train(settings)
+        store, reused = prepare_store(folder, sources, requested, settings)
         summary = {**summarize(store), "reused": reused, "recipe": settings.recipe}
         if settings.record_paths:
-            from forerun.data.batching.tfrecords import write_records  # which waits for numba
+            from forerun.data.batching.tfrecords import write_records  # numba is slow to import.
 
             summary |= write_records(store, settings)
     return summary if settings.data_dir else summary | {"data_dir": None}
@@ -57,7 +55,7 @@ def _refuse_to_overwrite_other_files(paths: Sequence[Path]) -> None:
 
 
 def _scratch_folder(stack: ExitStack, near: Path) -> Path:
-    """On the disk that must hold the TFRecords anyway: the system's may be small, or memory."""
+    """Make a temporary folder on the TFRecords' disk, as the system's may be small or in memory."""
     existing = next(folder for folder in (near, *near.absolute().parents) if folder.is_dir())
     scratch = tempfile.TemporaryDirectory(
         prefix=".forerun-", dir=existing, ignore_cleanup_errors=True

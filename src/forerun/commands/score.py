@@ -1,4 +1,4 @@
-"""A trained DLRM's click probabilities for new logs."""
+"""`forerun score` gives a trained DLRM's click probabilities for new logs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -23,12 +23,12 @@ from forerun.models.dlrm.model import DenseLayers
 from forerun.settings.dlrm import ScoreSettings
 from forerun.tasks.dlrm.metrics import click_metrics
 
-_ROWS_AT_ONCE, _LINES_AT_ONCE = 4096, 1 << 16
+_BATCH_SIZE, _LINES_PER_WRITE = 4096, 1 << 16
 
 
 def score(settings: ScoreSettings) -> dict[str, Any]:
-    """Returns the number of `rows` and, unless they go to a file as they come, their
-    `probabilities` as an array. If every row has a label, `auc` and `log_loss` too."""
+    """Return the number of `rows`, and their `probabilities` unless those are streamed to a file.
+    If every row has a label, the result also has `auc` and `log_loss`."""
     show_messages()
     paths = [path for pattern in settings.input_files for path, _ in expand(pattern)]
     check_outputs([settings.output], overwrite=settings.overwrite, inputs=paths)
@@ -38,7 +38,7 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
     layers, tables = saved.load()
 
     probabilities, count = [], 0
-    labelled: list[tuple[Tensor, Tensor]] | None = []  # an exact AUC needs every logit
+    labelled: list[tuple[Tensor, Tensor]] | None = []  # An exact AUC needs every logit.
     with ExitStack() as stack, progress("Scoring") as show:
         file = settings.output and stack.enter_context(atomic_file(settings.output))
         for rows, done in read_logs(paths, saved.features.columns, needs_labels=False):
@@ -58,27 +58,25 @@ def score(settings: ScoreSettings) -> dict[str, Any]:
     result: dict[str, Any] = {"rows": count}
     if labelled:
         logits, labels = map(torch.cat, zip(*labelled, strict=True))
-        with ParallelContext() as alone:
-            result |= click_metrics(logits, labels, alone)
+        with ParallelContext() as context:
+            result |= click_metrics(logits, labels, context)
     return result | ({"probabilities": np.concatenate(probabilities)} if probabilities else {})
 
 
 def as_csv(probabilities: NDArray[np.float32], *, header: bool = True) -> Iterator[str]:
     if header:
         yield "probability\n"
-    for first in range(0, len(probabilities), _LINES_AT_ONCE):
-        yield "".join(map("{:.7g}\n".format, probabilities[first:][:_LINES_AT_ONCE].tolist()))
+    for first in range(0, len(probabilities), _LINES_PER_WRITE):
+        yield "".join(map("{:.7g}\n".format, probabilities[first:][:_LINES_PER_WRITE].tolist()))
 
 
 @torch.no_grad()
 def _logits(layers: DenseLayers, tables: list[Tensor], rows: ClickRows) -> list[Tensor]:
     logits = []
-    for numbers in np.array_split(np.arange(len(rows)), -(-len(rows) // _ROWS_AT_ONCE)):
-        pooled = [
-            DeviceBags.from_bags(
-                gather_bags(rows, numbers, [Shard(index, 0, len(table))]), table.device
-            ).sums(table)
-            for index, table in enumerate(tables)
-        ]
-        logits.append(layers(torch.from_numpy(rows.dense[numbers]), torch.stack(pooled, dim=1)))
+    for indices in np.array_split(np.arange(len(rows)), -(-len(rows) // _BATCH_SIZE)):
+        pooled = []
+        for index, table in enumerate(tables):
+            bags = gather_bags(rows, indices, [Shard(index, 0, len(table))])
+            pooled.append(DeviceBags.from_bags(bags, table.device).sums(table))  # [samples, dim]
+        logits.append(layers(torch.from_numpy(rows.dense[indices]), torch.stack(pooled, dim=1)))
     return logits

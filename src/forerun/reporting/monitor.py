@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun.distributed.context import ParallelContext
 from forerun.files.atomic import write_text
-from forerun.planning.recording import Recorder
+from forerun.planning.recorder import Recorder
 from forerun.planning.tracing import record_steps
 from forerun.reporting.pages.render import write_page
 from forerun.reporting.runs.data import read_runs

@@ -1,4 +1,4 @@
-"""Reading floats below 1e-38 as 0.
+"""Flushing denormal floats, those below 1e-38, to zero.
 
 Sharp attention and dead units make such floats, and Intel's processors take a hundred times as long
 over each. Late in a run, that can slow a whole step severalfold.
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import torch
 
-_ENVIRONMENT_BYTES = 64  # more than a fenv_t takes
+_ENVIRONMENT_BYTES = 64  # This is more than a fenv_t takes.
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def flushed_to_zero() -> Iterator[None]:
 
 
 def _set(flush: bool) -> None:
-    """torch sets only the calling thread, so its OpenMP team is made to copy that one."""
+    """torch sets the flag only on the calling thread, so copy it to the OpenMP threads."""
     torch.set_flush_denormal(flush)
     if sys.platform == "linux" and hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
         environment = ctypes.create_string_buffer(_ENVIRONMENT_BYTES)

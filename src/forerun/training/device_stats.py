@@ -1,4 +1,4 @@
-"""What a device tells of its name, its clock and its memory."""
+"""A device's name, its clock and its memory use."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ import torch
 
 
 def now(device: torch.device) -> float:
-    """Once the device has done what the computation's stream was given."""
+    """Wait for the device's compute stream, and return the time in seconds."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     elif device.type == "mps":
@@ -41,7 +41,7 @@ def release_free_memory(device: torch.device) -> None:
 
 
 def resident_bytes(device: torch.device) -> int:
-    """What the process holds on the device, apart from tensors."""
+    """Return the memory that the process holds on the device, apart from tensors."""
     if device.type != "cuda":
         return int(psutil.Process().memory_info().rss)
     free, total = torch.cuda.mem_get_info(device)
@@ -49,14 +49,14 @@ def resident_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that the process has held on the device."""
+    """Return the most memory that the process has held on the device."""
     if device.type == "cuda":
         return resident_bytes(device) + torch.cuda.max_memory_reserved(device)
-    with suppress(OSError):  # on Linux, getrusage starts from the parent's peak
+    with suppress(OSError):  # On Linux, getrusage starts from the parent's peak.
         if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return 1024 * int(found[1])
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes, on macOS
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS reports bytes.

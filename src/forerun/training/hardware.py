@@ -1,4 +1,4 @@
-"""What the device at hand can do, and how to get the most from it."""
+"""Choosing the device, the precision and compilation, and tuning the process for them."""
 
 import ctypes
 import importlib.util
@@ -23,7 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def choose_device(
     name: str, ids: tuple[int, ...] | None = None, local_rank: int | None = None
 ) -> torch.device:
-    """`local_rank` is this rank's index on its node, if the job has several ranks."""
+    """Resolve `--device`. In a job of several ranks, `local_rank` is the index on this node."""
     if name == "mps" and local_rank is not None:
         raise UserError("--device mps cannot be shared by several processes; use cpu")
     present = {
@@ -34,21 +34,19 @@ def choose_device(
     if name == "auto":
         name = next(kind for kind in present if present[kind])
     if not present[name]:
-        raise UserError(
-            f"--device {name}: torch {torch.__version__} finds no such device here; try auto"
-        )
+        cause = f"torch {torch.__version__} finds no such device here; try auto"
+        raise UserError(f"--device {name}: {cause}")
     if name != "cuda":
         return torch.device(name)
-    if ids and max(ids) >= torch.cuda.device_count():
-        raise UserError(
-            f"--device_ids: there is no GPU {max(ids)} among {torch.cuda.device_count()}"
-        )
+    gpus = torch.cuda.device_count()
+    if ids and max(ids) >= gpus:
+        raise UserError(f"--device_ids: there is no GPU {max(ids)} among {gpus}")
     if ids or local_rank is not None:
-        torch.cuda.set_device(_own_gpu(ids or range(torch.cuda.device_count()), local_rank or 0))
+        torch.cuda.set_device(_gpu_of_rank(ids or range(gpus), local_rank or 0))
     return torch.device(name, torch.cuda.current_device())
 
 
-def _own_gpu(ids: Sequence[int], local_rank: int) -> int:
+def _gpu_of_rank(ids: Sequence[int], local_rank: int) -> int:
     if torch.cuda.device_count() == 1 and "SLURM_STEP_GPUS" in os.environ:
         return ids[0]  # Slurm may show each task only its own GPU.
     if local_rank >= len(ids):
@@ -59,7 +57,7 @@ def _own_gpu(ids: Sequence[int], local_rank: int) -> int:
 
 def gpus_to_use(name: str, ids: Sequence[int] | None) -> Sequence[int]:
     present = range(torch.cuda.device_count() if name in ("auto", "cuda") else 0)
-    return present and (ids or present)
+    return ids if ids and present else present
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -86,7 +84,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 
 def memory_bytes(device: torch.device) -> int:
-    """Return the total and not the free memory, since a command must always choose alike."""
+    """Return the total and not the free memory, so that a command always chooses the same."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     if device.type == "xla":
@@ -131,7 +129,7 @@ def should_compile(requested: bool | None, device: torch.device, *, pays_off: bo
     obstacle = why_not_compile(device)
     if requested and obstacle:
         raise UserError(f"--compile cannot be used: {obstacle}")
-    return pays_off and not obstacle if requested is None else requested
+    return (pays_off and not obstacle) if requested is None else requested
 
 
 @contextmanager

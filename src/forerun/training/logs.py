@@ -10,17 +10,17 @@ from forerun.settings.blocks import leaves
 Figures = dict[str, float]
 """A line's numbers, which include its `step`. A nested one is named `outer.inner`."""
 
-_LONGEST_LINE_BYTES = 1 << 16
+_MAX_LINE_BYTES = 1 << 16
 _LARGEST_FIGURE = 1e100
 
 
-class Sample(NamedTuple):
+class LogSample(NamedTuple):
     lines: list[Figures]
     is_thinned: bool
 
 
 def numbers_in(content: Mapping[str, Any]) -> Figures:
-    """Only the finite ones."""
+    """Return the finite numbers of a JSON object, by their dotted names."""
     return {
         name: value
         for name, value in leaves(content)
@@ -29,7 +29,7 @@ def numbers_in(content: Mapping[str, Any]) -> Figures:
 
 
 def parse_line(line: bytes) -> Figures | None:
-    """None for one that is damaged, or not yet whole."""
+    """Return a line's numbers, or None if it is damaged or not yet complete."""
     try:
         figures = numbers_in(json.loads(line)) if line.endswith(b"\n") else {}
     except (ValueError, AttributeError, RecursionError):
@@ -37,19 +37,19 @@ def parse_line(line: bytes) -> Figures | None:
     return figures if "step" in figures else None
 
 
-def sample_log(path: Path, most: int) -> Sample:
-    """Every line; or, of a log with more than `most`, about that many, evenly spread and with the
-    first and the last. The others are never read, so a log of any length takes the same time."""
+def sample_log(path: Path, limit: int) -> LogSample:
+    """Read up to about `limit` lines, evenly spread and including the first and the last. The
+    others are never read, so a log of any length takes the same time."""
     if not path.is_file():
-        return Sample([], is_thinned=False)
+        return LogSample([], is_thinned=False)
     with path.open("rb") as file:
-        lines = [file.readline(_LONGEST_LINE_BYTES) for _ in range(most + 1)]
+        lines = [file.readline(_MAX_LINE_BYTES) for _ in range(limit + 1)]
         if is_thinned := bool(lines[-1]):
             size = path.stat().st_size
-            spread = (_line_after(file, size * index // most) for index in range(1, most))
+            spread = (_line_after(file, size * index // limit) for index in range(1, limit))
             lines = [lines[0], *spread, *_tail(file, size)[-2:]]
-    by_step = {each["step"]: each for each in map(parse_line, lines) if each}
-    return Sample([by_step[step] for step in sorted(by_step)], is_thinned)
+    by_step = {line["step"]: line for line in map(parse_line, lines) if line}
+    return LogSample([by_step[step] for step in sorted(by_step)], is_thinned)
 
 
 def last_step(path: Path) -> int:
@@ -57,11 +57,11 @@ def last_step(path: Path) -> int:
         return 0
     with path.open("rb") as file:
         lines = map(parse_line, reversed(_tail(file, path.stat().st_size)))
-        return next((int(each["step"]) for each in lines if each), 0)
+        return next((int(line["step"]) for line in lines if line), 0)
 
 
 class GrowingLog:
-    """Each pass over it gives the lines that have been completed since the one before."""
+    """Each iteration yields the lines that have been completed since the previous iteration."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
@@ -79,10 +79,10 @@ class GrowingLog:
 
 def _line_after(file: BinaryIO, offset: int) -> bytes:
     file.seek(offset)
-    file.readline(_LONGEST_LINE_BYTES)
-    return file.readline(_LONGEST_LINE_BYTES)
+    file.readline(_MAX_LINE_BYTES)
+    return file.readline(_MAX_LINE_BYTES)
 
 
 def _tail(file: BinaryIO, size: int) -> list[bytes]:
-    file.seek(max(0, size - _LONGEST_LINE_BYTES))
-    return file.read(_LONGEST_LINE_BYTES).splitlines(keepends=True)
+    file.seek(max(0, size - _MAX_LINE_BYTES))
+    return file.read(_MAX_LINE_BYTES).splitlines(keepends=True)

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C, SIGTERM and Slurm's warning into a request, answered between steps."""
+"""Turning Ctrl-C, SIGTERM and Slurm's warning into a request to stop between steps."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ from forerun.cluster.machine import STOP_SIGNALS
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run was asked to stop, and has saved itself."""
+    """A run was asked to stop, and has saved a checkpoint."""
 
     is_repeat = False
 

@@ -1,7 +1,7 @@
 """Training through PyTorch/XLA, in one process that shards each batch over the TPU's cores.
 
 XLA compiles a graph for each shape, and stalls whenever the host reads a value. So shapes are
-fixed, a step is one graph, and nothing is read back but every `iterations_per_loop` steps.
+fixed, a step is one graph, and values are read back only every `iterations_per_loop` steps.
 """
 
 import importlib
@@ -22,15 +22,11 @@ from forerun.training.optim.updater import DenseUpdater, Outcome
 
 
 def on_tpu_vm() -> bool:
-    """Told from the machine's own devices: nothing is asked of the network."""
-    google = [
-        path
-        for path in Path("/sys/bus/pci/devices").glob("*/vendor")
-        if "0x1ae0" in path.read_text()
-    ]
-    return bool(google) and any(
-        any(Path("/dev").glob(each)) for each in ("accel[0-9]*", "vfio/[0-9]*")
-    )
+    """Look for a TPU among the machine's own devices, without using the network."""
+    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+    if not any("0x1ae0" in path.read_text() for path in vendors):  # This is Google's PCI id.
+        return False
+    return any(any(Path("/dev").glob(pattern)) for pattern in ("accel[0-9]*", "vfio/[0-9]*"))
 
 
 def open_device(settings: TpuSettings) -> torch.device:
@@ -45,10 +41,8 @@ def open_device(settings: TpuSettings) -> torch.device:
     try:
         xla, runtime = _module(""), _module(".runtime")
     except ImportError as error:
-        cause = (
-            f"--use_tpu needs PyTorch/XLA ({error}); pip install 'torch_xla[tpu]' with its torch"
-        )
-        raise UserError(cause) from None
+        hint = "pip install 'torch_xla[tpu]' with its torch"
+        raise UserError(f"--use_tpu needs PyTorch/XLA ({error}); {hint}") from None
     if settings.num_tpu_cores > 1:
         runtime.use_spmd()
         if (present := runtime.global_runtime_device_count()) != settings.num_tpu_cores:
@@ -65,17 +59,15 @@ def _command_for_tpu_vm(settings: TpuSettings) -> str:
         if name not in TPU_ADDRESS
     ]
     name = settings.tpu_name if settings.tpu_name and "://" not in settings.tpu_name else "NAME"
-    place = (
-        f"--zone={settings.tpu_zone or 'ZONE'}",
-        f"--project={settings.gcp_project or 'PROJECT'}",
-    )
+    zone = f"--zone={settings.tpu_zone or 'ZONE'}"
+    project = f"--project={settings.gcp_project or 'PROJECT'}"
     inner = f"PJRT_DEVICE=TPU {shlex.join(['forerun', 'train', *flags])}"
-    ssh = shlex.join(["gcloud", "compute", "tpus", "tpu-vm", "ssh", name, *place, "--worker=all"])
+    ssh = f"gcloud compute tpus tpu-vm ssh {shlex.join([name, zone, project])} --worker=all"
     return f"{ssh} --command={shlex.quote(inner)}"
 
 
 def shard(tensors: Sequence[Tensor], cores: int) -> None:
-    """Split each along its first dimension; XLA then adds up the cores' gradients by itself."""
+    """Shard each tensor along its first dimension. XLA then sums the cores' gradients itself."""
     if cores > 1:
         spmd = _module(".distributed.spmd")
         mesh = spmd.Mesh(np.arange(cores), (cores,), ("examples",))

@@ -1,4 +1,4 @@
-"""What one rank needs of a global batch of clicks."""
+"""The part of a global batch of clicks that one rank needs, as tensors on its device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,22 +19,22 @@ from forerun.distributed.placement import Placement
 class TableInputs(NamedTuple):
     pooling: DeviceBags
     rows: Tensor
-    """The distinct rows that `pooling` reads."""
+    """The distinct table rows that `pooling` reads."""
     row_gradients: DeviceBags
-    """For each of them, the bags that hold it."""
+    """The bags that contain each of those rows, whose gradients add up to the row's."""
 
 
 class ClickBatch(NamedTuple):
     size: int
-    """Of the global batch, which `sharded` covers. The rest is for this rank's share of it."""
+    """The size of the global batch. `sharded` covers it all, and the rest this rank's samples."""
     sharded: TableInputs
     replicated: TableInputs
-    dense: Tensor
-    labels: Tensor
+    dense: Tensor  # [local samples, dense features]
+    labels: Tensor  # [local samples]
 
 
 def collate(
-    store: ClickStore, numbers: Ints, placement: Placement, context: ParallelContext
+    store: ClickStore, indices: Ints, placement: Placement, context: ParallelContext
 ) -> ClickBatch:
     device = context.device
 
@@ -46,11 +46,11 @@ def collate(
             DeviceBags.from_bags(bags, device), on_device, DeviceBags.from_bags(transposed, device)
         )
 
-    own = numbers[rank_slices(len(numbers), context.nranks)[context.rank]]
+    local = indices[rank_slices(len(indices), context.nranks)[context.rank]]
     return ClickBatch(
-        size=len(numbers),
-        sharded=table_inputs(numbers, placement.shards[context.rank]),
-        replicated=table_inputs(own, placement.replicated),
-        dense=torch.from_numpy(store.dense.take(own, axis=0)).to(device),
-        labels=torch.from_numpy(store.labels[own].astype(np.float32)).to(device),
+        size=len(indices),
+        sharded=table_inputs(indices, placement.shards[context.rank]),
+        replicated=table_inputs(local, placement.replicated),
+        dense=torch.from_numpy(store.dense.take(local, axis=0)).to(device),
+        labels=torch.from_numpy(store.labels[local].astype(np.float32)).to(device),
     )

@@ -1,6 +1,6 @@
 """One rank's part of a DLRM: the dense layers, some rows of the tables, and their optimizers.
 
-It is the loop's updater too. `step` only notes the rate, and the next forward pass applies it.
+This is also the loop's updater: `step` stores the learning rate, and the next forward pass updates.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ from forerun.tasks.dlrm.schedule import EXCHANGE_RING, HybridSchedule
 from forerun.training.optim.sparse import ADAGRAD_EPSILON, RowAdagrad, RowSgd
 from forerun.training.optim.updater import Outcome
 
-Held = dict[str, Tensor | RowShard]
+LocalTensor = Tensor | RowShard
 
 
 class HybridDlrm:
@@ -55,11 +55,12 @@ class HybridDlrm:
             context,
             EXCHANGE_RING,
         )
-        bottom, top = ([layer(each) for each in mlp] for mlp in (dense.bottom, dense.top))  # type: ignore[arg-type]
+        bottom = [layer(linear) for linear in dense.bottom]  # type: ignore[arg-type]
+        top = [layer(linear) for linear in dense.top]  # type: ignore[arg-type]
         self.schedule = HybridSchedule(self._tables, bottom, top, context, overlap=overlap)
 
     def logits(self, batch: ClickBatch) -> Tensor:
-        """Of this rank's samples. Autograd goes back to these, and the schedule on from them."""
+        """Return `[local samples]` logits. Autograd stops there, and the schedule takes over."""
         self._logits = self.schedule.forward(batch).requires_grad_()
         return self._logits
 
@@ -77,15 +78,15 @@ class HybridDlrm:
     def flush(self) -> None:
         self.schedule.flush()
 
-    def weights(self) -> Held:
-        held: Held = dict(self._dense.state_dict())
+    def weights(self) -> dict[str, LocalTensor]:
+        local: dict[str, LocalTensor] = dict(self._dense.state_dict())
         for stack in self._tables.optimizers:
-            held.update(self._by_table(stack, stack.weight))
-        return held
+            local.update(self._by_table(stack, stack.weight))
+        return local
 
-    def state(self) -> Held:
-        names: dict[Tensor, str] = {each: name for name, each in self._dense.named_parameters()}
-        held: Held = {
+    def state(self) -> dict[str, LocalTensor]:
+        names: dict[Tensor, str] = {param: name for name, param in self._dense.named_parameters()}
+        local: dict[str, LocalTensor] = {
             f"{names[parameter]}/{slot}": value
             for optimizer in self._optimizers
             for parameter, slots in optimizer.state.items()
@@ -93,8 +94,8 @@ class HybridDlrm:
         }
         for stack, optimizer in self._tables.optimizers.items():
             for slot, stacked in optimizer.state.items():
-                held |= {f"{name}/{slot}": each for name, each in self._by_table(stack, stacked)}
-        return held
+                local |= {f"{name}/{slot}": rows for name, rows in self._by_table(stack, stacked)}
+        return local
 
     def initialize(self, seed: int) -> None:
         self._dense.initialize(seed)
@@ -103,14 +104,12 @@ class HybridDlrm:
                 initialize_rows(rows, seed, shard.table, shard.first)
 
     def load_weights(self, weights: StoredTensors) -> None:
-        _fill(self.weights(), weights)
+        _load_into(self.weights(), weights)
 
     def load_state(self, state: StoredTensors) -> None:
-        _fill(self.state(), state)
+        _load_into(self.state(), state)
 
-    def _by_table(
-        self, stack: FusedTables, stacked: Tensor
-    ) -> Iterator[tuple[str, Tensor | RowShard]]:
+    def _by_table(self, stack: FusedTables, stacked: Tensor) -> Iterator[tuple[str, LocalTensor]]:
         for (table, first, _), rows in stack.by_shard(stacked):
             part = RowShard(rows, first, self.config.table_rows[table])
             yield table_name(table), rows if stack is self._tables.replicated else part
@@ -123,11 +122,11 @@ def _dense_optimizer(name: str, linear: nn.Linear) -> Optimizer:
     return torch.optim.Adagrad(linear.parameters(), eps=ADAGRAD_EPSILON, fused=on_cpu or None)
 
 
-def _fill(held: Mapping[str, Tensor | RowShard], stored: StoredTensors) -> None:
-    """A table is read in parts, and only the rows that are held here."""
-    for name, each in held.items():
-        if isinstance(each, RowShard):
-            for first, part in stored.parts(name, each.first, each.span.stop):
-                each.tensor[first - each.first :][: len(part)] = part
+def _load_into(local: Mapping[str, LocalTensor], stored: StoredTensors) -> None:
+    """Copy stored tensors in. A sharded table is read in parts, and only this rank's rows."""
+    for name, target in local.items():
+        if isinstance(target, RowShard):
+            for first, part in stored.parts(name, target.first, target.span.stop):
+                target.tensor[first - target.first :][: len(part)] = part
         else:
-            each.copy_(stored.rows(name, 0, len(each)) if each.ndim else stored[name])
+            target.copy_(stored.rows(name, 0, len(target)) if target.ndim else stored[name])

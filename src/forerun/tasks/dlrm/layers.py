@@ -1,7 +1,7 @@
 """A DLRM's layers in the simulator's stages: forward, weight gradient and input gradient.
 
 Autograd computes a layer's two gradients in one call, which leaves no place to start an exchange
-between them. So these derivatives are written out, and the tests hold them to autograd's.
+between them. So these derivatives are written out, and the tests compare them with autograd's.
 """
 
 from collections.abc import Callable
@@ -33,27 +33,28 @@ class DenseLayer:
         self._weight, self._bias = linear.weight.detach(), linear.bias.detach()
         self.optimizer, self._relu, self._interaction = optimizer, relu, interaction
         self.gradient = self._weight.new_zeros(self._weight.numel() + len(self._bias))
-        """Of the weight and the bias, so that one all-reduce carries both."""
-        of_weight, self._of_bias = self.gradient.split([self._weight.numel(), len(self._bias)])
-        self._of_weight = of_weight.view_as(self._weight)
-        linear.weight.grad, linear.bias.grad = self._of_weight, self._of_bias
+        """The weight's and the bias's gradients share a buffer, so one all-reduce carries both."""
+        grad_weight, self._grad_bias = self.gradient.split([self._weight.numel(), len(self._bias)])
+        self._grad_weight = grad_weight.view_as(self._weight)
+        linear.weight.grad, linear.bias.grad = self._grad_weight, self._grad_bias
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Map `[samples, in]`, or the interaction's `[samples, vectors, dim]`, to the outputs."""
         self._vectors = inputs
         self._inputs = self._interaction(inputs) if self._interaction else inputs
         outputs = torch.addmm(self._bias, self._inputs, self._weight.T)
         self._outputs = outputs.relu_() if self._relu else outputs
         return self._outputs
 
-    def weight_gradient(self, of_outputs: Tensor) -> None:
+    def weight_gradient(self, grad_output: Tensor) -> None:
         if self._relu:
-            of_outputs = torch.ops.aten.threshold_backward(of_outputs, self._outputs, 0)
-        self._of_outputs = of_outputs
-        torch.mm(of_outputs.T, self._inputs, out=self._of_weight)
-        torch.sum(of_outputs, dim=0, out=self._of_bias)
+            grad_output = torch.ops.aten.threshold_backward(grad_output, self._outputs, 0)
+        self._grad_output = grad_output
+        torch.mm(grad_output.T, self._inputs, out=self._grad_weight)
+        torch.sum(grad_output, dim=0, out=self._grad_bias)
 
     def input_gradient(self) -> Tensor:
-        gradient = self._of_outputs @ self._weight
+        gradient = self._grad_output @ self._weight
         if self._interaction:
             return self._interaction.input_gradient(self._vectors, gradient)
         return gradient
@@ -64,8 +65,8 @@ class DenseLayer:
 
 
 class EmbeddingLayer:
-    """All the tables. Shards learn from the gradient that the all-to-all brings back, and
-    replicated tables from one that is all-reduced, as a dense layer's is."""
+    """The embedding tables. The all-to-all brings back the shards' gradient. That of the replicated
+    tables need not wait for it, and is all-reduced like a dense layer's."""
 
     def __init__(
         self,
@@ -88,29 +89,30 @@ class EmbeddingLayer:
 
     def forward(self, batch: ClickBatch) -> None:
         self._batch = batch
-        self._of_shards = self.sharded.pool(batch.sharded.pooling, batch.size)
-        self._of_replicas = self.replicated.pool(batch.replicated.pooling, len(batch.dense))
+        self._pooled_shards = self.sharded.pool(batch.sharded.pooling, batch.size)
+        self._pooled_replicas = self.replicated.pool(batch.replicated.pooling, len(batch.dense))
 
     def send_pooled(self) -> Handle:
-        return self._exchange.send_pooled(self._of_shards)
+        return self._exchange.send_pooled(self._pooled_shards)
 
     def vectors(self, bottom: Tensor) -> Tensor:
-        """The bottom MLP's output and then each table's, once `send_pooled` is done."""
+        """Stack `bottom` and the received vectors into `[local samples, 1 + tables, dim]`."""
         vectors = bottom.new_zeros(len(bottom), 1 + self._tables, bottom.shape[1])
-        vectors[:, 0], pooled = bottom, vectors[:, 1:]
-        pooled.index_copy_(1, self._replicated_tables, self._of_replicas)
+        vectors[:, 0] = bottom
+        pooled = vectors[:, 1:]
+        pooled.index_copy_(1, self._replicated_tables, self._pooled_replicas)
         self._exchange.add_received(pooled)
         return vectors
 
-    def send_gradient(self, of_pooled: Tensor) -> Handle:
-        handle, self._shard_gradient = self._exchange.send_gradient(of_pooled)
+    def send_gradient(self, grad_pooled: Tensor) -> Handle:
+        handle, self._shard_gradient = self._exchange.send_gradient(grad_pooled)
         return handle
 
-    def weight_gradient(self, of_pooled: Tensor) -> None:
-        """Of the replicated tables, which need not wait for the exchange."""
+    def weight_gradient(self, grad_pooled: Tensor) -> None:
+        """Compute the replicated tables' gradient from `[local samples, tables, dim]`."""
         _, rows, row_gradients = self._batch.replicated
-        of_bags = of_pooled.index_select(1, self._replicated_tables).flatten(0, 1)
-        self.gradient.zero_().index_copy_(0, rows, row_gradients.sums(of_bags))
+        grad_bags = grad_pooled.index_select(1, self._replicated_tables).flatten(0, 1)
+        self.gradient.zero_().index_copy_(0, rows, row_gradients.sums(grad_bags))
 
     def update(self, learning_rate: float) -> None:
         _, rows, row_gradients = self._batch.sharded

@@ -28,23 +28,23 @@ def row_bytes(settings: DlrmSettings) -> int:
 
 
 def table_bytes(config: DlrmConfig, batch_size: int, context: ParallelContext) -> int:
-    """Return the least room for tables on any rank, so that all make the same placement."""
+    """Return the least memory that any rank has for tables, so that all ranks place them alike."""
     hosts = context.comm.gather(socket.gethostname())
     host = _USABLE_SHARE * memory_bytes(torch.device("cpu")) / hosts.count(hosts[context.rank])
     widths = sum(config.bottom_widths) + sum(config.top_widths)
     per_sample = 2 * widths + config.vectors * (2 * config.vectors + 6 * config.embedding_dim)
-    rest = 4 * (
+    dense_bytes = 4 * (
         _COPIES_OF_DENSE_WEIGHTS * config.dense_parameters
         + per_sample * batch_size // context.nranks
     )
-    on_device = _USABLE_SHARE * memory_bytes(context.device) - rest
+    on_device = _USABLE_SHARE * memory_bytes(context.device) - dense_bytes
     # A GPU's tables pass through the host when they are saved.
-    room = host - rest if context.device.type == "cpu" else min(on_device, host)
-    least = int(min(context.comm.gather(room)))
+    available = host - dense_bytes if context.device.type == "cpu" else min(on_device, host)
+    least = int(min(context.comm.gather(available)))
     if least < 0:
         raise UserError(
-            f"the dense layers and a batch need {format_memory(rest)}, more than a rank has; "
-            "lower --top_mlp, --bottom_mlp or --global_batch_size"
+            f"the dense layers and a batch need {format_memory(dense_bytes)}, more than a rank "
+            "has; lower --top_mlp, --bottom_mlp or --global_batch_size"
         )
     return least
 
@@ -54,8 +54,8 @@ def placed_model(
 ) -> HybridDlrm:
     """Make this rank's part of the model, with its weights still unset."""
     config = config_of(settings, store)
-    room = table_bytes(config, batch_size, context)
-    placement = placement_of(settings, store, config, batch_size, context.nranks, room)
+    available = table_bytes(config, batch_size, context)
+    placement = placement_of(settings, store, config, batch_size, context.nranks, available)
     return HybridDlrm(
         config,
         placement,
@@ -82,20 +82,20 @@ def placement_of(
     config: DlrmConfig,
     batch_size: int,
     nranks: int,
-    room: int,
+    available: int,
 ) -> Placement:
-    """`room` is the bytes that a rank has for tables, unless a flag says otherwise."""
+    """Place the tables in `available` bytes per rank, unless `--table_memory_gb` overrides that."""
     columns = zip(store.features.columns.categorical, config.table_rows, store.lookups, strict=True)
-    gigabytes, small = settings.table_memory_gb, settings.max_replicated_rows
-    if gigabytes and gigabytes * 1e9 > room:
+    gigabytes, max_replicated = settings.table_memory_gb, settings.max_replicated_rows
+    if gigabytes and gigabytes * 1e9 > available:
         logger.warning(
-            "--table_memory_gb is above the %s that a rank seems to have", format_memory(room)
+            "--table_memory_gb is above the %s that a rank seems to have", format_memory(available)
         )
     return place(
         [TableSpec(*column) for column in columns],
         nranks,
         row_bytes=row_bytes(settings),
-        rank_bytes=int(gigabytes * 1e9) if gigabytes else room,
-        # Up to there, all-reducing a table's gradient sends less than its two all-to-alls.
-        replicate_up_to=batch_size // nranks if small is None else small,
+        rank_bytes=int(gigabytes * 1e9) if gigabytes else available,
+        # Up to this size, all-reducing a table's gradient sends less than its two all-to-alls.
+        replicate_up_to=batch_size // nranks if max_replicated is None else max_replicated,
     )

@@ -1,6 +1,6 @@
 """The hybrid-parallel step: what is computed, sent and awaited, and in which order.
 
-It is the order of `forerun.simulator.schedules.dlrm`, whose layer 0 is the embedding.
+The order is that of `forerun.simulator.schedules.dlrm`, whose layer 0 is the embedding.
 """
 
 from collections.abc import Sequence
@@ -42,58 +42,58 @@ class HybridSchedule:
 
     @torch.no_grad()
     def forward(self, batch: ClickBatch) -> Tensor:
-        """The logits of this rank's samples."""
-        self._catch_up(self.embedding)
+        """Return the `[local samples]` logits."""
+        self._apply_update(self.embedding)
         self.embedding.forward(batch)
-        exchange = self._issued(self.embedding.send_pooled())
-        hidden = self._through(self.bottom, batch.dense)
+        exchange = self._wait_unless_overlapped(self.embedding.send_pooled())
+        hidden = self._forward_layers(self.bottom, batch.dense)
         exchange.wait()
-        return self._through(self.top, self.embedding.vectors(hidden))[:, 0]
+        return self._forward_layers(self.top, self.embedding.vectors(hidden))[:, 0]
 
     @torch.no_grad()
-    def backward(self, of_logits: Tensor) -> None:
-        gradient = of_logits[:, None]
+    def backward(self, grad_logits: Tensor) -> None:
+        gradient = grad_logits[:, None]
         for layer in reversed(self.top):
             self._reduce(layer, gradient)
             gradient = layer.input_gradient()
-        gradient, of_pooled = gradient[:, 0], gradient[:, 1:]
-        exchange = self._issued(self.embedding.send_gradient(of_pooled))
+        gradient, grad_pooled = gradient[:, 0], gradient[:, 1:]
+        exchange = self._wait_unless_overlapped(self.embedding.send_gradient(grad_pooled))
         for layer in reversed(self.bottom):
             self._reduce(layer, gradient)
-            if layer is not self.bottom[0]:  # whose input is data
+            if layer is not self.bottom[0]:  # The first layer's input is data.
                 gradient = layer.input_gradient()
-        self._reduce(self.embedding, of_pooled)
+        self._reduce(self.embedding, grad_pooled)
         exchange.wait()
 
     @torch.no_grad()
     def flush(self) -> None:
         for layer in self.layers:
-            self._catch_up(layer)
+            self._apply_update(layer)
 
-    def _through(self, layers: Sequence[DenseLayer], hidden: Tensor) -> Tensor:
+    def _forward_layers(self, layers: Sequence[DenseLayer], hidden: Tensor) -> Tensor:
         for layer in layers:
-            self._catch_up(layer)
+            self._apply_update(layer)
             hidden = layer.forward(hidden)
         return hidden
 
-    def _reduce(self, layer: Layer, of_outputs: Tensor) -> None:
+    def _reduce(self, layer: Layer, grad_output: Tensor) -> None:
         """Compute the layer's weight gradient, and start to sum it over the ranks."""
-        layer.weight_gradient(of_outputs)
+        layer.weight_gradient(grad_output)
         self._reductions[layer] = None
         if layer.gradient.numel():
             context, ring = self._context, self._ring_of[layer]
             context.wait_compute(ring)
             handle = context.all_reduce_by_stream(layer.gradient, layer.gradient, ring, False)
-            self._reductions[layer] = self._issued(handle)
+            self._reductions[layer] = self._wait_unless_overlapped(handle)
 
-    def _catch_up(self, layer: Layer) -> None:
-        """Apply the last step's update, at the last moment."""
+    def _apply_update(self, layer: Layer) -> None:
+        """Apply the previous step's update, which is put off until the layer is next needed."""
         if layer in self._reductions:
             if handle := self._reductions.pop(layer):
                 handle.wait()
             layer.update(self.learning_rate)
 
-    def _issued(self, handle: Handle) -> Handle:
+    def _wait_unless_overlapped(self, handle: Handle) -> Handle:
         if not self._overlap:
             handle.wait()
         return handle

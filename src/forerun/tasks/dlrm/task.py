@@ -18,7 +18,7 @@ from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.metrics import click_metrics
 from forerun.training.job import StepBatch, Task
 
-_FEWEST_ROWS_TO_EVALUATE_AT_ONCE = 2048
+_MIN_EVAL_BATCH_SIZE = 2048
 
 
 @dataclass(kw_only=True)
@@ -35,8 +35,10 @@ class ClickPrediction(Task[ClickBatch]):
         return prefetched(self._step_batches(cursor), 2)
 
     def _step_batches(self, cursor: Cursor) -> Iterator[StepBatch[ClickBatch]]:
-        for numbers, after in self.training.shuffled(self.global_batch_size, self.seed, cursor):
-            yield StepBatch([self._collate(self.training, numbers)], len(numbers), after)
+        for indices, next_cursor in self.training.shuffled(
+            self.global_batch_size, self.seed, cursor
+        ):
+            yield StepBatch([self._collate(self.training, indices)], len(indices), next_cursor)
 
     def loss(self, micro_batch: ClickBatch, seed: int) -> Tensor:
         logits, labels = self.model.logits(micro_batch), micro_batch.labels
@@ -45,9 +47,9 @@ class ClickPrediction(Task[ClickBatch]):
 
     def evaluate(self) -> dict[str, float]:
         logits, labels = [], []
-        size = max(self.global_batch_size, _FEWEST_ROWS_TO_EVALUATE_AT_ONCE)
-        for numbers in self.evaluation.in_order(size):
-            batch = self._collate(self.evaluation, numbers)
+        size = max(self.global_batch_size, _MIN_EVAL_BATCH_SIZE)
+        for indices in self.evaluation.in_order(size):
+            batch = self._collate(self.evaluation, indices)
             logits.append(self.model.schedule.forward(batch))
             labels.append(batch.labels)
         if not logits:
@@ -60,5 +62,5 @@ class ClickPrediction(Task[ClickBatch]):
     def save_config(self, folder: Path) -> None:
         write_description(folder, self.model.config, self.training.store.features)
 
-    def _collate(self, rows: RowSet, numbers: Ints) -> ClickBatch:
-        return collate(rows.store, numbers, self.model.placement, self.model.context)
+    def _collate(self, rows: RowSet, indices: Ints) -> ClickBatch:
+        return collate(rows.store, indices, self.model.placement, self.model.context)

@@ -42,10 +42,10 @@ class Input:
     ) -> Self:
         if record_folder:
             return cls(folder, record_paths=records_in(record_folder))
-        own = {path.resolve() for path in exclude}
-        first = expand(patterns[0], own)[0][0] if patterns else None
+        excluded = {path.resolve() for path in exclude}
+        first = expand(patterns[0], excluded)[0][0] if patterns else None
         if first and first.is_file() and (first.suffix in _RECORD_SUFFIXES or is_tfrecord(first)):
-            paths = [path for each in patterns for path, _ in expand(each, own)]
+            paths = [path for pattern in patterns for path, _ in expand(pattern, excluded)]
             return cls(folder, record_paths=paths)
         return cls(folder, sources_for(folder, patterns, exclude))
 
@@ -55,7 +55,7 @@ class Input:
 
     @property
     def name(self) -> str:
-        """What an error about the files as a whole calls them."""
+        """The name under which an error refers to all these files."""
         first, *more = self.paths or [self.folder]
         return f"{first} and {len(more)} more" if more else str(first)
 
@@ -69,6 +69,10 @@ class Input:
             return source_digests(self.folder)
         files = self.records.summary.files if self.record_paths else self.sources
         return {str(file.path): file.digest for file in files}
+
+
+def _digest(store_folder: Path) -> str:
+    return TokenStore(store_folder).digest
 
 
 def records_in(folder: Path) -> list[Path]:
@@ -90,18 +94,20 @@ class Inputs(NamedTuple):
 
     @classmethod
     def find(cls, settings: TrainSettings, run: RunFolder) -> Self:
-        own = [run.manifest_file, run.stores, run.results_file, run.logs, *run.results]
+        outputs = [run.manifest_file, run.stores, run.results_file, run.logs, *run.results]
         folder, eval_folder = cls.folders(settings.data_dir, run)
-        evaluation = Input.find(eval_folder, settings.eval_files, settings.eval_tfrecord_dir, own)
+        evaluation = Input.find(
+            eval_folder, settings.eval_files, settings.eval_tfrecord_dir, outputs
+        )
         if evaluation.paths and not settings.do_train:
             return cls(Input(folder), evaluation)
-        training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, own)
+        training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, outputs)
         if training.record_paths and settings.input_file and not evaluation.paths:
             return cls(training, training)  # Google's script does the same.
         kept = without_eval_files(training.paths, evaluation.paths)
         training = replace(
             training,
-            sources=[each for each in training.sources if each.path in kept],
+            sources=[source for source in training.sources if source.path in kept],
             record_paths=[path for path in training.record_paths if path in kept],
         )
         is_prepared = bool(settings.data_dir) and not training.paths
@@ -109,7 +115,7 @@ class Inputs(NamedTuple):
 
     def to_json(self) -> list[list[str] | None]:
         """Give the TFRecords of each input. An empty list stands for a token store."""
-        return [list(map(str, each.record_paths)) if each else None for each in self]
+        return [list(map(str, source.record_paths)) if source else None for source in self]
 
     @classmethod
     def from_json(
@@ -125,22 +131,17 @@ class Inputs(NamedTuple):
     def with_stores_from_rank0(self, run: RunFolder, comm: HostCommunicator) -> "Inputs":
         """Copy the token stores of rank 0 to the nodes that lack them."""
         inputs = []
-        for each, spare in zip(self, self.folders(None, run), strict=True):
-            if each and not each.record_paths:
+        for source, fallback in zip(self, self.folders(None, run), strict=True):
+            if source and not source.record_paths:
                 folder = broadcast_prepared(
-                    comm,
-                    each.folder,
-                    spare,
-                    ENTRIES,
-                    MANIFEST,
-                    lambda path: TokenStore(path).digest,
+                    comm, source.folder, fallback, ENTRIES, MANIFEST, _digest
                 )
-                each = replace(each, folder=folder)
-            inputs.append(each)
+                source = replace(source, folder=folder)
+            inputs.append(source)
         return Inputs(*inputs)
 
     def with_record_length(self, settings: TrainSettings) -> TrainSettings:
-        """TFRecords bring their own length."""
+        """Take `max_seq_length` from the TFRecords, whose sequences have a fixed length."""
         main = self.training if settings.do_train else self.evaluation
         if not main.record_paths:
             return settings

@@ -26,16 +26,12 @@ from forerun.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_USUAL_LENGTH = 128
+_DEFAULT_LENGTH = 128
 
 
 def evaluate_run(request: RunRequest[TrainSettings], inputs: Inputs) -> dict[str, Any]:
     """Score the run's newest checkpoint, or else the initial model, for `train --do_eval` alone."""
-    settings, run, device = (
-        _with_recorded_reading(request, inputs),
-        request.run,
-        request.context.device,
-    )
+    settings, run = _with_recorded_reading(request, inputs), request.run
     if checkpoint := request.checkpoint:
         source, step = Pretrained(checkpoint), read_state(checkpoint).step
         vocabulary = source.vocabulary() or given_vocabulary(settings)
@@ -43,11 +39,10 @@ def evaluate_run(request: RunRequest[TrainSettings], inputs: Inputs) -> dict[str
         source, step = Pretrained(settings.init_checkpoint, settings.bert_config_file), 0
         vocabulary = given_vocabulary(settings)
     else:
-        raise UserError(
-            "holds no checkpoint to evaluate, and there is no --init_checkpoint", run.path
-        )
+        cause = "holds no checkpoint to evaluate, and there is no --init_checkpoint"
+        raise UserError(cause, run.path)
     logger.info("Recipe %s: evaluating %s, without training.", settings.recipe, source.files.name)
-    metrics = score_model(source, vocabulary, settings, inputs, device)
+    metrics = score_model(source, vocabulary, settings, inputs, request.context.device)
     write_results(run, metrics, step, settings.recipe)
     return {**metrics, "step": step}
 
@@ -72,8 +67,8 @@ def score_model(
 ) -> dict[str, float]:
     config = source.config
     if "max_seq_length" not in settings.given and settings.recipe == "fast":
-        usual = min(_USUAL_LENGTH, config.max_length)
-        settings = settings.replace(max_seq_length=source.trained_length or usual)
+        default = min(_DEFAULT_LENGTH, config.max_length)
+        settings = settings.replace(max_seq_length=source.trained_length or default)
     settings = inputs.with_record_length(settings)
     check_records_fit(inputs.evaluation, config)
     check_fit(config, vocabulary, settings.max_seq_length, source.config_path)
@@ -85,17 +80,17 @@ def score_model(
     if inputs.evaluation.paths:
         evaluation = load_evaluation(inputs.evaluation, vocabulary, settings, with_pairs)
     elif inputs.training.paths or settings.data_dir:
-        wanted = vocabulary or vocabulary_to_train(settings)
+        requested = vocabulary or vocabulary_to_train(settings)
         if not with_pairs:
             settings = settings.replace(sentence_order_prediction=False, random_next_sentence=False)
-        evaluation = load_training_data(inputs, wanted, settings).evaluation
+        evaluation = load_training_data(inputs, requested, settings).evaluation
     if evaluation is None:
         raise UserError("there is nothing to evaluate on; give --eval_tfrecord_dir or --eval_files")
 
     precision = hardware.choose_precision(settings.precision, device)
-    rows = max_micro_batch_size(config, settings.max_seq_length, device, recompute=True)
-    rows = min(settings.micro_batch_size or rows, settings.eval_batch_size or rows)
-    execution = make_execution(settings, inputs, device, precision=precision, micro_batch_size=rows)
+    largest = max_micro_batch_size(config, settings.max_seq_length, device, recompute=True)
+    size = min(settings.micro_batch_size or largest, settings.eval_batch_size or largest)
+    execution = make_execution(settings, inputs, device, precision=precision, micro_batch_size=size)
     hardware.tune_process(device, deterministic=settings.deterministic)
     execution.place(model)
     return evaluate(model, evaluation, execution)

@@ -27,49 +27,50 @@ class BertAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            parameters = [each for each in group["params"] if each.grad is not None]
+            parameters = [param for param in group["params"] if param.grad is not None]
             if not parameters:
                 continue
-            weights, updates = list(map(to_local, parameters)), self._directions(parameters)
+            weights = list(map(to_local, parameters))
+            updates = self._directions(parameters)
             if group["weight_decay"]:
                 torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
             if group["lamb"]:
-                updates = _trusted(parameters, updates, group["parts"])
+                updates = _lamb_scaled(parameters, updates, group["parts"])
             torch._foreach_mul_(updates, group["lr"])
             torch._foreach_sub_(weights, updates)
 
     def _directions(self, weights: list[Any]) -> list[Tensor]:
         states = [self.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
-            if not state:  # under the names of torch's AdamW, so that each can follow the other
+            if not state:  # The keys are those of torch's AdamW, so either loads the other's state.
                 zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
                 state.update(zeros, step=to_local(weight).new_zeros(()))
-        means, squares, steps = (
-            [to_local(each[key]) for each in states] for key in ("exp_avg", "exp_avg_sq", "step")
-        )
-        gradients, (beta1, beta2) = [to_local(weight.grad) for weight in weights], self._betas
+        means = [to_local(state["exp_avg"]) for state in states]
+        squares = [to_local(state["exp_avg_sq"]) for state in states]
+        steps = [to_local(state["step"]) for state in states]
+        gradients = [to_local(weight.grad) for weight in weights]
+        beta1, beta2 = self._betas
         torch._foreach_add_(steps, 1)
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
         if self._bias_correction:
             means = [mean / (1 - beta1**step) for mean, step in zip(means, steps, strict=True)]
-            squares = [each / (1 - beta2**step) for each, step in zip(squares, steps, strict=True)]
+            squares = [sq / (1 - beta2**step) for sq, step in zip(squares, steps, strict=True)]
         roots = torch._foreach_sqrt(squares)
         torch._foreach_add_(roots, self._eps)
         return list(torch._foreach_div(means, roots))
 
 
-def _trusted(parameters: list[Tensor], updates: list[Tensor], parts: int) -> list[Tensor]:
-    """A rank may hold only some of a part's rows, so the norms are made from those of the rows."""
-    row_parts = [local_rows(_part_of_rows(each, parts), each) for each in parameters]
+def _lamb_scaled(parameters: list[Tensor], updates: list[Tensor], parts: int) -> list[Tensor]:
+    """Apply LAMB's trust ratio. A part may be sharded, so its norm is built from its rows'."""
+    row_parts = [local_rows(_part_of_rows(param, parts), param) for param in parameters]
     squares = []
     for parameter, update, rows in zip(parameters, updates, row_parts, strict=True):
-        norms = torch.stack([each.flatten(1).norm(dim=1) for each in (to_local(parameter), update)])
+        norms = torch.stack([x.flatten(1).norm(dim=1) for x in (to_local(parameter), update)])
         squares.append((norms.square().unsqueeze(2) * F.one_hot(rows, parts)).sum(1))
-    weight_norms, update_norms = (
-        sum_over_shards(torch.stack(squares), parameters[0]).sqrt().unbind(1)
-    )
+    totals = sum_over_shards(torch.stack(squares), parameters[0])  # [parameters, 2, parts]
+    weight_norms, update_norms = totals.sqrt().unbind(1)
     ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
     return [
         update * ratio[rows].view(-1, *[1] * (update.ndim - 1))

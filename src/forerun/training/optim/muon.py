@@ -1,7 +1,7 @@
 """Muon: momentum, made orthogonal before it is applied (arXiv 2502.16982).
 
-torch's own works on one matrix at a time and always in bf16, which a CPU without bf16 emulates
-slowly; and it would treat a fused query, key and value as one matrix.
+torch's Muon works on one matrix at a time and always in bf16, which a CPU without bf16 emulates
+slowly. It would also treat a fused query, key and value as one matrix.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from forerun.distributed.shards import full_tensor, local_rows, to_local
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-_ADAMW_UPDATE_RMS = 0.2  # matching it lets Muon and AdamW share a learning rate
+_ADAMW_UPDATE_RMS = 0.2  # Matching it lets Muon and AdamW share a learning rate.
 
 
 class Muon(torch.optim.Optimizer):
@@ -40,7 +40,7 @@ class Muon(torch.optim.Optimizer):
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         directions = torch.stack(
-            [full_tensor(self._nesterov(each, group["momentum"])) for each in parameters]
+            [full_tensor(self._nesterov(param, group["momentum"])) for param in parameters]
         )
         matrices = directions.view(len(parameters) * group["parts"], -1, directions.shape[2])
         updates = orthogonalize(matrices, self._dtype).reshape(directions.shape)
@@ -58,7 +58,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Move each matrix's singular values to about 1, keeping its singular vectors."""
+    """Move the singular values of `[batch, rows, columns]` to about 1, keeping the vectors."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)).to(dtype)

@@ -1,4 +1,4 @@
-"""Which optimizer takes which parameter."""
+"""Building a run's optimizers, and assigning each parameter to one of them."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -24,18 +24,18 @@ class ParameterRole:
 
     is_hidden_matrix: bool = False
     parts: int = 1
-    """How many tensors it fuses along its first dimension."""
+    """The number of tensors that the parameter fuses along its first dimension."""
 
 
 def make_optimizers(
     parameters: Mapping[nn.Parameter, ParameterRole], settings: OptimizerSettings, precision: str
 ) -> list[Optimizer]:
     for_muon: dict[int, list[nn.Parameter]] = defaultdict(list)
-    rest: list[nn.Parameter] = []
+    for_adam: list[nn.Parameter] = []
     for parameter, role in parameters.items():
         takes_muon = settings.optimizer == "muon" and role.is_hidden_matrix
-        (for_muon[role.parts] if takes_muon else rest).append(parameter)
-    optimizers = [_adam({parameter: parameters[parameter] for parameter in rest}, settings)]
+        (for_muon[role.parts] if takes_muon else for_adam).append(parameter)
+    optimizers = [_adam({parameter: parameters[parameter] for parameter in for_adam}, settings)]
     if for_muon:
         groups = [{"params": members, "parts": parts} for parts, members in for_muon.items()]
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -46,7 +46,7 @@ def make_optimizers(
 def _adam(
     parameters: Mapping[nn.Parameter, ParameterRole], settings: OptimizerSettings
 ) -> Optimizer:
-    """Biases and LayerNorms, the vectors, get neither decay nor LAMB's scaling."""
+    """Build AdamW or LAMB. Biases and norms get neither weight decay nor LAMB's trust ratio."""
     is_lamb = settings.optimizer == "lamb"
     matrices: dict[int, list[nn.Parameter]] = defaultdict(list)
     for parameter, role in parameters.items():
@@ -57,7 +57,7 @@ def _adam(
     groups: list[dict[str, Any]] = [
         {"params": members, "parts": parts, **options} for parts, members in matrices.items()
     ]
-    groups.append({"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0})
+    groups.append({"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0})
     betas, eps = (_ADAM_BETA1, settings.adam_beta2), settings.adam_epsilon
     if settings.bias_correction and not is_lamb and next(iter(parameters)).device.type != "xla":
         return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)

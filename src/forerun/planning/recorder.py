@@ -8,6 +8,7 @@ import statistics
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +26,12 @@ _STEPS_KEPT, _LAST_STEP_RECORDED = 5, 10
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on `owner.name(...)` is `wrapper(the method, ...)`."""
+    """Make `owner.name(...)` call `wrapper(original_method, ...)`."""
     method = getattr(owner, name)
-    setattr(owner, name, lambda *given, **named: wrapper(method, *given, **named))
+    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
 
 
-class _Recorded(NamedTuple):
+class _RecordedStep(NamedTuple):
     spans: list[Span]
     compute_ns: Counter[tuple[str, Stage]]
     sent: dict[tuple[str, Stage], tuple[Kind, int]]
@@ -44,8 +45,8 @@ class Recorder:
 
     def __init__(self, context: ParallelContext) -> None:
         self._context, self._name = context, f"rank {context.rank}"
-        self._steps: deque[_Recorded] = deque(maxlen=_STEPS_KEPT)
-        self._step: _Recorded | None = None
+        self._steps: deque[_RecordedStep] = deque(maxlen=_STEPS_KEPT)
+        self._step: _RecordedStep | None = None
         self._steps_seen = self._since = 0
         self._at: tuple[str, Stage] | None = None
         self._is_waiting = False
@@ -53,17 +54,18 @@ class Recorder:
             self._watch_collectives(context)
 
     def watch_steps(self, task: object, updater: object, first_layer: str) -> None:
-        def loss(method: Callable[..., Any], *given: Any) -> Any:
+        def loss(method: Callable[..., Any], *args: Any) -> Any:
             if self._step is None and self._steps_seen < _LAST_STEP_RECORDED:
-                self._step = _Recorded([], Counter(), {})
+                self._step = _RecordedStep([], Counter(), {})
             self.enter((first_layer, "fwd"))
-            return method(*given)
+            return method(*args)
 
-        def step(method: Callable[..., Any], *given: Any) -> Any:
+        def step(method: Callable[..., Any], *args: Any) -> Any:
             self.enter(("update", "wg"))
-            outcome = method(*given)
+            outcome = method(*args)
             self.enter(None)
-            self._steps.extend(filter(None, [self._step]))
+            if self._step:
+                self._steps.append(self._step)
             self._step, self._steps_seen = None, self._steps_seen + 1
             return outcome
 
@@ -71,10 +73,10 @@ class Recorder:
         _wrap(updater, "step", step)
 
     def watch_module(self, module: nn.Module, layer: str) -> None:
-        """Autograd takes a layer's two gradients together, and they are booked as `ig`."""
+        """Record a module's spans. Autograd computes both gradients at once, booked as `ig`."""
 
         def before(*_: object) -> None:
-            if torch._C._current_graph_task_id() < 0:  # It is not being recomputed for backward.
+            if torch._C._current_graph_task_id() < 0:  # Recomputation in backward is skipped.
                 self.enter((layer, "fwd"))
 
         def after(_: object, __: object, result: Any) -> None:
@@ -86,14 +88,14 @@ class Recorder:
         module.register_forward_hook(after)
 
     def watch_method(self, owner: object, name: str, layer: str, stage: Stage) -> None:
-        def marked(method: Callable[..., Any], *given: Any) -> Any:
+        def marked(method: Callable[..., Any], *args: Any) -> Any:
             self.enter((layer, stage))
-            return method(*given)
+            return method(*args)
 
         _wrap(owner, name, marked)
 
     def watch_backward(self, updater: object) -> None:
-        """DDP ends a backward pass by waiting for its buckets."""
+        """Record DDP's wait for its buckets at the end of the backward pass."""
 
         def backward(method: Callable[[Tensor], None], loss: Tensor) -> None:
             def ended(_: Tensor) -> None:
@@ -114,9 +116,8 @@ class Recorder:
             name = f"wait for {' '.join(self._at)}"
             self._step.spans.append(Span(self._name, "wait", name, self._since, end))
         elif self._at:
-            self._step.spans.append(
-                Span(self._name, "compute", " ".join(self._at), self._since, end)
-            )
+            name = " ".join(self._at)
+            self._step.spans.append(Span(self._name, "compute", name, self._since, end))
             self._step.compute_ns[self._at] += end - self._since
         self._at, self._since, self._is_waiting = at, end, waiting
 
@@ -125,16 +126,16 @@ class Recorder:
         spans = [span for step in self._steps for span in step.spans]
         first = min((span.start_ns for span in spans), default=0)
         return [
-            each._replace(start_ns=each.start_ns - first, end_ns=each.end_ns - first)
-            for each in spans
+            span._replace(start_ns=span.start_ns - first, end_ns=span.end_ns - first)
+            for span in spans
         ]
 
     def layer(self, name: str) -> Layer:
         """Return a layer with its median times over the steps that were kept."""
         steps = []
         for stage in STAGES:
-            ns = statistics.median_low(each.compute_ns[name, stage] for each in self._steps)
-            steps.append(Step(ns, *self._steps[-1].sent.get((name, stage), (None, 0))))
+            median_ns = statistics.median_low(step.compute_ns[name, stage] for step in self._steps)
+            steps.append(Step(median_ns, *self._steps[-1].sent.get((name, stage), (None, 0))))
         return Layer(name, steps[0], steps[1], steps[2])
 
     def _start_waiting(self) -> None:
@@ -152,25 +153,21 @@ class Recorder:
             "all_to_all": "all_to_all",
         }
         for name, kind in kinds.items():
-            _wrap(
-                context,
-                name,
-                lambda *given, kind=kind, **named: self._collective(kind, *given, **named),
-            )
+            _wrap(context, name, partial(self._collective, kind))
 
     def _collective(
         self,
         kind: Kind,
         start: Callable[..., Any],
         sent: Tensor | Sequence[Tensor],
-        *given: Any,
-        **named: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if (step := self._step) is None:
-            return start(sent, *given, **named)
+            return start(sent, *args, **kwargs)
         layer, stage = self._at or ("update", "wg")
         stage = "wg" if kind in ("all_reduce", "reduce_scatter") else stage
-        size = sent.nbytes if isinstance(sent, Tensor) else sum(each.nbytes for each in sent)
+        size = sent.nbytes if isinstance(sent, Tensor) else sum(part.nbytes for part in sent)
         step.sent[layer, stage] = kind, size + step.sent.get((layer, stage), (kind, 0))[1]
         started = self._now()
 
@@ -179,14 +176,14 @@ class Recorder:
             step.spans.append(Span(self._name, "collective", name, started, end))
 
         if start.__name__ == "sum_later":
-            future: Future[Tensor] = start(sent, *given, **named)
+            future: Future[Tensor] = start(sent, *args, **kwargs)
             future.add_done_callback(done)
             return future
-        if named.get("use_calc_stream", given[2:] != (False,)):
-            handle = self._waiting(lambda: start(sent, *given, **named))
+        if kwargs.get("use_calc_stream", args[2:] != (False,)):
+            handle = self._waiting(lambda: start(sent, *args, **kwargs))
             done()
             return handle
-        return _WatchedHandle(start(sent, *given, **named), self._waiting, done)
+        return _WatchedHandle(start(sent, *args, **kwargs), self._waiting, done)
 
     def _waiting(self, wait: Callable[[], Any]) -> Any:
         self._start_waiting()
@@ -196,7 +193,7 @@ class Recorder:
 
 
 class _WatchedHandle:
-    """Its collective is seen to end only when it is first awaited."""
+    """A handle that records the end of its collective when it is first awaited."""
 
     def __init__(
         self, handle: Handle, waiting: Callable[..., Any], done: Callable[[], None]
