@@ -16,7 +16,7 @@ from forerun.training.optim.sparse import RowAdagrad, RowSgd
 def test_an_update_touches_only_its_rows(kind):
     weight = torch.full((6, 2), torch.nan)
     weight[[1, 4]] = 1
-    optimizer = kind(weight, rate_factor=2)
+    optimizer = kind(weight, lr_factor=2)
     gradient = torch.tensor([[3.0, 3.0], [1.0, -7.0]])
     optimizer.step(torch.tensor([4, 1]), gradient, 0.25)
     divisors = torch.tensor([[3.0], [5.0]]) if kind is RowAdagrad else 1
