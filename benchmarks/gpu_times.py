@@ -27,8 +27,8 @@ from forerun.planning.link_costs import LinkCosts
 from forerun.simulator import run
 
 TARGETS = {"one node": 0.08, "many nodes": 0.12}
-_MOST_OPERATIONS_SIMULATED = 1000
-_MOST_SHARE = 0.9  # of a peak rate: no real kernel does better for long
+_MAX_OPERATIONS_SIMULATED = 1000
+_MAX_SHARE = 0.9  # of a peak rate: no real kernel does better for long
 
 
 class Row(NamedTuple):
@@ -115,7 +115,7 @@ def fit(sets: Sequence[Sequence[Row]]) -> Constants:
         return Constants(*(float(f"{value:.3g}") for value in np.exp(logs)))
 
     logs, unit = np.log(Constants(0.8, 0.8, 0.5, 20e-6, 1.0, 0.02)), np.eye(len(FITTED))
-    ceilings = np.log([_MOST_SHARE if "share" in name else np.inf for name in Constants._fields])
+    ceilings = np.log([_MAX_SHARE if "share" in name else np.inf for name in Constants._fields])
     for _ in range(12):
         now = misses(logs)
         slopes = np.stack([(misses(logs + 0.1 * way) - now) / 0.1 for way in unit], axis=1)
@@ -140,7 +140,7 @@ def simulated_gaps(rows: Sequence[Row], constants: Constants) -> list[float]:
     return [
         abs(each.critical_path().seconds * 1e9 / run(each.workload(), links).total_ns - 1)
         for each, links in pipelines(rows, constants)
-        if each.operations <= _MOST_OPERATIONS_SIMULATED
+        if each.operations <= _MAX_OPERATIONS_SIMULATED
     ]
 
 

@@ -27,7 +27,7 @@ from forerun.planning.profile import read_profile
 
 BYTES_PER_SECOND = {"1gbit": 1e9 / 8, "200mbit": 200e6 / 8}
 PARTS = "loopback", "1gbit", "200mbit", "pick"
-SECONDS_OF_STEPS, FEWEST_STEPS = 2.0, 6
+SECONDS_OF_STEPS, MIN_STEPS = 2.0, 6
 TARGETS = {"mean": 0.05, "worst": 0.12, "memory": 0.15, "pick": 0.05}
 
 PLAIN = "--sharding none --gradient_compression none --nrings 1 --bucket_megabytes 25"
@@ -149,7 +149,7 @@ class Bench:
 
 def _words(plan, folder):
     words = shlex.split(plan.command)
-    steps = max(FEWEST_STEPS, round(SECONDS_OF_STEPS / plan.step_seconds))
+    steps = max(MIN_STEPS, round(SECONDS_OF_STEPS / plan.step_seconds))
     own = f"--num_train_steps={steps}", f"--output_dir={folder}"
     return [*words[words.index("forerun") + 1 :], *own]
 

@@ -16,7 +16,7 @@ FLAGS = (
     "plan gpt --profile h100 --gpus 4096 --layers 96 --hidden_size 12288 --attention_heads 96 "
     "--global_batch_size 24576 --json"
 )
-ROUNDS, FEWEST_CANDIDATES, MOST_SECONDS = 3, 1000, 10
+ROUNDS, MIN_CANDIDATES, MAX_SECONDS = 3, 1000, 10
 
 
 def main():
@@ -28,10 +28,10 @@ def main():
         output = subprocess.check_output([sys.executable, "-m", "forerun", *FLAGS.split()])
         seconds.append(time.perf_counter() - started)
     count, median = len(json.loads(output)), statistics.median(seconds)
-    met = count >= FEWEST_CANDIDATES and median < MOST_SECONDS
+    met = count >= MIN_CANDIDATES and median < MAX_SECONDS
     print(
         f"{count:,} candidates in {median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}); "
-        f"{FEWEST_CANDIDATES:,} in under {MOST_SECONDS} s: {'met' if met else 'MISSED'}"
+        f"{MIN_CANDIDATES:,} in under {MAX_SECONDS} s: {'met' if met else 'MISSED'}"
     )
     return 0 if met else 1
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 from measuring import machine
 
-MOST_BYTES_A_STEP = 200  # 200 MB in a million steps
+MAX_BYTES_A_STEP = 200  # 200 MB in a million steps
 WORDS = [f"w{index}" for index in range(50)]
 SHAPE = {
     "vocab_size": len(WORDS) + 5,
@@ -81,11 +81,11 @@ def is_flat(command, steps):
 
     (early, early_handles), (late, late_handles) = quarter(2), quarter(4)
     growth = (late - early) / (steps / 2)
-    met = growth <= MOST_BYTES_A_STEP and late_handles <= early_handles + 2  # a save takes two
+    met = growth <= MAX_BYTES_A_STEP and late_handles <= early_handles + 2  # a save takes two
     print(
         f"{command}: {early / 1e6:.1f} MB in the second quarter, {late / 1e6:.1f} in the last: "
         f"{growth:+.0f} bytes a step; threads and open files {early_handles:g} and "
-        f"{late_handles:g}; at most {MOST_BYTES_A_STEP} bytes: {'met' if met else 'MISSED'}"
+        f"{late_handles:g}; at most {MAX_BYTES_A_STEP} bytes: {'met' if met else 'MISSED'}"
     )
     return met
 

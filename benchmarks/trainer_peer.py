@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from forerun.training import hardware
-from forerun.training.denormals import flushed_to_zero
+from forerun.training.hardware import flushed_to_zero
 
 LENGTH, WARMUP_SHARE, SNAPSHOTS = 128, 0.06, 6
 CPU = torch.device("cpu")

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from forerun.settings.commands import ExportSettings as ExportSettings
     from forerun.settings.commands import InspectSettings as InspectSettings
     from forerun.settings.commands import PrepareSettings as PrepareSettings
+    from forerun.settings.commands import ReportSettings as ReportSettings
     from forerun.settings.commands import TrainSettings as TrainSettings
     from forerun.settings.dlrm import DlrmSettings as DlrmSettings
     from forerun.settings.dlrm import ScoreSettings as ScoreSettings
@@ -54,7 +55,6 @@ if TYPE_CHECKING:
     from forerun.settings.planning import GptPlanSettings as GptPlanSettings
     from forerun.settings.planning import ProfileSettings as ProfileSettings
     from forerun.settings.planning import TrainPlanSettings as TrainPlanSettings
-    from forerun.settings.report import ReportSettings as ReportSettings
     from forerun.settings.schedule import ScheduleSettings as ScheduleSettings
     from forerun.settings.simulation import SimulateSettings as SimulateSettings
     from forerun.training.signals import Interrupted as Interrupted
@@ -73,9 +73,9 @@ _EXPORTS = {
         "ExportSettings",
         "InspectSettings",
         "PrepareSettings",
+        "ReportSettings",
         "TrainSettings",
     ],
-    "settings.report": ["ReportSettings"],
     "settings.schedule": ["ScheduleSettings"],
     "settings.dlrm": ["DlrmSettings", "ScoreSettings"],
     "planning.plans": ["Plan"],

@@ -126,7 +126,7 @@ def test_held_out_text_is_in_no_training_pair(store):
 
 def test_a_large_table_is_kept_on_disk_with_the_same_pairs(store, monkeypatch):
     expected = places(examples_of(store))
-    monkeypatch.setattr(pairs, "_MOST_ROWS_IN_MEMORY", 1)
+    monkeypatch.setattr(pairs, "_MAX_ROWS_IN_MEMORY", 1)
     assert np.array_equal(places(examples_of(store)), expected)
 
 

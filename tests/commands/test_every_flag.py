@@ -345,7 +345,7 @@ def test_iterations_per_loop_sets_how_often_losses_are_read(outcome, monkeypatch
 def test_device_ids_choose_the_gpu_and_multiply_the_batch(files, monkeypatch):
     from forerun.models.bert.config import BertConfig
     from forerun.tasks.mlm import choices
-    from forerun.tasks.mlm.scaling import Scale
+    from forerun.tasks.mlm.choices import Scale
     from forerun.training import ranks
 
     current = []

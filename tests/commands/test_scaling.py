@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import forerun
 from forerun.models.bert.config import BertConfig
 from forerun.models.config import MODEL_SIZES
-from forerun.tasks.mlm.scaling import Scale, peak_learning_rate
+from forerun.tasks.mlm.choices import Scale, peak_learning_rate
 
 LAPTOP, GPU = 8e10, 2e14
 TINY, BASE = (BertConfig.of_size(size, 30522) for size in ("tiny", "base"))
@@ -85,7 +85,7 @@ def test_the_architecture_is_chosen_unless_the_flags_need_a_bert(job, flags, kin
 def test_a_resumed_run_keeps_the_model_that_was_chosen(job, monkeypatch):
     job |= {"bert_config_file": None, "max_minutes": 5, "num_train_steps": 4}
     forerun.train(forerun.TrainSettings(**job, stop_after_step=2))
-    monkeypatch.setattr("forerun.tasks.mlm.scaling._TOKENS_PER_PARAMETER", 1e-9)
+    monkeypatch.setattr("forerun.tasks.mlm.choices._TOKENS_PER_PARAMETER", 1e-9)
     forerun.train(forerun.TrainSettings(**job))
     config = json.loads((job["output_dir"] / "model/config.json").read_text())
     assert (config["model_type"], config["hidden_size"]) == ("modernbert", 128)

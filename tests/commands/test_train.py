@@ -23,7 +23,7 @@ import forerun
 from forerun import EvalSettings, ExportSettings, UserError
 from forerun.files.lock import exclusive
 from forerun.models.bert.config import BertConfig
-from forerun.tasks.memory import max_micro_batch_size
+from forerun.tasks.execution import max_micro_batch_size
 from forerun.training import hardware
 
 

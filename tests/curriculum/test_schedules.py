@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from forerun import UserError
 from forerun.data.curriculum.schedules import LayerTokenDecay, Ramp, Schedules
-from forerun.data.curriculum.step_plan import Forecast, Work, sampled_steps
+from forerun.data.curriculum.step_plan import Forecast, TokenCounts, sampled_steps
 from forerun.settings.data_efficiency import LayerTokenSchedule
 from forerun.settings.deepspeed import read_deepspeed_config
 
@@ -51,7 +51,7 @@ def test_kept_tokens_are_a_share_of_the_curriculums_length():
     both = schedules(metrics=metrics, ltd=dropping(16, 16))
     assert not both.at(1).drops
     assert both.at(3).kept_counts(np.array([32, 9, 1])).tolist() == [16, 5, 1]
-    assert both.at(3).work(np.array([64, 9]), 2) == Work(2, 41, 41 + 21, 82, 146)
+    assert both.at(3).work(np.array([64, 9]), 2) == TokenCounts(2, 41, 41 + 21, 82, 146)
 
 
 def test_a_length_with_no_room_for_text_is_refused():
@@ -60,7 +60,7 @@ def test_a_length_with_no_room_for_text_is_refused():
 
 
 def test_a_forecast_is_exact_at_first_and_close_later():
-    forecast = Forecast(Work(*[math.sqrt(step)] * 5) for step in sampled_steps())
+    forecast = Forecast(TokenCounts(*[math.sqrt(step)] * 5) for step in sampled_steps())
     exact = np.sqrt(np.arange(200_001)).cumsum()
     assert forecast.total(999).tokens == pytest.approx(exact[999], rel=1e-12)
     assert forecast.total(200_000).tokens == pytest.approx(exact[-1], rel=1e-4)
@@ -79,6 +79,6 @@ def test_a_forecast_is_exact_at_first_and_close_later():
     ],
 )
 def test_the_rate_follows_layer_tokens(keys, step, share):
-    forecast = Forecast(Work(1, 25, 50, 100, 100) for _ in sampled_steps())
+    forecast = Forecast(TokenCounts(1, 25, 50, 100, 100) for _ in sampled_steps())
     rate = LayerTokenDecay(LayerTokenSchedule(**keys), forecast, lambda progress: 1 - progress)
     assert rate.share(50 * step, step, warmup_steps=5, total_steps=20) == pytest.approx(share)

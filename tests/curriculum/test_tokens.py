@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from forerun import TokenDropper, UserError
 from forerun.data.batching.ragged import offsets_of
 from forerun.data.batching.sequences import MaskedBatch
-from forerun.data.batching.token_dropping import choose_kept, dropping_keys
-from forerun.data.batching.truncation import cut_batch
+from forerun.data.batching.token_dropping import choose_kept, cut_batch, dropping_keys
 from forerun.data.curriculum.step_plan import StepPlan
 from forerun.models.attention import GroupedLayout
 from forerun.models.bert.config import BertConfig

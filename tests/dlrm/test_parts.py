@@ -8,7 +8,7 @@ from ranks import results
 
 from forerun import ParallelContext, ParallelStrategy, discover
 from forerun.models.dlrm import model as dlrm
-from forerun.tasks.dlrm.metrics import click_metrics
+from forerun.tasks.dlrm.task import click_metrics
 from forerun.training.optim.sparse import RowAdagrad, RowSgd
 
 

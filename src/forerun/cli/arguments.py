@@ -27,7 +27,7 @@ class HelpRequested(Exception):
     """Only the parser can tell whether a `--help` is meant for a command that is launched."""
 
 
-class Command(NamedTuple):
+class ParsedCommand(NamedTuple):
     """A function whose docstring is its summary, and whose `settings` annotation has its flags."""
 
     run: Callable[[Any, bool], None]

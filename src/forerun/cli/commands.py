@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import forerun
-from forerun.cli.arguments import Command, HelpRequested, parse_arguments, usage_error
+from forerun.cli.arguments import HelpRequested, ParsedCommand, parse_arguments, usage_error
 from forerun.console.messages import printable
 from forerun.files.errors import UserError
 from forerun.settings.base import REQUIRED, Settings, declarations, setting
@@ -271,20 +271,20 @@ def _completion(settings: CompletionSettings, as_json: bool) -> None:
 
 
 COMMANDS = {
-    "train": Command(_train),
-    "prepare": Command(_prepare),
-    "inspect": Command(_inspect),
-    "eval": Command(_evaluate),
-    "export": Command(_export),
-    "schedule": Command(_schedule),
-    "finetune": Command(_finetune),
-    "dlrm": Command(_dlrm),
-    "score": Command(_score),
-    "report": Command(_report),
-    "cluster": Command(_cluster),
-    "launch": Command(_launch),
-    "profile": Command(_profile),
-    "plan": Command(_plan, _plan_variants),
-    "simulate": Command(_simulate),
-    "completion": Command(_completion),
+    "train": ParsedCommand(_train),
+    "prepare": ParsedCommand(_prepare),
+    "inspect": ParsedCommand(_inspect),
+    "eval": ParsedCommand(_evaluate),
+    "export": ParsedCommand(_export),
+    "schedule": ParsedCommand(_schedule),
+    "finetune": ParsedCommand(_finetune),
+    "dlrm": ParsedCommand(_dlrm),
+    "score": ParsedCommand(_score),
+    "report": ParsedCommand(_report),
+    "cluster": ParsedCommand(_cluster),
+    "launch": ParsedCommand(_launch),
+    "profile": ParsedCommand(_profile),
+    "plan": ParsedCommand(_plan, _plan_variants),
+    "simulate": ParsedCommand(_simulate),
+    "completion": ParsedCommand(_completion),
 }

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from forerun.cli.arguments import GENERAL_FLAGS, Command
+from forerun.cli.arguments import GENERAL_FLAGS, ParsedCommand
 from forerun.settings.base import Declaration, declarations
 from forerun.settings.values import without_none
 
@@ -46,7 +46,7 @@ complete -c forerun -n __forerun_finds -f -a '$__forerun_found'""",
 Candidates = dict[str, str]  # It maps each word to a line on what the word means.
 
 
-def complete(words: Sequence[str], commands: Mapping[str, Command]) -> Candidates:
+def complete(words: Sequence[str], commands: Mapping[str, ParsedCommand]) -> Candidates:
     """Return what the last of the words after `forerun` may become."""
     *before, current = words or [""]
     prefix = ""
@@ -61,7 +61,9 @@ def complete(words: Sequence[str], commands: Mapping[str, Command]) -> Candidate
     return {prefix + word: line for word, line in found.items() if word.startswith(current)}
 
 
-def _candidates(before: list[str], current: str, commands: Mapping[str, Command]) -> Candidates:
+def _candidates(
+    before: list[str], current: str, commands: Mapping[str, ParsedCommand]
+) -> Candidates:
     summaries = {name: command.summary for name, command in commands.items()}
     if not before:
         return {"--help": "", "--version": ""} if current.startswith("-") else summaries

@@ -31,6 +31,8 @@ def evaluate(settings: EvalSettings) -> dict[str, float]:
         inputs = Inputs.find(job, run)
         source = Pretrained(settings.model, settings.bert_config_file)
         with hardware.failures_explained("lower --max_seq_length, or use --device cpu"):
-            metrics = score_model(source, given_vocabulary(job), job, inputs, open_device(job))
+            metrics = score_model(
+                source, given_vocabulary(job.init_checkpoint, job), job, inputs, open_device(job)
+            )
     del metrics["loss"]
     return metrics

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from forerun.console.messages import show_messages
-from forerun.data.corpus.prepare import check_same_ids
-from forerun.data.corpus.vocabulary import load_vocabulary
+from forerun.data.corpus.prepare import given_vocabulary
 from forerun.files.atomic import check_outputs
 from forerun.files.errors import UserError
 from forerun.models.pretrained import Pretrained, check_fit, export_model
@@ -31,10 +30,7 @@ def export(settings: ExportSettings) -> Path:
     check_outputs([folder / name for name in _MODEL_FILES], overwrite=settings.overwrite)
 
     source = Pretrained(settings.checkpoint, settings.bert_config_file)
-    model, vocabulary = source.load(), source.vocabulary(settings.do_lower_case)
-    if settings.vocab_file:
-        vocabulary = load_vocabulary(settings.vocab_file, settings.do_lower_case)
-        check_same_ids(vocabulary, settings.vocab_file, settings.checkpoint)
+    model, vocabulary = source.load(), given_vocabulary(settings.checkpoint, settings)
     check_fit(model.config, vocabulary, 1, source.config_path)
     export_model(folder, model, vocabulary, source.trained_length, replaces=_MODEL_FILES)
     return folder

@@ -30,7 +30,7 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
     with ExitStack() as stack:
         folder = settings.data_dir or _scratch_folder(stack, settings.record_paths[0].parent)
         sources = sources_for(folder, settings.text_files, settings.record_paths)
-        vocabulary = given_vocabulary(settings)
+        vocabulary = given_vocabulary(settings.init_checkpoint, settings)
         if settings.init_checkpoint and not vocabulary:
             cause = "has no vocabulary beside it; give --vocab_file"
             raise UserError(cause, settings.init_checkpoint)

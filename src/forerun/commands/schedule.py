@@ -15,7 +15,7 @@ from forerun.data.curriculum.schedules import (
 from forerun.data.curriculum.step_plan import (
     Forecast,
     StepPlan,
-    Work,
+    TokenCounts,
     sampled_steps,
     special_tokens,
 )
@@ -109,7 +109,7 @@ class _DryRun:
             row["learning_rate"] = peak * row["rate_share"]
         return row
 
-    def _work(self, plan: StepPlan) -> Work:
+    def _work(self, plan: StepPlan) -> TokenCounts:
         # Training would refuse a length with no room for text, but its schedule can be shown.
         specials = self._specials if plan.length > self._specials else 0
         plan = replace(plan, length=max(plan.length, 1), truncated=max(plan.truncated, 1))

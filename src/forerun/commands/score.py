@@ -21,7 +21,7 @@ from forerun.files.hub import ModelFiles
 from forerun.models.dlrm.files import SavedDlrm
 from forerun.models.dlrm.model import DenseLayers
 from forerun.settings.dlrm import ScoreSettings
-from forerun.tasks.dlrm.metrics import click_metrics
+from forerun.tasks.dlrm.task import click_metrics
 
 _BATCH_SIZE, _LINES_PER_WRITE = 4096, 1 << 16
 

@@ -1,4 +1,6 @@
-"""Times and sizes as every command shows them."""
+"""Times, sizes and plain-text tables, as every command shows them."""
+
+from collections.abc import Sequence
 
 
 def duration(seconds: float) -> str:
@@ -37,3 +39,15 @@ def format_message_size(size_bytes: int) -> str:
         if size_bytes >= size:
             return f"{size_bytes / size:,.1f} {unit}"
     return f"{size_bytes} B"
+
+
+def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
+    """`alignment` has a < or > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            f"{cell:{align}{width}}"
+            for cell, align, width in zip(row, alignment, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -13,19 +13,9 @@ Phase = Literal[
 ]
 
 
-class _Mark(Protocol):
-    """A moment on a device's timeline, as a CUDA event is."""
-
-    def query(self) -> bool:
-        """Whether the device has come this far."""
-
-    def synchronize(self) -> None: ...
-
-    def elapsed_time(self, end_event: Self) -> float:
-        """In milliseconds."""
-
-
 class _HostMark:
+    """A moment on the host's clock, with the interface of a CUDA event."""
+
     def __init__(self) -> None:
         self._at = time.perf_counter()
 
@@ -48,7 +38,7 @@ class PhaseTimer:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._marks: deque[tuple[Phase, _Mark]] = deque()
+        self._marks: deque[tuple[Phase, Any]] = deque()
         self._seconds: MutableMapping[str, float] = {}
 
     @property
@@ -81,16 +71,15 @@ class PhaseTimer:
         return self.during("exchange") if is_in_a_step else nullcontext()
 
     def enter(self, phase: Phase) -> None:
-        """It lasts until the innermost `during` ends."""
+        """Start a phase that lasts until the innermost `during` ends."""
         if self._marks:
             self._marks.append((phase, self._mark()))
             self._book()
 
-    def _mark(self) -> _Mark:
+    def _mark(self) -> Any:
         if self._stream is None:
             return _HostMark()
-        event: _Mark = self._stream.record_event(torch.cuda.Event(enable_timing=True))
-        return event
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def _book(self) -> None:
         marks, seconds = self._marks, self._seconds

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _ZSTD_WINDOW_LOG = 31  # what `zstd --long=31` writes, as large public dumps do
@@ -16,16 +16,13 @@ _ZSTD_WINDOW_LOG = 31  # what `zstd --long=31` writes, as large public dumps do
 @contextmanager
 def open_decompressed(path: Path) -> Iterator[tuple[io.BufferedIOBase, io.BufferedReader]]:
     """Yield the decompressed stream and the raw file, whose position shows the progress."""
-    try:
-        with path.open("rb") as raw:
-            stream, damage = _decompressor(raw)
-            try:
-                yield stream, raw
-            except damage as error:
-                cause = f"the compressed data is damaged or cut off ({error})"
-                raise UserError(cause, path) from error
-    except OSError as error:
-        raise from_os_error(error, path) from error
+    with reporting_os_errors(path), path.open("rb") as raw:
+        stream, damage = _decompressor(raw)
+        try:
+            yield stream, raw
+        except damage as error:
+            cause = f"the compressed data is damaged or cut off ({error})"
+            raise UserError(cause, path) from error
 
 
 def _decompressor(raw: io.BufferedReader) -> tuple[io.BufferedIOBase, tuple[type[Exception], ...]]:

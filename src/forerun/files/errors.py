@@ -38,7 +38,7 @@ def from_os_error(error: OSError, path: str | os.PathLike[str] | None = None) ->
 
 
 @contextmanager
-def reporting_os_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+def reporting_os_errors(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
     """Turn an `OSError` into a `UserError` that names `path`."""
     try:
         yield

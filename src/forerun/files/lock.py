@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, from_os_error, reporting_os_errors
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +43,9 @@ def exclusive(
 def write_lock(path: Path) -> Iterator[None]:
     """Wait until no other process is making `path`."""
     lock = filelock.FileLock(path.with_name(f".{path.name}{LOCK_NAME}"))
-    try:
+    with reporting_os_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-    except OSError as error:
-        raise from_os_error(error, path.parent) from error
     try:
         yield
     finally:

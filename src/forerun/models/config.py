@@ -22,7 +22,7 @@ MODEL_SIZES = {
 }
 
 
-class ConfigKeyError(Exception):
+class ModelConfigError(Exception):
     """A mistake in a config file. The arguments are the key and the cause."""
 
 
@@ -146,9 +146,9 @@ class EncoderConfig:
         """Check and read a `config.json`. A family passes the fields that it has `derived`."""
         for key, supported in cls.fixed_keys.items():
             if content.get(key, supported) != supported:
-                raise ConfigKeyError(key, f"is {content[key]!r}; only {supported!r} is supported")
+                raise ModelConfigError(key, f"is {content[key]!r}; only {supported!r} is supported")
         if "vocab_size" not in content:
-            raise ConfigKeyError("vocab_size", "is missing")
+            raise ModelConfigError("vocab_size", "is missing")
         values = {
             field.name: checked_value(content, cls.key_of(field.name), field.type)
             for field in dataclasses.fields(cls)
@@ -157,10 +157,10 @@ class EncoderConfig:
         config = cls(**values | derived)
         if config.num_hidden_layers > MAX_LAYERS:
             cause = f"is wrong: the limit is {MAX_LAYERS}, got {config.num_hidden_layers}"
-            raise ConfigKeyError(cls.key_of("num_hidden_layers"), cause)
+            raise ModelConfigError(cls.key_of("num_hidden_layers"), cause)
         if config.hidden_size % config.num_attention_heads:
             cause = f"does not divide {cls.key_of('hidden_size')} {config.hidden_size}"
-            raise ConfigKeyError(cls.key_of("num_attention_heads"), cause)
+            raise ModelConfigError(cls.key_of("num_attention_heads"), cause)
         return config
 
     def to_transformers(self) -> dict[str, Any]:
@@ -188,5 +188,5 @@ def checked_value(content: Mapping[str, Any], key: str, kind: Any = int) -> Any:
         elif not isinstance(value, str | bool) and value + key.endswith("_id") <= 0:
             raise ValueError(f"expected more than 0, got {value}")
     except ValueError as error:
-        raise ConfigKeyError(key, f"is wrong: {error}") from None
+        raise ModelConfigError(key, f"is wrong: {error}") from None
     return value

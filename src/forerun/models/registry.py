@@ -12,7 +12,7 @@ from typing import Any
 from forerun.files.errors import UserError
 from forerun.files.structured import LIMIT_CHARACTERS, line_of_key, parse_mapping
 from forerun.files.text import read_text
-from forerun.models.config import ConfigKeyError, EncoderConfig
+from forerun.models.config import EncoderConfig, ModelConfigError
 from forerun.models.heads import PretrainingModel
 
 logger = logging.getLogger(__name__)
@@ -56,9 +56,9 @@ def read_model_config(path: Path, *, for_tensorflow: bool = False) -> EncoderCon
     try:
         if model_type not in list(FAMILIES):
             cause = f"is {model_type!r}; only {', '.join(FAMILIES)} are supported"
-            raise ConfigKeyError("model_type", cause)
+            raise ModelConfigError("model_type", cause)
         config = config_class(model_type).from_transformers(content)
-    except ConfigKeyError as error:
+    except ModelConfigError as error:
         key, cause = error.args
         raise UserError(f"{key} {cause}", path, line_of_key(text, key)) from None
     if missing := [key for key in map(config.key_of, _SHAPE) if key not in content]:

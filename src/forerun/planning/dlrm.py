@@ -51,7 +51,7 @@ class _TableGroup(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DlrmJob:
+class DlrmWorkload:
     config: DlrmConfig
     placement: Placement
     batch_size: int
@@ -109,7 +109,7 @@ class DlrmJob:
 
 
 class DlrmStep:
-    def __init__(self, job: DlrmJob, flags: DlrmFlags, costs: DeviceCosts) -> None:
+    def __init__(self, job: DlrmWorkload, flags: DlrmFlags, costs: DeviceCosts) -> None:
         self._job, self._flags, self._costs = job, flags, costs
 
     def write(self, program: Program) -> None:
@@ -188,7 +188,7 @@ class DlrmCandidates:
         allowed = int(1e9 * (settings.table_memory_gb or 0))
         room = max(allowed or target.room_bytes * 3 // 4, needed)
         unlimited = settings.replace(table_memory_gb=None)
-        job = DlrmJob(
+        job = DlrmWorkload(
             config=config,
             placement=placement_of(unlimited, self._store, config, size, ranks, room),
             batch_size=size,
@@ -205,7 +205,7 @@ class DlrmCandidates:
         for flags in map(DlrmFlags._make, product(*options)):
             yield Candidate(*sizes, partial(self._plan, job, flags, nodes, room))
 
-    def _plan(self, job: DlrmJob, flags: DlrmFlags, nodes: int, room: int) -> Plan:
+    def _plan(self, job: DlrmWorkload, flags: DlrmFlags, nodes: int, room: int) -> Plan:
         limits = self._choices.max_steps, self._settings.stop_after_step
         steps = min(filter(None, limits), default=None)
         profile, per_node = self._target.profile, job.ranks // nodes

@@ -31,7 +31,7 @@ from forerun.training.optim.sparse import RowAdagrad
 from forerun.training.optim.updater import DenseUpdater
 
 _HEAD_SIZE, _DROPOUT_RATE, _LEARNING_RATE = 64, 0.1, 1e-6
-_MOST_TABLE_VALUES = 1 << 24
+_MAX_TABLE_VALUES = 1 << 24
 
 Shape = tuple[float, ...]
 
@@ -65,7 +65,7 @@ class Probes:
     def __init__(self, device: torch.device, precision: str) -> None:
         self._device, self._precision = device, precision
         self._random = np.random.default_rng(0)
-        self._table = torch.zeros(_MOST_TABLE_VALUES, device=device)
+        self._table = torch.zeros(_MAX_TABLE_VALUES, device=device)
 
     def offered(self) -> dict[str, list[Probe]]:
         def grid(make: Callable[..., ProbeRun], *axes: Sequence[int]) -> list[Probe]:
@@ -81,7 +81,7 @@ class Probes:
         tables = [
             (rows, dim, table)
             for rows, dim, table in product(_powers(8, 20), _DIMS, _TABLE_ROWS)
-            if table * dim <= _MOST_TABLE_VALUES
+            if table * dim <= _MAX_TABLE_VALUES
         ]
         return {
             "stream": grid(self._stream, [12 * each for each in _powers(8, 26)]),

@@ -37,13 +37,12 @@ from forerun.planning.profile import (
 )
 from forerun.settings.planning import ProfileSettings
 from forerun.training import hardware
-from forerun.training.device_stats import device_name, now, release_free_memory, resident_bytes
-from forerun.training.hardware import DTYPES
+from forerun.training.hardware import DTYPES, device_name, now, release_free_memory, resident_bytes
 
 logger = logging.getLogger(__name__)
 
 _LINKS_SHARE = 0.3  # The links get this share of the time.
-_SHAPES, _FEWEST_SHAPES = 12, 3
+_SHAPES, _MIN_SHAPES = 12, 3
 _SPAN = 100  # A kernel's longest sample takes this many times as long as its shortest.
 # A kernel's longest sample, as a share of the budget. A step is mostly the first few.
 _SHARES = {"mixer": 1 / 120, "vocabulary": 1 / 120, "linear": 1 / 500, "muon": 1 / 400}
@@ -54,9 +53,9 @@ Round = list[tuple[float, float]]
 _SMALLEST_BYTES, _GROWTH = 1 << 10, 4
 _LARGEST_BYTES = {"cpu": 1 << 26, "cuda": 1 << 28}
 _SIZES_EXPECTED = 8
-_FEWEST_REPEATS, _MOST_REPEATS = 2, 40
+_MIN_REPEATS, _MAX_REPEATS = 2, 40
 _SHORTEST_WINDOW_SECONDS = 4e-3  # a thread that waits for a core gets one within this
-_MOST_SLOWDOWN = 4.0
+_MAX_SLOWDOWN = 4.0
 Start = Callable[[], Finish]
 
 
@@ -203,7 +202,7 @@ def _choose_shapes(
     kernel, fp32 = KERNELS[name], precision == "fp32"
     guesses = np.log([from_rates(kernel, each.shape, rates, fp32=fp32).both for each in offered])
     longest = np.log(budget * _SHARES.get(name, _DEFAULT_SHARE))
-    fitting = max(_FEWEST_SHAPES, int((guesses <= longest).sum()))
+    fitting = max(_MIN_SHAPES, int((guesses <= longest).sum()))
     left = np.argsort(guesses, kind="stable")[:fitting].tolist()
     last, random, chosen = guesses[left[-1]], np.random.default_rng(0), []
     for target in np.linspace(last, last - np.log(_SPAN), min(_SHAPES, len(left))):
@@ -270,7 +269,7 @@ class LinkTimer:
             start = self._collective(kind, size)
             first = self._rank_mean(min(self._alone(start) for _ in range(2)))
             window = max(1.5 * first, _SHORTEST_WINDOW_SECONDS)
-            repeats = min(max(int(allowed / (first + window)), _FEWEST_REPEATS), _MOST_REPEATS)
+            repeats = min(max(int(allowed / (first + window)), _MIN_REPEATS), _MAX_REPEATS)
             seconds = self._rank_mean(trimmed_mean([self._alone(start) for _ in range(repeats)]))
             stolen = trimmed_mean([self._beside_compute(start, window)[0] for _ in range(repeats)])
             held = size // self._group.size() if kind == "all_gather" else size
@@ -288,7 +287,7 @@ class LinkTimer:
             trimmed_mean([self._beside_compute(start, window)[1] for _ in range(5)])
         )
         progress = (point.seconds - left) / window
-        return 1 / min(1.0, max(progress, 1 / _MOST_SLOWDOWN))
+        return 1 / min(1.0, max(progress, 1 / _MAX_SLOWDOWN))
 
     def _alone(self, start: Start) -> float:
         started = now(self._device)

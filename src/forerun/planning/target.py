@@ -67,8 +67,7 @@ def _check_device(settings: DeviceSettings, profile: Profile, source: str) -> No
         )
     if not device.timings:
         return
-    from forerun.training.device_stats import device_name
-    from forerun.training.hardware import choose_device
+    from forerun.training.hardware import choose_device, device_name
 
     try:
         here = device_name(choose_device(device.kind))

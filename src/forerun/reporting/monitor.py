@@ -5,8 +5,7 @@ from typing import Any
 
 from forerun.distributed.context import ParallelContext
 from forerun.files.atomic import write_text
-from forerun.planning.recorder import Recorder
-from forerun.planning.tracing import record_steps
+from forerun.planning.recorder import Recorder, record_steps
 from forerun.reporting.pages.render import write_page
 from forerun.reporting.runs.data import read_runs
 from forerun.reporting.runs.page import runs_page
@@ -16,7 +15,7 @@ from forerun.settings.training import RunSettings
 from forerun.simulator.model import workload_text
 from forerun.simulator.results import Span
 from forerun.training.attempt_log import AttemptStatus, best_effort
-from forerun.training.device_stats import peak_bytes
+from forerun.training.hardware import peak_bytes
 from forerun.training.loop import Loop
 from forerun.training.run_folder import RunFolder
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from forerun.console.quantities import duration, format_memory, format_seconds
+from forerun.console.quantities import duration, format_memory, format_seconds, table
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import wire_bytes
 from forerun.planning.plans import Plan
 from forerun.planning.profile import Links, Profile
-from forerun.reporting.tables import table
 
 _BEST_SHOWN = 5
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.reporting.tables import table
+from forerun.console.quantities import table
 
 _COLUMNS = {
     "random_ltd": ("kept tokens", ",d"),

@@ -16,7 +16,7 @@ from forerun.simulator.results import Result
 from forerun.simulator.sweep import Sweep
 
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline": 7}
-_MOST_LAYERS = 40
+_MAX_LAYERS = 40
 
 
 def simulation_page(result: Result, title: str) -> Page:
@@ -53,7 +53,7 @@ def _causes(result: Result) -> Iterator[Part]:
     if blamed := blame_rows(result):
         yield Table("The collectives that cost most", blamed[0], blamed[1:], "<<<>")
     times = [(layer.name, layer.compute_ns, layer.exposed_comm_ns) for layer in result.layers]
-    longest = sorted(range(len(times)), key=lambda index: -sum(times[index][1:]))[:_MOST_LAYERS]
+    longest = sorted(range(len(times)), key=lambda index: -sum(times[index][1:]))[:_MAX_LAYERS]
     kinds = [*_COLOURS][:2]
     bars = [
         Bar(name, dict(zip(kinds, layer_ns, strict=True)), format_time(sum(layer_ns)))

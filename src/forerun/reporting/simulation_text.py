@@ -3,13 +3,12 @@
 from collections import defaultdict
 
 from forerun.console.messages import printable
-from forerun.console.quantities import format_message_size, format_time
-from forerun.reporting.tables import table
+from forerun.console.quantities import format_message_size, format_time, table
 from forerun.simulator.results import Result, StageTimes
 from forerun.simulator.sweep import Sweep
 
 SWEEP_NOTE = "Each rank does the file's work, so more ranks mean a larger global batch."
-_MOST_COLLECTIVES = 8
+_MAX_COLLECTIVES = 8
 _BAR_WIDTH = 30
 _NAME_WIDTH = 40
 _GROUP_TITLES = {
@@ -71,14 +70,14 @@ def blame_rows(result: Result) -> list[list[str]]:
         return []
 
     rows = [["layer to blame", "stage", "collective", "size", "exposed", "of total"]]
-    for key in worst[:_MOST_COLLECTIVES]:
+    for key in worst[:_MAX_COLLECTIVES]:
         name, *details = key
         name = printable(name[:_NAME_WIDTH]) + (f" ×{len(alike[key])}" if alike[key][1:] else "")
         rows.append(
             [name, *details, format_time(exposed[key]), share(exposed[key], result.total_ns)]
         )
-    if rest := sum(exposed[key] for key in worst[_MOST_COLLECTIVES:]):
-        others = f"{len(worst) - _MOST_COLLECTIVES:,} more"
+    if rest := sum(exposed[key] for key in worst[_MAX_COLLECTIVES:]):
+        others = f"{len(worst) - _MAX_COLLECTIVES:,} more"
         rows.append([others, "", "", "", format_time(rest), share(rest, result.total_ns)])
     return rows
 

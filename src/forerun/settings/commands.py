@@ -204,3 +204,22 @@ class ExportSettings(Settings):
     )
     do_lower_case: bool | None = setting(None, "by default as the vocabulary needs")
     overwrite: bool = setting(False, "replace the model's files if the folder already has them")
+
+
+MAX_RUNS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    """The report."""
+
+    runs: tuple[Path, ...] = setting(REQUIRED, "the folders of one or more runs", positional=True)
+    output: Path | None = setting(
+        None, "the page; by default report.html, in the run's folder or, for several, in this one"
+    )
+    overwrite: bool = setting(False, "replace that file even if it is not a page of forerun's")
+
+    def validate(self) -> None:
+        super().validate()
+        if not 1 <= len(self.runs) <= MAX_RUNS:
+            raise UserError(f"a report is of 1 to {MAX_RUNS} runs, not {len(self.runs)}")

@@ -105,7 +105,7 @@ def _refuse_resuming(settings: TrainSettings | DlrmSettings) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainPlanSettings(PlanSettings, TrainSettings):
-    """For the printed command."""
+    """Flags for the printed command."""
 
     output_dir: Path = setting(Path("runs/planned"), "the run's folder; a plan writes nothing")
 
@@ -118,7 +118,7 @@ class TrainPlanSettings(PlanSettings, TrainSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DlrmPlanSettings(PlanSettings, DlrmSettings):
-    """For the printed command."""
+    """Flags for the printed command."""
 
     output_dir: Path = setting(Path("runs/planned"), "the run's folder; a plan writes nothing")
 

@@ -79,9 +79,7 @@ class OptimizerSettings(Settings):
         "muon", "Muon takes the layers' matrices, and leaves the rest to AdamW"
     )
     learning_rate: float | None = setting(
-        None,
-        "the peak; by default from the optimizer, the model, the batch and the steps",
-        above=0,
+        None, "the peak; by default from the optimizer, the model, the batch and the steps", above=0
     )
     lr_schedule: Literal["trapezoid", "polynomial"] = setting(
         "trapezoid", "warm up, hold and decay; or, as in the classic scripts, decay from step 0"

@@ -21,16 +21,20 @@ from forerun.settings.training import (
 logger = logging.getLogger(__name__)
 
 _ALBERT_BUT_NOT_GOOGLE = {
-    *("ngram", "favor_shorter_ngram", "random_next_sentence"),
-    *("optimizer", "poly_power", "start_warmup_step"),
+    "ngram",
+    "favor_shorter_ngram",
+    "random_next_sentence",
+    "optimizer",
+    "poly_power",
+    "start_warmup_step",
 }
-_MOST_KEYS_LISTED = 100
+_MAX_KEYS_LISTED = 100
 
 
 def warn_of_unused(keys: Iterable[str]) -> None:
     if listed := [f"{key:.200}" for key in keys]:
-        more = len(listed) - _MOST_KEYS_LISTED
-        listed[_MOST_KEYS_LISTED:] = [f"and {more} more"] if more > 0 else []
+        more = len(listed) - _MAX_KEYS_LISTED
+        listed[_MAX_KEYS_LISTED:] = [f"and {more} more"] if more > 0 else []
         logger.warning("these DeepSpeed keys have no effect: %s", ", ".join(listed))
 
 

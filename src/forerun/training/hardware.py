@@ -1,11 +1,15 @@
 """Choosing the device, the precision and compilation, and tuning the process for them."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 import platform
+import re
 import shutil
+import sys
 import sysconfig
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -17,6 +21,7 @@ from forerun.files.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SMALLEST_TPU_CORE_BYTES = 8 << 30
+_ENVIRONMENT_BYTES = 64  # This is more than a fenv_t takes.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -157,3 +162,73 @@ def tune_process(device: torch.device, *, deterministic: bool = False) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def now(device: torch.device) -> float:
+    """Wait for the device's compute stream, and return the time in seconds."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    elif device.type == "mps":
+        torch.mps.synchronize()
+    return time.perf_counter()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def release_free_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident_bytes(device: torch.device) -> int:
+    """Return the memory that the process holds on the device, apart from tensors."""
+    if device.type != "cuda":
+        return int(psutil.Process().memory_info().rss)
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - torch.cuda.memory_reserved(device)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Return the most memory that the process has held on the device."""
+    if device.type == "cuda":
+        return resident_bytes(device) + torch.cuda.max_memory_reserved(device)
+    with suppress(OSError):  # On Linux, getrusage starts from the parent's peak.
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return 1024 * int(found[1])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS reports bytes.
+
+
+@contextmanager
+def flushed_to_zero() -> Iterator[None]:
+    """Flush denormal floats, those below 1e-38, to zero. Sharp attention and dead units make them,
+    and Intel's processors take a hundred times as long over each, which can slow a whole step."""
+    was_on = sys.float_info.min / 2 == 0
+    _set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        _set_flush_denormal(was_on)
+
+
+def _set_flush_denormal(flush: bool) -> None:
+    """torch sets the flag only on the calling thread, so copy it to the OpenMP threads."""
+    torch.set_flush_denormal(flush)
+    if sys.platform == "linux" and hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
+        environment = ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
+        process.fegetenv(environment)
+        process.GOMP_parallel(process.fesetenv, environment, torch.get_num_threads(), 0)

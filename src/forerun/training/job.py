@@ -13,38 +13,14 @@ from forerun.data.batching.sampling import Cursor
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.shards import RowShard
 from forerun.files.errors import UserError
-from forerun.settings.training import RunSettings
-from forerun.training.manifest import Digests, Manifest, Parent
+from forerun.training.manifest import Digests, Manifest, Parent, Resolved, SettingsT
 from forerun.training.optim.lr_scheduler import LRScheduler
-from forerun.training.optim.step_budget import BudgetChoices, StepBudget
+from forerun.training.optim.step_budget import StepBudget
 from forerun.training.optim.updater import Updater
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 
-
-@dataclass(frozen=True, kw_only=True)
-class Choices(BudgetChoices):
-    """What a run decides once and records, so that a resume decides nothing anew. A job adds
-    fields of its own, and a field with the name of a flag holds that flag's final value."""
-
-    global_batch_size: int
-    learning_rate: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Resolved:
-    """All that a rank needs to build its task, besides the settings. It is sent as JSON."""
-
-    choices: Choices
-    data: dict[str, Any]
-    """What identifies the data, for the manifest. It holds the job's fingerprint."""
-    model: dict[str, Any] | None = None
-    inferred: dict[str, Any] = field(default_factory=dict)
-    """The values of flags that were worked out but are not among the choices."""
-
-
 MicroBatch = TypeVar("MicroBatch")
-SettingsT = TypeVar("SettingsT", bound=RunSettings)
 InputsT = TypeVar("InputsT")
 ResolvedT = TypeVar("ResolvedT", bound=Resolved)
 

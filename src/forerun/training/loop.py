@@ -19,7 +19,7 @@ from forerun.settings.training import RunSettings
 from forerun.training.checkpoint.manager import are_healthy
 from forerun.training.checkpoint.replication import RunStorage
 from forerun.training.checkpoint.writer import CheckpointWriter
-from forerun.training.denormals import flushed_to_zero
+from forerun.training.hardware import flushed_to_zero
 from forerun.training.intervals import Intervals
 from forerun.training.job import StepBatch, Task
 from forerun.training.metrics import MetricsLogger, StepTimes

@@ -23,6 +23,7 @@ from forerun.settings.base import declarations
 from forerun.settings.blocks import apply_overrides
 from forerun.settings.training import RunSettings
 from forerun.training.checkpoint.manager import STATE, require_intact, scan_checkpoints
+from forerun.training.optim.step_budget import BudgetChoices
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,28 @@ SettingsT = TypeVar("SettingsT", bound=RunSettings)
 Digests = dict[str, str]
 """The digests of a flag's files, by path."""
 
-_MOST_FILES_LISTED = 5
+_MAX_FILES_LISTED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices(BudgetChoices):
+    """What a run decides once and records, so that a resume decides nothing anew. A job adds
+    fields of its own, and a field with the name of a flag holds that flag's final value."""
+
+    global_batch_size: int
+    learning_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved:
+    """All that a rank needs to build its task, besides the settings. It is sent as JSON."""
+
+    choices: Choices
+    data: dict[str, Any]
+    """What identifies the data, for the manifest. It holds the job's fingerprint."""
+    model: dict[str, Any] | None = None
+    inferred: dict[str, Any] = field(default_factory=dict)
+    """The values of flags that were worked out but are not among the choices."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,28 +76,20 @@ class Manifest:
 
     @classmethod
     def create(
-        cls,
-        command: str,
-        settings: RunSettings,
-        context: ParallelContext,
-        *,
-        choices: dict[str, Any],
-        inferred: Mapping[str, Any],
-        model: dict[str, Any] | None,
-        data: dict[str, Any],
+        cls, command: str, settings: RunSettings, resolved: Resolved, context: ParallelContext
     ) -> Self:
-        """A choice, or a value in `inferred`, fills in the flag of its name if that is unset."""
+        """A choice or an inferred value fills in the flag of its name if that is unset."""
         values, given = settings.recorded_values(), _explicit_flags(settings)
-        automatic = {**choices, **inferred}
+        automatic = asdict(resolved.choices) | resolved.inferred
         values |= {name: automatic[name] for name in automatic.keys() & values.keys() - given}
         versions = {"forerun": __version__, "python": platform.python_version()}
         return cls(
             command=command,
             settings=values,
             given=sorted(given),
-            choices=choices,
-            model=model,
-            data=data,
+            choices=asdict(resolved.choices),
+            model=resolved.model,
+            data=resolved.data,
             parent=str(settings.resume_from.resolve()) if settings.resume_from else None,
             device=context.device.type,
             ranks=context.nranks,
@@ -128,9 +142,9 @@ class Manifest:
             files = [f"{path} has changed" for path in common if recorded[path] != current[path]]
             files += [f"{path} is new" for path in current if path not in recorded]
             files += [f"{path} is gone" for path in recorded if path not in current]
-            listed = ", ".join(files[:_MOST_FILES_LISTED]) or "the files come in another order"
-            if len(files) > _MOST_FILES_LISTED:
-                listed += f" and {len(files) - _MOST_FILES_LISTED} more"
+            listed = ", ".join(files[:_MAX_FILES_LISTED]) or "the files come in another order"
+            if len(files) > _MAX_FILES_LISTED:
+                listed += f" and {len(files) - _MAX_FILES_LISTED} more"
             changes.append(f"--{flag}: {listed}")
         return changes
 
@@ -146,7 +160,7 @@ class Manifest:
         return settings.replace(**outdated)
 
     def warn_if_inexact(
-        self, settings: RunSettings, choices: Mapping[str, Any], context: ParallelContext
+        self, settings: RunSettings, choices: Choices, context: ParallelContext
     ) -> None:
         """Name what keeps a resumed run from repeating an unbroken one bit for bit."""
         compared = {
@@ -155,7 +169,7 @@ class Manifest:
             "the number of threads": (self.threads, torch.get_num_threads()),
             "torch": (self.versions.get("torch"), version("torch")),
         }
-        values = settings.recorded_values() | dict(choices)
+        values = settings.recorded_values() | asdict(choices)
         for name, flag in sorted(declarations(type(settings)).items()):
             if flag.resume == "warn":
                 compared[f"--{name}"] = self.settings.get(name, flag.default), values[name]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.files.atomic import remove_leftovers, write_json, write_text
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 from forerun.files.hub import checkpoint_folders
 from forerun.files.lock import exclusive
 from forerun.files.structured import read_versioned_json
@@ -96,11 +96,8 @@ class RunFolder:
     def append(self, log: Path, line: Mapping[str, Any]) -> None:
         if not self.writes:
             return
-        try:
-            with log.open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise from_os_error(error, log) from error
+        with reporting_os_errors(log), log.open("a") as file:
+            file.write(json.dumps(line) + "\n")
 
     def rewind(self, step: int, *, finished: bool) -> None:
         """Drop what was logged after `step`, since it is about to be done again. So is

@@ -25,9 +25,9 @@ from forerun.training.checkpoint.replication import (
     open_run_dir,
     share_checkpoint,
 )
-from forerun.training.job import InputsT, JobSpec, ResolvedT, RunConfig, RunRequest, SettingsT
+from forerun.training.job import InputsT, JobSpec, ResolvedT, RunConfig, RunRequest
 from forerun.training.loop import Loop
-from forerun.training.manifest import Manifest, Parent
+from forerun.training.manifest import Manifest, Parent, SettingsT
 from forerun.training.optim.step_budget import StepBudget, TimeBudget
 from forerun.training.ranks import join_ranks
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
@@ -95,11 +95,9 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         job, request, inputs, run = self.job, self._request, self._inputs, self._request.run
         request.settings = settings = job.adapt_settings(request, inputs)
         request.manifest = manifest = Manifest.read(run, job.command)
-        if run.newest_checkpoint():
+        if newest := run.newest_checkpoint():
             request.parent = None
-        request.checkpoint = (
-            request.parent.checkpoint if request.parent else run.newest_checkpoint()
-        )
+        request.checkpoint = request.parent.checkpoint if request.parent else newest
         if result := job.evaluate_only(request, inputs):
             return result
 
@@ -130,21 +128,11 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             state = read_state(request.checkpoint)
             request.state = state.branched() if parent else state
         resolved = job.resolve(request, self._inputs)
-        choices = asdict(resolved.choices)
         if request.manifest:
-            request.manifest.warn_if_inexact(settings, choices, request.context)
+            request.manifest.warn_if_inexact(settings, resolved.choices, request.context)
         else:
             run.clock_file.unlink(missing_ok=True)
-            manifest = Manifest.create(
-                job.command,
-                settings,
-                request.context,
-                choices=choices,
-                inferred=resolved.inferred,
-                model=resolved.model,
-                data=resolved.data,
-            )
-            manifest.write(run)
+            Manifest.create(job.command, settings, resolved, request.context).write(run)
         # A branch with another optimizer has no use for the state of the parent's.
         optimizer = settings.to_dict().get("optimizer")
         has_same_optimizer = not parent or parent.manifest.settings.get("optimizer") == optimizer
@@ -227,9 +215,7 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         attempt = AttemptLog(config.run, loop.state, loop.context.nranks)
         monitored: dict[str, Any] = {}
 
-        def close(
-            status: AttemptStatus, cause: str | None = None, may_restart: bool = False
-        ) -> None:
+        def close(status: AttemptStatus, cause: str | None, may_restart: bool = False) -> None:
             attempt.close(status, cause, monitored)
             self.monitor.close(config.run, status, may_restart=may_restart)
 
@@ -240,13 +226,14 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             monitored = self.monitor.summarize(loop)
             summary = self._finalize(loop, config, metrics, monitored)
         except KeyboardInterrupt:
-            close("interrupted")
+            close("interrupted", None)
             raise
         except BaseException as error:
             cause = str(error) if isinstance(error, UserError) else repr(error)
             close("failed", cause, may_restart=isinstance(error, PeerFailure))
             raise
-        loop.context.comm.run_and_sync(lambda: close("stopped" if metrics is None else "finished"))
+        status: AttemptStatus = "stopped" if metrics is None else "finished"
+        loop.context.comm.run_and_sync(lambda: close(status, None))
         return summary
 
     def _finalize(

@@ -22,7 +22,7 @@ from forerun.data.curriculum.schedules import (
     log_learning_rate_factors,
     warn_of_left_out,
 )
-from forerun.data.curriculum.step_plan import Forecast, StepPlan, Work, sampled_steps
+from forerun.data.curriculum.step_plan import Forecast, StepPlan, TokenCounts, sampled_steps
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class ScheduledStep:
     lengths: Ints
     """These are the examples' lengths after truncation."""
     pack_offsets: Ints
-    work: Work
+    work: TokenCounts
     rate_factor: float
     cursor: Cursor
     """The next step starts here."""

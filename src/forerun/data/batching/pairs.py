@@ -29,7 +29,7 @@ from forerun.settings.batching import ExampleSettings
 from forerun.settings.commands import BertSettings
 
 _COLUMNS = 5  # A row holds the start and end of A, those of B, and the label.
-_MOST_ROWS_IN_MEMORY = 1 << 16
+_MAX_ROWS_IN_MEMORY = 1 << 16
 _SHORT, _TARGET, _CHUNKS = range(3)  # These are a document's random streams.
 _CUT, _LABEL, _PARTNER, _PARTNER_START, _TRIM = range(5)  # These are a chunk's.
 
@@ -85,7 +85,7 @@ class PairExamples(TextExamples):
 
     def _make_table(self, pass_index: int, window: int) -> Ints:
         shape = self._size(pass_index, window), _COLUMNS
-        if shape[0] <= _MOST_ROWS_IN_MEMORY:
+        if shape[0] <= _MAX_ROWS_IN_MEMORY:
             table = np.empty(shape, np.int64)
         else:
             with tempfile.TemporaryFile() as file:

@@ -19,36 +19,34 @@ from forerun.data.corpus.vocabulary import (
 )
 from forerun.files.errors import UserError
 from forerun.files.hub import TOKENIZER_FILES, ModelFiles
-from forerun.settings.commands import BertSettings
+from forerun.settings.commands import BertSettings, ExportSettings
 from forerun.settings.corpus import CorpusSettings, ReadingSettings
+from forerun.settings.finetune import FinetuneSettings
 
 logger = logging.getLogger(__name__)
 
 AnySettings = TypeVar("AnySettings", bound=BertSettings)
 
 
-def given_vocabulary(settings: CorpusSettings) -> Vocabulary | None:
-    lower_case, model = settings.do_lower_case, settings.init_checkpoint
-    if settings.vocab_file is None:
+def given_vocabulary(
+    model: str | None, settings: CorpusSettings | FinetuneSettings | ExportSettings
+) -> Vocabulary | None:
+    """Load `--vocab_file`, which must agree with the model's own vocabulary, or else that one."""
+    vocab_file, lower_case = settings.vocab_file, settings.do_lower_case
+    if vocab_file is None:
         return vocabulary_of_model(model, lower_case) if model else None
-    vocabulary = load_vocabulary(settings.vocab_file, lower_case)
-    if model:
-        check_same_ids(vocabulary, settings.vocab_file, model)
+    vocabulary = load_vocabulary(vocab_file, lower_case)
+    # People rename a model's unused entries, so a few differences are no mistake.
+    if model and ModelFiles(model).find(*TOKENIZER_FILES) and (own := vocabulary_of_model(model)):
+        differing = sum(a != b for a, b in zip(vocabulary.tokens, own.tokens, strict=False))
+        if differing > min(len(own), len(vocabulary)) / 10:
+            cause = f"is not the vocabulary of {model}: {differing:,} ids stand for other tokens"
+            raise UserError(cause, vocab_file)
     return vocabulary
 
 
 def vocabulary_to_train(settings: CorpusSettings, size: int | None = None) -> TrainedVocabulary:
     return TrainedVocabulary(settings.vocab_size or size, settings.do_lower_case is not False)
-
-
-def check_same_ids(vocabulary: Vocabulary, name: str | Path, model: str) -> None:
-    """People rename a model's unused entries, so a few differences are no mistake."""
-    if ModelFiles(model).find(*TOKENIZER_FILES) and (found := vocabulary_of_model(model)):
-        model_tokens = found.tokens
-        differing = sum(a != b for a, b in zip(vocabulary.tokens, model_tokens, strict=False))
-        if differing > min(len(model_tokens), len(vocabulary)) / 10:
-            cause = f"is not the vocabulary of {model}: {differing:,} ids stand for other tokens"
-            raise UserError(cause, name)
 
 
 def with_cached_model(settings: AnySettings) -> AnySettings:

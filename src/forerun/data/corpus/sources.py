@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forerun.files.checksums import digest_at, file_digest, stamp_of
 from forerun.files.compression import COMPRESSION_SUFFIXES
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, reporting_os_errors
 
 logger = logging.getLogger(__name__)
 
@@ -109,12 +109,10 @@ def _is_foreruns(folder: Path) -> bool:
 
 
 def _describe(path: Path, named: bool, known_digests: Mapping[str, str]) -> Source:
-    try:
+    with reporting_os_errors(path):
         status = path.stat()
         if not path.is_file():
             raise UserError("is a pipe or a device; the corpus must be in files", path)
         stamp = stamp_of(path)
         digest = known_digests.get(stamp) or file_digest(path)
-    except OSError as error:
-        raise from_os_error(error, path) from error
     return Source(path, named, status.st_size, stamp, digest)

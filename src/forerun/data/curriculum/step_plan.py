@@ -18,7 +18,7 @@ def special_tokens(has_pairs: bool) -> int:
     return 3 if has_pairs else 2
 
 
-class Work(NamedTuple):
+class TokenCounts(NamedTuple):
     """This is the work of one step, or the sum over many."""
 
     examples: float
@@ -29,8 +29,8 @@ class Work(NamedTuple):
     uncut_layer_tokens: float
     """These are the layer tokens without dropping or truncation."""
 
-    def times(self, count: float) -> "Work":
-        return Work(*(count * amount for amount in self))
+    def times(self, count: float) -> "TokenCounts":
+        return TokenCounts(*(count * amount for amount in self))
 
     @property
     def compute_saved(self) -> float:
@@ -78,7 +78,7 @@ class StepPlan:
         """Count the tokens that a dropping layer keeps of pieces with these lengths."""
         return -(-lengths * min(self.kept or self.length, self.length) // self.length)
 
-    def work(self, lengths: Ints, special_tokens: int) -> Work:
+    def work(self, lengths: Ints, special_tokens: int) -> TokenCounts:
         cut = self.cut_lengths(lengths, special_tokens)
         full_pieces = self.piece_counts(lengths, special_tokens) - 1
         kept = full_pieces * self.kept_counts(self.length)
@@ -86,9 +86,9 @@ class StepPlan:
         tokens = int(cut.sum())
         skipped = len(self.dropping_layers) * (tokens - int(kept.sum()))
         undropped, uncut = self.depth * tokens, self.depth * int(lengths.sum())
-        return Work(len(lengths), tokens, undropped - skipped, undropped, uncut)
+        return TokenCounts(len(lengths), tokens, undropped - skipped, undropped, uncut)
 
-    def metrics(self, work: Work) -> dict[str, Any]:
+    def metrics(self, work: TokenCounts) -> dict[str, Any]:
         """Return the step's entries for `metrics.jsonl` and the preview."""
         metrics: dict[str, Any] = {}
         if self.difficulties:
@@ -113,24 +113,26 @@ def sampled_steps(last: int | None = None) -> Iterator[int]:
 class Forecast:
     """A run's total work is interpolated from that of `sampled_steps`, which is read lazily."""
 
-    def __init__(self, samples: Iterable[Work]) -> None:
+    def __init__(self, samples: Iterable[TokenCounts]) -> None:
         self._samples = zip(sampled_steps(), samples, strict=False)
-        self._steps, self._totals = [0], [Work(0, 0, 0, 0, 0)]
+        self._steps, self._totals = [0], [TokenCounts(0, 0, 0, 0, 0)]
         self._last_sample = self._totals[0]
 
-    def total(self, steps: int) -> Work:
+    def total(self, steps: int) -> TokenCounts:
         while self._steps[-1] < max(steps, 1):
             self._extend()
         after = max(bisect_left(self._steps, steps), 1)
         first, last = self._steps[after - 1 : after + 1]
         share = (steps - first) / (last - first)
         pairs = zip(*self._totals[after - 1 : after + 1], strict=True)
-        return Work(*(a + (b - a) * share for a, b in pairs))
+        return TokenCounts(*(a + (b - a) * share for a, b in pairs))
 
     def _extend(self) -> None:
         step, sample = next(self._samples)
         skipped = step - self._steps[-1] - 1
         columns = zip(self._totals[-1], self._last_sample, sample, strict=True)
-        self._totals.append(Work(*(total + b + skipped * (a + b) / 2 for total, a, b in columns)))
+        self._totals.append(
+            TokenCounts(*(total + b + skipped * (a + b) / 2 for total, a, b in columns))
+        )
         self._steps.append(step)
         self._last_sample = sample

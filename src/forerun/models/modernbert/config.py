@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from forerun.models.config import Activation, ConfigKeyError, EncoderConfig, checked_value
+from forerun.models.config import Activation, EncoderConfig, ModelConfigError, checked_value
 
 _LAYER_TYPES = _FULL, _SLIDING = "full_attention", "sliding_attention"
 _THETAS = {_FULL: "global_rope_theta", _SLIDING: "local_rope_theta"}
@@ -76,7 +76,7 @@ class ModernBertConfig(EncoderConfig):
         config = super().from_transformers({**content, **_rope_thetas(content)})
         if config.head_size % 2:
             cause = f"does not divide hidden_size {config.hidden_size} into heads of an even size"
-            raise ConfigKeyError("num_attention_heads", cause)
+            raise ModelConfigError("num_attention_heads", cause)
         return replace(config, local_layers=_local_layers(content, config.num_hidden_layers))
 
     def to_transformers(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _rope_thetas(content: Mapping[str, Any]) -> dict[str, Any]:
         rope = nested.get(kind) or {} if isinstance(nested, dict) else None
         if not isinstance(rope, dict) or rope.get("rope_type", "default") != "default":
             cause = "is not of the default type, the only one supported"
-            raise ConfigKeyError("rope_parameters", cause)
+            raise ModelConfigError("rope_parameters", cause)
         if theta := rope.get("rope_theta"):
             found[key] = theta
         elif key in content and content[key] is None:
@@ -111,5 +111,5 @@ def _local_layers(content: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
     is_complete = isinstance(kinds, list) and len(kinds) == layers
     if not is_complete or any(kind not in _LAYER_TYPES for kind in kinds):
         cause = f"must give {_FULL} or {_SLIDING} for each of {layers} layers"
-        raise ConfigKeyError("layer_types", cause)
+        raise ModelConfigError("layer_types", cause)
     return tuple(kind == _SLIDING for kind in kinds)

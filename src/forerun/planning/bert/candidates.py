@@ -20,11 +20,11 @@ from forerun.settings.commands import TrainSettings
 from forerun.settings.planning import TrainPlanSettings
 from forerun.settings.training import ExchangeSettings
 from forerun.tasks.mlm import choices
+from forerun.tasks.mlm.choices import Scale
 from forerun.tasks.mlm.data_efficiency import DataEfficiency
 from forerun.tasks.mlm.dataset import load_training_data
 from forerun.tasks.mlm.inputs import Inputs
 from forerun.tasks.mlm.model_init import StartingPoint
-from forerun.tasks.mlm.scaling import Scale
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 

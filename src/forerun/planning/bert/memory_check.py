@@ -12,7 +12,7 @@ import torch
 from forerun.console.quantities import format_memory
 from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.sampling import Cursor, load_batch
-from forerun.data.batching.truncation import cut_batch
+from forerun.data.batching.token_dropping import cut_batch
 from forerun.distributed.context import ParallelContext
 from forerun.models.config import EncoderConfig
 from forerun.planning.bert.job import (
@@ -26,7 +26,7 @@ from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData
 from forerun.tasks.mlm.job import Config, Loaded
 from forerun.training import hardware
-from forerun.training.device_stats import resident_bytes
+from forerun.training.hardware import resident_bytes
 
 logger = logging.getLogger(__name__)
 

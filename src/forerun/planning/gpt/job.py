@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 Recompute = Literal["none", "selective", "full"]
 
-_LARGEST_MICRO_BATCH, _MOST_VIRTUAL_STAGES = 32, 8
+_LARGEST_MICRO_BATCH, _MAX_VIRTUAL_STAGES = 32, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ def layouts(
         ],
         "pipeline_parallel": _divisors(model.layers, gpus),
         "micro_batch_size": _divisors(model.global_batch_size, _LARGEST_MICRO_BATCH),
-        "virtual_stages": _divisors(model.layers, _MOST_VIRTUAL_STAGES),
+        "virtual_stages": _divisors(model.layers, _MAX_VIRTUAL_STAGES),
         "recompute": ["none", "full"] if model.flash_attention else ["none", "full", "selective"],
         "sequence_parallel": [False, True],
         "shard_optimizer": [False, True],

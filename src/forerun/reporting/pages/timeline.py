@@ -8,7 +8,7 @@ from forerun.reporting.pages.render import time_unit
 from forerun.reporting.trace import lanes, tracks_by_class
 from forerun.simulator.results import Span
 
-_MOST_CLASSES, _MOST_LANES, _MOST_BLOCKS = 16, 4, 6000
+_MAX_CLASSES, _MAX_LANES, _MAX_BLOCKS = 16, 4, 6000
 _COLOURS = {
     "forward": 0,
     "backward": 4,
@@ -25,18 +25,18 @@ def timeline_part(title: str, spans: Sequence[Span]) -> Iterator[Timeline]:
     if not (classes := tracks_by_class(spans)):
         return
     rows: list[tuple[str, list[Span]]] = []
-    is_cut = len(classes) > _MOST_CLASSES
-    for rank_class in [*classes][:: -(-len(classes) // _MOST_CLASSES)]:
+    is_cut = len(classes) > _MAX_CLASSES
+    for rank_class in [*classes][:: -(-len(classes) // _MAX_CLASSES)]:
         for (_, name), members in sorted(classes[rank_class].items()):
             found = lanes(members)
             label = f"{rank_class}: {name}" if len(classes) > 1 else name
-            rows += [("" if n else label, lane) for n, lane in enumerate(found[:_MOST_LANES])]
-            is_cut |= len(found) > _MOST_LANES
+            rows += [("" if n else label, lane) for n, lane in enumerate(found[:_MAX_LANES])]
+            is_cut |= len(found) > _MAX_LANES
 
     end_ns = max(span.end_ns for span in spans)
     unit_seconds, unit = time_unit(end_ns / 1e9)
-    unit_ns, share = 1e9 * unit_seconds, max(1, _MOST_BLOCKS // len(rows))
-    is_crowded = sum(len(lane) for _, lane in rows) > _MOST_BLOCKS
+    unit_ns, share = 1e9 * unit_seconds, max(1, _MAX_BLOCKS // len(rows))
+    is_crowded = sum(len(lane) for _, lane in rows) > _MAX_BLOCKS
     tracks = []
     for name, lane in rows:
         blocks = [

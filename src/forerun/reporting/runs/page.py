@@ -41,8 +41,8 @@ _CLOCKS = {
     "xla": "On XLA these are the host's times: work is booked where the host waits for it.",
 }
 _STATUS = {"unfinished": "running, or killed"}
-_MOST_ATTEMPTS = 200
-_MOST_POINTS, _MOST_SPEEDS, _MOST_CHARTS = 300, 100, 24
+_MAX_ATTEMPTS = 200
+_MAX_POINTS, _MAX_SPEEDS, _MAX_CHARTS = 300, 100, 24
 _TOTALS = "step", "tokens", "seconds"
 _TITLES = {
     "masked_lm_loss": "Masked-LM loss",
@@ -185,7 +185,7 @@ def _predictions(runs: Sequence[RunData]) -> Iterator[Table]:
 def _restarts(runs: Sequence[RunData]) -> Iterator[Table]:
     for run in runs:
         if len(attempts := run.attempts) > 1:
-            numbers = range(len(attempts))[-_MOST_ATTEMPTS:]
+            numbers = range(len(attempts))[-_MAX_ATTEMPTS:]
             rows = [_attempt_row(attempts, number) for number in numbers]
             header = "#", "Started (UTC)", "By", "Ranks", "From step", "To step", "Ending"
             was_killed = any(attempt.ending is None for attempt in attempts[:-1])
@@ -304,7 +304,7 @@ class Curves:
 
 def _keys(lines: Sequence[Figures], but: set[str]) -> list[str]:
     keys = dict.fromkeys(key for line in lines for key in line)
-    return [key for key in keys if key not in but][:_MOST_CHARTS]
+    return [key for key in keys if key not in but][:_MAX_CHARTS]
 
 
 def _levels(runs: Sequence[RunData], key: str) -> list[Level]:
@@ -323,9 +323,9 @@ def _levels(runs: Sequence[RunData], key: str) -> list[Level]:
 
 def _grouped(lines: Sequence[Figures]) -> list[Sequence[Figures]]:
     """Group neighbouring lines to be averaged. The first and the last stay as they are."""
-    if len(lines) <= _MOST_POINTS:
+    if len(lines) <= _MAX_POINTS:
         return [[line] for line in lines]
-    inner, size = lines[1:-1], -(-len(lines) // _MOST_POINTS)
+    inner, size = lines[1:-1], -(-len(lines) // _MAX_POINTS)
     return [lines[:1], *(inner[at : at + size] for at in range(0, len(inner), size)), lines[-1:]]
 
 
@@ -347,7 +347,7 @@ def _totals_at(step: float, known: Sequence[Figures]) -> Figures:
 
 def _speeds(run: RunData) -> list[Figures]:
     known = _known_totals(run)
-    every = -(-len(known) // _MOST_SPEEDS)
+    every = -(-len(known) // _MAX_SPEEDS)
     return [
         after | {"speed": (after["tokens"] - before["tokens"]) / seconds}
         for before, after in pairwise(known[(len(known) - 1) % every :: every])

@@ -1,12 +1,14 @@
 """ASTRA-sim 1.0's and SimAI's text workloads: a header, a count, and a row for each layer."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
+from forerun.files.compression import open_decompressed
 from forerun.files.errors import UserError
 from forerun.files.text import read_text, split_lines
 from forerun.simulator.model import (
@@ -70,8 +72,6 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     try:
         return parse_model(read_text(path, limit=MAX_CHARACTERS), path)
     except UserError:
-        from forerun.simulator.readers.chakra import refuse_chakra
-
         refuse_chakra(path)
         raise
 
@@ -225,3 +225,27 @@ def _take(words: deque[str], what: str, least: int) -> int:
     if not words:
         raise UserError(f"the header ends where {what} needs a number")
     return whole_number(words.popleft(), what, least)
+
+
+# A length, then protobuf field 1 of the trace's metadata: a version such as "0.0.4".
+_PROTOBUF_START = rb"(?s)[\x80-\xff]{0,2}[\x00-\x7f]\x0a[\x03-\x40]\d+\.\d+"
+_JSON_START = rb'(?is)\s*\{.*"schema"\s*:\s*"[^"]*chakra'
+_STARTS = (_PROTOBUF_START, _JSON_START)
+
+
+def refuse_chakra(path: Path) -> None:
+    """Call once `path` has failed to read as a text workload."""
+    # ASTRA-sim 2 is given the prefix of one file for each rank.
+    first_rank = Path(f"{path}.0.et")
+    if path.is_file():
+        with open_decompressed(path) as (stream, _):
+            head = stream.read(512)
+        found = path.suffix == ".et" or any(re.match(start, head) for start in _STARTS)
+    else:
+        found = first_rank.is_file() or (path.is_dir() and any(path.glob("*.0.et")))
+    if found:
+        raise UserError(
+            "is a Chakra execution trace (ASTRA-sim 2), which forerun does not read; "
+            "give an ASTRA-sim 1.0 or SimAI text workload",
+            path,
+        ) from None

@@ -24,8 +24,8 @@ from forerun.tasks.dlrm.hybrid import HybridDlrm
 from forerun.tasks.dlrm.placement import placed_model
 from forerun.tasks.dlrm.task import ClickPrediction
 from forerun.training.checkpoint.manager import WEIGHTS
-from forerun.training.job import Choices, JobSpec, Resolved, RunConfig, RunRequest
-from forerun.training.manifest import Digests, Manifest, Parent
+from forerun.training.job import JobSpec, RunConfig, RunRequest
+from forerun.training.manifest import Choices, Digests, Manifest, Parent, Resolved
 from forerun.training.optim.lr_scheduler import LRScheduler, Trapezoid
 from forerun.training.optim.step_budget import StepBudget
 from forerun.training.ranks import describe_ranks
@@ -126,9 +126,8 @@ class DlrmJob(JobSpec[DlrmSettings, ClickLogs, ResolvedDlrm]):
         manifest, digests = request.manifest, self.fingerprint(request.settings, inputs)
         is_branch = request.parent or (manifest and manifest.parent)
         inputs.convert(request.settings, request.checkpoint if is_branch else None)
-        if (
-            manifest and manifest.data != digests
-        ):  # A branch must find the files where they are now.
+        # A branch must find the files where they are now.
+        if manifest and manifest.data != digests:
             replace(manifest, data=digests).write(request.run)
 
     def evaluation_digest(self, request: RunRequest[DlrmSettings], inputs: ClickLogs) -> str:

@@ -12,8 +12,7 @@ from forerun.console.messages import warnings_muted
 from forerun.data.batching.keys import Purpose, make_key
 from forerun.data.batching.labelled import LabelledExamples
 from forerun.data.batching.sampling import Cursor, FixedSizeSampler
-from forerun.data.corpus.prepare import check_same_ids
-from forerun.data.corpus.vocabulary import load_vocabulary
+from forerun.data.corpus.prepare import given_vocabulary
 from forerun.data.labelled import read_labelled
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.parallelize import parallelize
@@ -26,13 +25,12 @@ from forerun.models.tensor_files import StoredTensors
 from forerun.settings.finetune import FinetuneSettings
 from forerun.settings.training import OptimizerSettings
 from forerun.settings.unused_flags import warn_of_unused_exchange_flags, warn_of_unused_run_flags
-from forerun.tasks.execution import Execution
+from forerun.tasks.execution import Execution, fitting_micro_batch_size
 from forerun.tasks.finetune.sequence import Classification, Dataset
-from forerun.tasks.memory import fitting_micro_batch_size
 from forerun.training import hardware
 from forerun.training.checkpoint.manager import WEIGHTS
-from forerun.training.job import Choices, JobSpec, Resolved, RunConfig, RunRequest
-from forerun.training.manifest import Digests, Manifest, Parent
+from forerun.training.job import JobSpec, RunConfig, RunRequest
+from forerun.training.manifest import Choices, Digests, Manifest, Parent, Resolved
 from forerun.training.optim.lr_scheduler import WARMUP_SHARE, LRScheduler, Trapezoid
 from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.step_budget import StepBudget, choose_budget
@@ -62,13 +60,11 @@ class LabelledInputs:
         if parent_checkpoint:
             self.classes = _saved_classes(parent_checkpoint)
             self.source = Pretrained(parent_checkpoint)
+            vocabulary = self.source.vocabulary()
         else:
             self.classes = training.classes(settings.problem)
             self.source = Pretrained(settings.model, settings.bert_config_file)
-        vocabulary = self.source.vocabulary(settings.do_lower_case)
-        if settings.vocab_file and not parent_checkpoint:
-            vocabulary = load_vocabulary(settings.vocab_file, settings.do_lower_case)
-            check_same_ids(vocabulary, settings.vocab_file, settings.model)
+            vocabulary = given_vocabulary(settings.model, settings)
         if vocabulary is None:
             raise UserError("has no vocabulary beside it; give --vocab_file", settings.model)
         self.vocabulary, self.config = vocabulary, self.source.config.with_dropout(settings.dropout)

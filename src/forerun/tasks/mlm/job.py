@@ -26,10 +26,11 @@ from forerun.models.pretrained import Pretrained, export_model
 from forerun.models.registry import config_from_dict, empty_model
 from forerun.settings.commands import TrainSettings
 from forerun.settings.unused_flags import warn_of_unused_in_train
-from forerun.tasks.memory import check_model_fits
+from forerun.tasks.execution import check_model_fits
 from forerun.tasks.mlm import resume
 from forerun.tasks.mlm.choices import (
     PretrainingChoices,
+    Scale,
     choose,
     make_execution,
     resumed_choices,
@@ -40,12 +41,11 @@ from forerun.tasks.mlm.dataset import TrainingData, check_records_fit, load_trai
 from forerun.tasks.mlm.fill_mask import fill_masks
 from forerun.tasks.mlm.inputs import Inputs
 from forerun.tasks.mlm.model_init import StartingPoint
-from forerun.tasks.mlm.scaling import Scale
 from forerun.tasks.mlm.scoring import evaluate_run, write_results
 from forerun.tasks.mlm.task import MaskedLM
 from forerun.training.attempt_log import best_effort
-from forerun.training.job import JobSpec, Resolved, RunConfig, RunRequest
-from forerun.training.manifest import Digests, Manifest, Parent
+from forerun.training.job import JobSpec, RunConfig, RunRequest
+from forerun.training.manifest import Resolved
 from forerun.training.optim.lr_scheduler import LRScheduler, make_lr_scheduler
 from forerun.training.optim.optimizers import make_optimizers
 from forerun.training.optim.step_budget import StepBudget
@@ -91,14 +91,14 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
     command, scoring_command = "train", "eval"
     out_of_memory_hint = "lower --micro_batch_size or use --gradient_checkpointing"
     resolved_type = ResolvedPretraining
+    inherit = staticmethod(resume.inherit)
+    fingerprint = staticmethod(resume.fingerprint)
+    changed_inputs = staticmethod(resume.changed_inputs)
 
     check_memory: Callable[[Config, Loaded, ParallelContext], None]
     """The planner's estimate, which is passed in because `planning` lies above this package."""
     _loaded: Loaded = field(init=False)
     """Rank 0 sets this in `resolve`, and the other ranks in `build`."""
-
-    def inherit(self, settings: TrainSettings, parent: Parent) -> TrainSettings:
-        return resume.inherit(settings, parent)
 
     def find_inputs(self, request: RunRequest[TrainSettings]) -> Inputs:
         if not request.parent:
@@ -120,14 +120,6 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         self, request: RunRequest[TrainSettings], inputs: Inputs
     ) -> dict[str, Any] | None:
         return None if request.settings.do_train else evaluate_run(request, inputs)
-
-    def fingerprint(self, settings: TrainSettings, inputs: Inputs) -> dict[str, Digests]:
-        return resume.fingerprint(settings, inputs)
-
-    def changed_inputs(
-        self, manifest: Manifest, settings: TrainSettings, inputs: Inputs
-    ) -> list[str]:
-        return resume.changed_inputs(manifest, settings, inputs)
 
     def evaluation_digest(self, request: RunRequest[TrainSettings], inputs: Inputs) -> str:
         settings = request.settings

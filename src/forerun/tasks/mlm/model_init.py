@@ -43,9 +43,11 @@ class StartingPoint:
             source = Pretrained(checkpoint)
         elif settings.init_checkpoint:
             source = Pretrained(settings.init_checkpoint, settings.bert_config_file)
-        vocabulary = (source.vocabulary() if source and checkpoint else None) or given_vocabulary(
-            settings.replace(init_checkpoint=None) if checkpoint else settings
-        )
+        vocabulary = source.vocabulary() if source and checkpoint else None
+        if not vocabulary:
+            vocabulary = given_vocabulary(
+                None if checkpoint else settings.init_checkpoint, settings
+            )
         records = inputs.training.records if inputs.training.record_paths else None
         if source and not (vocabulary or records):
             raise UserError("has no vocabulary beside it; give --vocab_file", source.files.name)

@@ -14,7 +14,7 @@ from forerun.models.pretrained import Pretrained, check_fit
 from forerun.settings.base import declarations
 from forerun.settings.commands import TrainSettings
 from forerun.settings.corpus import ReadingSettings
-from forerun.tasks.memory import max_micro_batch_size
+from forerun.tasks.execution import max_micro_batch_size
 from forerun.tasks.mlm.choices import make_execution
 from forerun.tasks.mlm.dataset import check_records_fit, load_evaluation, load_training_data
 from forerun.tasks.mlm.evaluation import Evaluation, evaluate
@@ -34,10 +34,10 @@ def evaluate_run(request: RunRequest[TrainSettings], inputs: Inputs) -> dict[str
     settings, run = _with_recorded_reading(request, inputs), request.run
     if checkpoint := request.checkpoint:
         source, step = Pretrained(checkpoint), read_state(checkpoint).step
-        vocabulary = source.vocabulary() or given_vocabulary(settings)
+        vocabulary = source.vocabulary() or given_vocabulary(settings.init_checkpoint, settings)
     elif settings.init_checkpoint:
         source, step = Pretrained(settings.init_checkpoint, settings.bert_config_file), 0
-        vocabulary = given_vocabulary(settings)
+        vocabulary = given_vocabulary(settings.init_checkpoint, settings)
     else:
         cause = "holds no checkpoint to evaluate, and there is no --init_checkpoint"
         raise UserError(cause, run.path)

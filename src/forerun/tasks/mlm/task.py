@@ -23,8 +23,7 @@ from forerun.data.batching.sampling import (
     shard_for_rank,
 )
 from forerun.data.batching.sequences import MaskedBatch
-from forerun.data.batching.token_dropping import KeptTokens, choose_kept, dropping_keys
-from forerun.data.batching.truncation import cut_batch
+from forerun.data.batching.token_dropping import KeptTokens, choose_kept, cut_batch, dropping_keys
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.data.curriculum.step_plan import StepPlan
 from forerun.distributed.host_collectives import HostCommunicator

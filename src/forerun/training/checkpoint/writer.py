@@ -22,7 +22,7 @@ from forerun.distributed.host_collectives import HostCommunicator
 from forerun.distributed.shards import RowShard
 from forerun.files.atomic import atomic_folder, remove_folder, sync
 from forerun.files.checksums import file_digest, write_checksums
-from forerun.files.errors import from_os_error
+from forerun.files.errors import reporting_os_errors
 from forerun.files.hub import checkpoint_folders
 from forerun.models.tensor_files import key_of_rows, serialized, write_index, write_tensors
 from forerun.training.checkpoint.manager import FORMAT_VERSION, OPTIMIZER, STATE, WEIGHTS
@@ -160,12 +160,10 @@ class CheckpointWriter:
             if not (path and (in_one_file or share.replicated or share.shards)):
                 return None
             own = path if in_one_file else _part(path, comm.rank)
-            try:
+            with reporting_os_errors(target):
                 write_tensors(own, share.replicated | share.shards)
                 sync(own)
                 return own.name, file_digest(own)
-            except OSError as error:
-                raise from_os_error(error, target) from error
 
         written = comm.gather(comm.run_and_sync(write_own))
         for group in self._groups:

@@ -18,7 +18,7 @@ from forerun.training.state import TrainingState
 _TIMED_STEPS = 64
 _STEPS_BEFORE_FIRST_FIT = 7  # The first ones warm up caches, and may compile.
 _TOLERANCE = 0.05
-_FEWEST_STEPS_TO_DECAY = 4
+_MIN_STEPS_TO_DECAY = 4
 
 
 class Fit(NamedTuple):
@@ -136,7 +136,7 @@ class TimeBudget(StepBudget):
             self._add(Fit(step, 1.0, step))
         elif self._is_time_to_refit(step - last.step, planned, seconds):
             possible = self._steps_possible(seconds)
-            total = step + max(possible, min(planned, _FEWEST_STEPS_TO_DECAY))
+            total = step + max(possible, min(planned, _MIN_STEPS_TO_DECAY))
             total = min(total, self._max_steps or total)
             if abs(total - last.total) > _TOLERANCE * planned:
                 self._add(Fit(step, self.progress(step), total))
