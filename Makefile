@@ -2,8 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 ORDINARY_TESTS := --numprocesses auto --maxprocesses 8 --ignore tests/system --ignore tests/installed
+# Every job and model family, resuming, the readers and the promises, without real data or many ranks.
+QUICK_TESTS := tests/batching tests/cli tests/cluster tests/console tests/corpus tests/formats \
+  tests/models tests/promises tests/settings tests/simulator tests/training \
+  tests/commands/test_every_flag.py tests/commands/test_scaling.py tests/dlrm/test_parts.py \
+  tests/files/test_text.py tests/files/test_saved_forms.py tests/planning/test_gpt.py
 
-.PHONY: install demo test test-system test-installed test-lowest fuzz lint docs
+.PHONY: install demo test test-quick test-system test-installed test-lowest fuzz lint docs
 
 install: $(INSTALLED)
 
@@ -19,6 +24,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ORDINARY_TESTS)
+
+test-quick: $(INSTALLED)
+	env -u FORERUN_TEST_DATA $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 $(QUICK_TESTS)
 
 # Needs root, for network namespaces, and the programs that .ci/system-packages installs.
 test-system: $(INSTALLED)

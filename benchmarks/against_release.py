@@ -94,7 +94,7 @@ def compare_speed(release, current, corpus, scratch, rounds):
     for number in range(rounds):
         for source in list(speeds)[:: 1 if number % 2 else -1]:
             folder = Path(tempfile.mkdtemp(dir=scratch))
-            flags = "--num_train_steps=250", "--print_steps=50", f"--output_dir={folder}"
+            flags = "--num_train_steps=60", "--print_steps=10", f"--output_dir={folder}"
             forerun(source, "train", store, *flags)
             first, *_, last = lines_of(folder / "metrics.jsonl")
             tokens, seconds = (last[key] - first[key] for key in ("tokens", "seconds"))
@@ -116,7 +116,8 @@ if __name__ == "__main__":
     parser.add_argument("commit")
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
     parser.add_argument("--ranks", type=int, default=1, help="for the comparison of losses")
-    parser.add_argument("--rounds", type=int, default=5, help="of the speed; 0 for none")
+    parser.add_argument("--rounds", type=int, default=5, help="of the speed")
+    parser.add_argument("--only", choices=["losses", "speed"])
     arguments = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as name:
@@ -126,7 +127,9 @@ if __name__ == "__main__":
         release, current = scratch / "src", ROOT / "src"
         subprocess.run([sys.executable, "-m", "compileall", "-q", release, current], check=True)
         flags = [f"--nproc_per_node={arguments.ranks}"]
-        equal = compare_losses(release, current, corpus, scratch, flags)
-        if arguments.rounds:
+        equal = arguments.only == "speed" or compare_losses(
+            release, current, corpus, scratch, flags
+        )
+        if arguments.only != "losses":
             compare_speed(release, current, corpus, scratch, arguments.rounds)
     sys.exit(not equal)

@@ -260,7 +260,7 @@ def test_a_tf1_checkpoint_starts_a_run_by_flag_or_from_the_output_folder(test_da
 
 def test_early_stopping_keeps_and_exports_the_best_across_a_resume(job, tmp_path, monkeypatch):
     accuracies = iter([0.1, 0.3, 0.3, 0.4, 0.2, 0.4, 0.1])
-    monkeypatch.setattr(MaskedLM, "evaluate", lambda task: {task.goal: next(accuracies)})
+    monkeypatch.setattr(MaskedLM, "evaluate", lambda task: {task.target_metric: next(accuracies)})
     job |= {
         "early_stop": True,
         "save_checkpoints_steps": 2,

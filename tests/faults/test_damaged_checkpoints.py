@@ -147,7 +147,7 @@ def test_a_branch_falls_back_unless_it_names_the_checkpoint(any_job, tmp_path, c
 
 def test_a_damaged_best_checkpoint_is_not_exported(job, monkeypatch):
     scores = iter([0.9, 0.5, 0.4, 0.3, 0.2])
-    monkeypatch.setattr(MaskedLM, "evaluate", lambda task: {task.goal: next(scores)})
+    monkeypatch.setattr(MaskedLM, "evaluate", lambda task: {task.target_metric: next(scores)})
     job |= {"early_stop": True, "save_checkpoints_steps": 3, "throttle_secs": 0}
     train(job, stop_after_step=7)
     flip_a_bit(job["output_dir"] / "checkpoints/step-3/model.safetensors")

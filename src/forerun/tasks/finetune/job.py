@@ -154,8 +154,8 @@ class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs | None, Resolved]):
         if max_minutes and has_new_data:  # On new data, minutes count anew as epochs do.
             max_minutes += start.seconds / 60
         warmup_from = request.parent.warmup_from(start.step) if request.parent else 0
-        step_seconds = step_flops / flops_per_second
-        budget = choose_budget(start, start.step + steps, max_minutes, step_seconds)
+        max_steps, step_seconds = start.step + steps, step_flops / flops_per_second
+        budget = choose_budget(start.step, start.seconds, max_steps, max_minutes, step_seconds)
         if has_new_data or warmup_from:
             # The schedule starts over, or the branch would get only the tail of the decay.
             first = start.step if has_new_data else warmup_from

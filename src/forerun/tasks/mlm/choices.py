@@ -161,7 +161,8 @@ def choose(
     scheduler = efficiency.batch_scheduler(batch_size, counts_examples=counts_examples)
     max_steps, last_step = step_limits(settings, scheduler, start)
     budget = choose_budget(
-        start,
+        start.step,
+        start.seconds,
         max_steps,
         settings.max_minutes,
         step_seconds,

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forerun.files.errors import UserError
-from forerun.training.state import TrainingState
 
 _TIMED_STEPS = 64
 _STEPS_BEFORE_FIRST_FIT = 7  # The first ones warm up caches, and may compile.
@@ -50,7 +49,8 @@ class BudgetChoices:
 
 
 def choose_budget(
-    start: TrainingState,
+    start_step: int,
+    start_seconds: float,
     max_steps: int | None,
     max_minutes: float | None,
     step_seconds: float,
@@ -62,12 +62,12 @@ def choose_budget(
     deadline = max_minutes and 60 * max_minutes
     limits = [] if max_steps is None else [max_steps]
     if deadline:
-        seconds_left = deadline - start.seconds
+        seconds_left = deadline - start_seconds
         steps_left = max(10, round(seconds_left / step_seconds)) if seconds_left > 0 else 0
-        limits.append(start.step + steps_left)
-    if min(*limits, last_step or math.inf) <= start.step:
+        limits.append(start_step + steps_left)
+    if min(*limits, last_step or math.inf) <= start_step:
         raise UserError(
-            f"the run is at its end, after {start.step} steps and {start.seconds / 60:.1f} "
+            f"the run is at its end, after {start_step} steps and {start_seconds / 60:.1f} "
             "minutes; extend it with a higher limit, such as --max_epochs or --max_minutes"
         )
     return BudgetChoices(
@@ -75,8 +75,8 @@ def choose_budget(
         deadline_seconds=deadline,
         expected_steps=min(limits),
         last_step=last_step,
-        first_step=start.step if deadline else 0,
-        first_progress=start.seconds / deadline if deadline else 0.0,
+        first_step=start_step if deadline else 0,
+        first_progress=start_seconds / deadline if deadline else 0.0,
         warmup_from=warmup_from,
     )
 
