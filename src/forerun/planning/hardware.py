@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from forerun.files.errors import UserError, suggestion
+from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.profile import Device, Links, Point, Profile, Rates
 from forerun.simulator.units import parse_bandwidth
 
@@ -123,6 +124,17 @@ def gpu_named(name: str) -> str | None:
     if words & {"pcie", "nvl"} or words >= {"v100", "32gb"}:
         return None  # These variants have other figures than the data sheet's.
     return "a100-40gb" if words >= {"a100", "40gb"} else next(iter(words & GPUS.keys()), None)
+
+
+def peak_flops(profile: Profile) -> float:
+    """Return what MFU is a share of: a rank's data-sheet rate, or else its measured one."""
+    device = profile.device
+    named = (sheet for sheet in GPUS.values() if sheet.name == device.name)
+    sheet = next(named, None) or GPUS.get(gpu_named(device.name) or "")
+    if device.kind != "cuda" or not sheet:
+        costs = DeviceCosts(profile, profile.nodes, profile.ranks_per_node, device.precision)
+        return costs.rates().flops_per_second
+    return 1e12 * (sheet.fp32_teraflops if device.precision == "fp32" else sheet.teraflops)
 
 
 def _links(source: str, bytes_per_second: float) -> Links:

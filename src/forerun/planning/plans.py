@@ -1,6 +1,7 @@
 """A plan, which predicts one configuration of a job; its evidence, ranking and command line."""
 
 import json
+import math
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -8,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, starmap
 from typing import Any, NamedTuple
 
+from forerun.console.progress import progress
 from forerun.console.quantities import duration, format_memory
 from forerun.files.errors import UserError
+from forerun.planning import failures
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.profile import Links
 from forerun.settings.base import declarations
@@ -22,12 +25,38 @@ from forerun.settings.planning import (
 )
 from forerun.simulator.results import Span
 
+_LARGEST_ERROR = 0.9  # At 1, a range would have no upper end.
+
 
 class Accuracy(NamedTuple):
     """The relative error of such predictions, and the runs on which it was measured."""
 
     share: float
     source: str
+
+    def widened(self, share: float, reason: str) -> "Accuracy":
+        """Add an error of another origin. Independent errors add as squares."""
+        both = min(math.hypot(self.share, share), _LARGEST_ERROR)
+        return Accuracy(both, f"{self.source}, widened because {reason}")
+
+
+class Overheads(NamedTuple):
+    """What a run spends outside its training steps, in seconds."""
+
+    startup_seconds: float = 0.0
+    evaluation_seconds: float = 0.0
+    """All evaluations together."""
+    checkpoint_seconds: float = 0.0
+    """The time for which one checkpoint holds training up."""
+    checkpoints: int = 0
+
+    @property
+    def saving_seconds(self) -> float:
+        return self.checkpoints * self.checkpoint_seconds
+
+    @property
+    def seconds(self) -> float:
+        return self.startup_seconds + self.evaluation_seconds + self.saving_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +78,15 @@ class Plan:
     """The bytes that each rank sends in a step."""
     memory_bytes: int
     """The peak memory of the fullest rank."""
+    tokens_per_step: float | None = None
+    """Those of all ranks together. A DLRM counts examples."""
+    flops_per_step: float | None = None
+    """The model FLOPs of all ranks, forward and backward, without any recomputation."""
+    peak_flops_per_second: float | None = None
+    """One rank's peak, from `hardware.peak_flops`."""
+    overheads: Overheads = field(default_factory=Overheads)
+    node_mtbf: float | None = None
+    """The mean time between failures of one node, in seconds."""
     accuracy: Accuracy
     measured: Sequence[str]
     extrapolated: Sequence[str]
@@ -58,11 +96,48 @@ class Plan:
 
     @property
     def total_seconds(self) -> float:
-        return self.steps * self.step_seconds
+        """The whole run, if nothing fails."""
+        return self.steps * self.step_seconds + self.overheads.seconds
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens_per_step and self.tokens_per_step / self.step_seconds
+
+    @property
+    def mfu(self) -> float | None:
+        if not (self.flops_per_step and self.peak_flops_per_second):
+            return None
+        return self.flops_per_step / (self.step_seconds * self.ranks * self.peak_flops_per_second)
+
+    @property
+    def checkpoint_interval_steps(self) -> int | None:
+        """The steps between checkpoints that lose the least time, given a failure rate."""
+        if not self.node_mtbf:
+            return None
+        best = failures.best_interval(
+            self.overheads.checkpoint_seconds, self.node_mtbf / self.nodes
+        )
+        return min(self.steps, max(1, round(best / self.step_seconds)))
+
+    @property
+    def checkpoint_interval_seconds(self) -> float | None:
+        steps = self.checkpoint_interval_steps
+        return steps and steps * self.step_seconds
+
+    @property
+    def expected_seconds(self) -> float:
+        """The whole run with its failures, if it saves at the best interval."""
+        if not (self.node_mtbf and (interval := self.checkpoint_interval_seconds)):
+            return self.total_seconds
+        startup, evaluation, checkpoint, _ = self.overheads
+        work = self.steps * self.step_seconds + evaluation
+        restart = startup + checkpoint  # Reading a checkpoint takes about as long as writing it.
+        mtbf = self.node_mtbf / self.nodes
+        return startup + failures.expected_seconds(work, interval, checkpoint, restart, mtbf)
 
     @property
     def node_hours(self) -> float:
-        return self.nodes * self.total_seconds / 3600
+        return self.nodes * self.expected_seconds / 3600
 
     @property
     def cost(self) -> float | None:
@@ -77,9 +152,12 @@ class Plan:
         keys = (
             "step_seconds total_seconds memory_bytes command nodes ranks flags steps cost "
             "compute_seconds exposed_comm_seconds bubble_seconds sent_bytes measured extrapolated "
-            "step_seconds_range"
+            "step_seconds_range tokens_per_second mfu expected_seconds "
+            "checkpoint_interval_steps checkpoint_interval_seconds"
         )
         content = {key: getattr(self, key) for key in keys.split()}
+        for key in ("startup_seconds", "evaluation_seconds", "saving_seconds"):
+            content[key] = getattr(self.overheads, key)
         return content | {"range_source": self.accuracy.source}
 
 
@@ -104,15 +182,21 @@ def ranked(
     """
 
     def predict(offered: Iterable[Candidate]) -> list[Plan]:
-        return [replace(each.predict(), price=settings.price) for each in offered if each.fits]
+        fitting, plans = [each for each in offered if each.fits], []
+        with progress("Planning") as show:
+            for done, each in enumerate(fitting):
+                show(done / len(fitting), f"{done:,} of {len(fitting):,} configurations")
+                plan = each.predict()
+                plans.append(replace(plan, price=settings.price, node_mtbf=settings.node_mtbf))
+        return plans
 
     def is_allowed(plan: Plan) -> bool:
-        is_late = settings.deadline and plan.total_seconds > settings.deadline
+        is_late = settings.deadline and plan.expected_seconds > settings.deadline
         return not (is_late or (settings.budget and (plan.cost or 0) > settings.budget))
 
     def sort_key(plan: Plan) -> tuple[bool, float]:
         # Timed runs all take as long, so among them the shortest step gets furthest.
-        seconds = plan.step_seconds if plan.is_timed else plan.total_seconds
+        seconds = plan.step_seconds if plan.is_timed else plan.expected_seconds
         return plan.is_timed, seconds * (plan.nodes if settings.deadline else 1)
 
     offered = [candidate for size in sizes for candidate in candidates(size)]
@@ -141,11 +225,11 @@ def _why_none(
             f"nothing fits in memory: the least that a rank needs is {format_memory(needed)}, and "
             f"it has room for {format_memory(room)}; {remedy}"
         )
-    fastest = min(plans, key=lambda plan: plan.total_seconds)
-    in_time = [plan for plan in plans if not deadline or plan.total_seconds <= deadline]
+    fastest = min(plans, key=lambda plan: plan.expected_seconds)
+    in_time = [plan for plan in plans if not deadline or plan.expected_seconds <= deadline]
     also = f", or {remedy}" if remedy else ""
     if not in_time:
-        needed_time = duration(fastest.total_seconds + 0.5)
+        needed_time = duration(fastest.expected_seconds + 0.5)
         return f"no plan meets --deadline: the fastest takes {needed_time}; allow that long{also}"
     cheapest = min(plan.cost or 0 for plan in in_time)
     which = "cheapest that meets --deadline" if deadline else "cheapest"

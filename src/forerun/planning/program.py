@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from forerun.planning.device_costs import DeviceCosts
+from forerun.planning.hardware import peak_flops
 from forerun.planning.link_costs import LinkCosts, wire_bytes
 from forerun.planning.plans import ON_MEASURED_CPUS, UNCHECKED, Plan, evidence
 from forerun.simulator import Collective, Compute, Group, Idle, Issue, RankClass, Wait, Workload
@@ -109,6 +110,7 @@ def simulated_plan(
         exposed_comm_seconds=max(0.0, seconds - compute_seconds),
         sent_bytes=fmean(time.sent_bytes for time in times),
         memory_bytes=memory_bytes,
+        peak_flops_per_second=peak_flops(costs.profile),
         accuracy=ON_MEASURED_CPUS if costs.profile.device.kind == "cpu" else UNCHECKED,
         measured=measured,
         extrapolated=extrapolated,

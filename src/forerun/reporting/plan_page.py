@@ -7,7 +7,7 @@ from forerun.files.errors import UserError
 from forerun.planning.plans import Plan
 from forerun.reporting.pages.parts import Bar, Bars, Command, Figure, Page, Section, Table, Tiles
 from forerun.reporting.pages.timeline import timeline_part
-from forerun.reporting.plan_text import count, evidence, ranking, shown_places
+from forerun.reporting.plan_text import count, evidence, ranking, run_summary, shown_places
 
 _BEST_SHOWN = 12
 _COLOURS = {"compute": 0, "exposed communication": 1, "pipeline bubble": 7}
@@ -24,6 +24,11 @@ def plan_page(plans: Sequence[Plan]) -> Page:
         Figure("Nodes", f"{best.nodes:,}", count(best.ranks, "rank")),
         *([] if best.cost is None else [Figure("Cost", f"{best.cost:,.2f}")]),
     ]
+    if best.tokens_per_second and best.mfu:
+        figures.insert(
+            2, Figure("Tokens/s", f"{best.tokens_per_second:,.0f}", f"{best.mfu:.0%} MFU")
+        )
+    basis = " ".join([*run_summary(best), *evidence(best)])
     has_bubble = any(plans[place].bubble_seconds for place in places)
     colours = dict([*_COLOURS.items()][: 3 if has_bubble else 2])
     bars = [_bar(place, plans[place]) for place in places]
@@ -33,7 +38,7 @@ def plan_page(plans: Sequence[Plan]) -> Page:
     except UserError:
         spans, note = [], f"{note} The best one's step has too many operations to draw."
     sections = [
-        Section("", [Tiles(figures), Command("To run it", best.command, " ".join(evidence(best)))]),
+        Section("", [Tiles(figures), Command("To run it", best.command, basis)]),
         Section("Ranking", [Table("", header, rows, ">", note), Bars("A step", colours, bars)]),
         Section("The best plan's step", list(timeline_part("", spans))),
     ]

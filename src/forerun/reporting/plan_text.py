@@ -45,10 +45,30 @@ def describe_plans(plans: Sequence[Plan]) -> list[str]:
         "",
         f"The best of {len(plans):,} that fit: {count(best.steps, 'step')} of "
         f"{format_seconds(low)} to {format_seconds(high)}, going by {best.accuracy.source}.",
+        *run_summary(best),
         *evidence(best),
         "",
         best.command,
     ]
+
+
+def run_summary(plan: Plan) -> list[str]:
+    """Say what the total is made of, and what failures add to it."""
+    lines, overheads = [], plan.overheads
+    if overheads.seconds:
+        lines.append(
+            f"The total includes {duration(overheads.startup_seconds)} to start, "
+            f"{duration(overheads.evaluation_seconds)} to evaluate and "
+            f"{duration(overheads.saving_seconds)} to save "
+            f"{count(overheads.checkpoints, 'checkpoint')}."
+        )
+    if plan.node_mtbf and (steps := plan.checkpoint_interval_steps):
+        lines.append(
+            f"With a failure every {duration(plan.node_mtbf / plan.nodes)}, save every "
+            f"{count(steps, 'step')} ({duration(steps * plan.step_seconds)}), and expect the run "
+            f"to take {duration(plan.expected_seconds)}."
+        )
+    return lines
 
 
 def shown_places(plans: Sequence[Plan], best: int) -> list[int]:
@@ -86,6 +106,9 @@ def _row(place: int, plan: Plan) -> dict[str, str]:
         "nodes": str(plan.nodes),
         "step": format_seconds(plan.step_seconds),
         "total": duration(plan.total_seconds),
+        **({"expected": duration(plan.expected_seconds)} if plan.node_mtbf else {}),
+        **({"tokens/s": f"{plan.tokens_per_second:,.0f}"} if plan.tokens_per_second else {}),
+        **({"MFU": f"{plan.mfu:.0%}"} if plan.mfu else {}),
         "memory": format_memory(plan.memory_bytes),
         "exposed comm": f"{plan.exposed_comm_seconds / plan.step_seconds:.0%}",
     }

@@ -86,6 +86,12 @@ class PlanSettings(Settings):
         None, "take the fewest node-hours that finish within this: 90m, 8h, 2d, or seconds", above=0
     )
     budget: float | None = setting(None, "leave out what costs more, at --price", above=0)
+    node_mtbf: Duration | None = setting(
+        None,
+        "the mean time between failures of one node, such as 180d: gives the best checkpoint "
+        "interval and the expected time",
+        at_least=1,
+    )
     timeline: Path | None = setting(None, "write the best plan's step here, as a Chrome trace")
     report: Path | None = setting(None, "write a page here, with the ranking and that step")
     overwrite: bool = setting(False, "replace those files if they exist")
