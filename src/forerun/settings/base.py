@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from forerun.files.errors import UserError, suggestion
-from forerun.settings.values import command_words, convert
+from forerun.settings.values import command_words, convert, expand_count
 
 REQUIRED: Any = object()
 _NOT_GIVEN: Any = object()
@@ -30,6 +30,7 @@ class Declaration:
     aliases: tuple[str, ...] = ()
     positional: bool = False
     verbatim: bool = False  # the rest of the command line, word for word
+    abbreviated: bool = False  # a count that may be written as 300M
     common: bool = False  # one of the few that a newcomer needs, listed first
     above: float | None = None
     at_least: float | None = None
@@ -58,6 +59,7 @@ class Declaration:
     def check(self, value: object) -> Any:
         """`value` as this setting's type; text is read as on a command line."""
         try:
+            value = expand_count(value) if self.abbreviated else value
             value = command_words(value) if self.verbatim else convert(value, self.type)
             for item in value if isinstance(value, tuple) else (value,):
                 if isinstance(item, int | float):

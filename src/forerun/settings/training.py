@@ -63,6 +63,14 @@ class LengthSettings(Settings):
     num_train_steps: int | None = setting(
         None, "a limit in optimizer steps", at_least=1, one_of="limit"
     )
+    train_tokens: int | None = setting(
+        None,
+        "a limit in tokens trained on, without padding, such as 300M, 100B or 1.5e9",
+        abbreviated=True,
+        at_least=1,
+        at_most=10**15,
+        one_of="limit",
+    )
     max_epochs: float | None = setting(
         None,
         "a limit in epochs; with no limit at all, 10, or 3 from a checkpoint",

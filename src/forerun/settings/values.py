@@ -8,6 +8,7 @@ import reprlib
 import shlex
 import types
 import typing
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ BOOLEAN_WORDS = {
     **dict.fromkeys(("false", "no", "f", "n", "0"), False),
 }
 _WORDS_FOR_NONE = {"none", "null", "auto", ""}
+_COUNT_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 def without_none(kind: Any) -> Any:
@@ -57,6 +59,12 @@ def command_words(value: object) -> tuple[str, ...]:
     if not (words and isinstance(words, list | tuple)):
         raise ValueError(f"expected the words of a command, got {reprlib.repr(value)}")
     return tuple(map(str, words))
+
+
+def expand_count(value: object) -> object:
+    """Write out a count such as 300M or 1.5B, and return anything else as it is."""
+    found = isinstance(value, str) and re.fullmatch(r"\s*(\d*\.?\d+)\s*([kmbt])\s*", value.lower())
+    return str(Decimal(found[1]) * _COUNT_SUFFIXES[found[2]]) if found else value
 
 
 def _means_none(value: object, kind: Any) -> bool:

@@ -138,6 +138,19 @@ class BatchScheduler:
             done, reached = steps, now
         return done
 
+    def steps_for_tokens(self, cursor: Cursor, tokens: int) -> int:
+        """Return the steps from `cursor` until `tokens` more have been trained on. As above, a
+        short run is counted and a long one is estimated."""
+        plans = (self.schedules.at(cursor.step + steps) for steps in sampled_steps())
+        samples = self.sampler.sample(cursor, plans)
+        done, left = 0, float(tokens)
+        while left > 0:
+            sampled = next(samples)
+            step_tokens = sampled.plan.work(sampled.lengths, self.special_tokens).tokens
+            steps = min(sampled.plan.step - cursor.step - done, math.ceil(left / step_tokens))
+            done, left = done + steps, left - steps * step_tokens
+        return done
+
     def _first_epoch(self) -> tuple[Ints, int, int]:
         """Return each step's batch size, and the examples too long and in small packs."""
         assert isinstance(self.sampler, DynamicBatchSampler)

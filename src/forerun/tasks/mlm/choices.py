@@ -91,7 +91,7 @@ class Scale:
     def warn_of_repetition(self, tokens: float) -> None:
         if (epochs := tokens / self.corpus_tokens) > _MAX_USEFUL_EPOCHS:
             logger.warning(
-                "the time allows about %.0f epochs over so little text, and the model may "
+                "the run has about %.0f epochs over so little text, and the model may "
                 "memorize it; --early_stop keeps the best checkpoint",
                 epochs,
             )
@@ -103,7 +103,8 @@ class Scale:
         sequences = settings.global_batch_size or settings.train_batch_size
         step = sequences * settings.max_seq_length if sequences else _STEP_TOKENS[self.device.type]
         by_steps = (settings.num_train_steps or math.inf) * step
-        return min(by_time, by_steps, epochs * self.corpus_tokens)
+        by_tokens = settings.train_tokens or math.inf
+        return min(by_time, by_steps, by_tokens, epochs * self.corpus_tokens)
 
     def _flops(self, config: EncoderConfig, negatives: int) -> float:
         length, masked_share = self.settings.max_seq_length, self.settings.masked_lm_prob
@@ -111,9 +112,10 @@ class Scale:
 
 
 def epoch_limit(settings: TrainSettings) -> float | None:
-    if settings.max_epochs or settings.num_train_steps or settings.max_minutes:
+    if settings.num_train_steps or settings.train_tokens or settings.max_minutes:
         return settings.max_epochs
-    return _EPOCHS_CONTINUING if settings.init_checkpoint else _EPOCHS_FROM_SCRATCH
+    default = _EPOCHS_CONTINUING if settings.init_checkpoint else _EPOCHS_FROM_SCRATCH
+    return settings.max_epochs or default
 
 
 def peak_learning_rate(
@@ -170,7 +172,7 @@ def choose(
         warmup_from=request.parent.warmup_from(start.step) if request.parent else 0,
     )
     steps = budget.expected_steps
-    if settings.max_minutes and not settings.early_stop:
+    if (settings.max_minutes or settings.train_tokens) and not settings.early_stop:
         scale.warn_of_repetition(steps * step_tokens)
     precision = hardware.choose_precision(settings.precision, device)
     pays_off = _repays_compiling(device, precision, (steps - start.step) * step_seconds)
@@ -259,6 +261,10 @@ def step_limits(
 ) -> tuple[int | None, int | None]:
     """Return the length of the schedule in steps, and the last step if that comes sooner."""
     epochs, steps = epoch_limit(settings), settings.num_train_steps
+    if settings.train_tokens:
+        tokens_left = settings.train_tokens - start.tokens
+        by_tokens = start.step + batch_scheduler.steps_for_tokens(start.cursor, tokens_left)
+        steps = min(by_tokens, steps or by_tokens)
     if not epochs and settings.efficiency.metrics:
         epochs = settings.efficiency.data_efficiency.data_sampling.num_epochs
     if not epochs:
