@@ -43,7 +43,7 @@ class Reader(NamedTuple):
 def corpus(path):
     (source,) = find_sources([str(path)])
     blocks = read_blocks(source, ReadingSettings())
-    return [document for block in blocks for document in block.documents(None) if document]
+    return [each.sentences for block in blocks for each in block.documents(None) if each.text]
 
 
 def vocabulary(path):

@@ -40,8 +40,7 @@ def test_a_document_gets_the_ids_of_its_running_text_and_whole_words(
     store = prepare(
         tmp_path / "a.txt", tmp_path / "store", vocab_file=tokenizer_file(kind, download)
     )
-    tokenizer, gap = store.vocabulary.tokenizer, " " * (kind == "xlm-roberta")
-    texts = gap.join([" ".join(SENTENCES[:2]), *SENTENCES[2:]]), " ".join(documents[1])
+    tokenizer, texts = store.vocabulary.tokenizer, map("\n".join, documents)
     assert contents(store) == [
         tokenizer.encode(each, add_special_tokens=False).ids for each in texts
     ]

@@ -47,7 +47,12 @@ def read(path, **settings):
     (source,) = find_sources([str(path)])
     reading = ReadingSettings(**settings)
     found = (block.documents(reading.text_column) for block in blocks.read_blocks(source, reading))
-    return [document for documents in found for document in documents if document]
+    return [
+        [sentence.strip() for sentence in document.sentences]
+        for documents in found
+        for document in documents
+        if document.text
+    ]
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
@@ -145,7 +150,7 @@ def test_folders_and_globs(tmp_path, vocab_file, caplog):
 )
 def test_cutting_into_blocks_loses_no_text_and_moves_no_document(text, layout, size):
     def squeezed(document):
-        return "".join("".join(document).split())
+        return "".join(document.text.split())
 
     text = "\n".join(line.strip() for line in text.split("\n"))
     documents, goes_on = [], False

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from forerun.data.batching.keys import Key, Keys, fold_in, randint, uniform
 from forerun.data.batching.ragged import Flags, Ints, kernel, offsets_of
 from forerun.data.batching.sequences import MaskedBatch, Sequences
-from forerun.data.corpus.tokenization import TextTokenizer
+from forerun.data.corpus.text_encoder import TextEncoder
 from forerun.data.corpus.vocabulary import MASK, Vocabulary
 from forerun.files.errors import UserError
 from forerun.files.text import read_text
@@ -225,7 +225,7 @@ class StopWords:
         spellings = list(words)
         if vocabulary.scheme == "bytes":  # Byte-level BPE has other tokens after a space.
             spellings += [f" {word}" for word in words]
-        ids, lengths = TextTokenizer(vocabulary).encode(spellings)
+        ids, lengths = TextEncoder(vocabulary).encode(spellings)
         self._longest = int(lengths.max())
         if self._longest > MAX_TOKENS_IN_ENTRY:
             cause = f"has over {MAX_TOKENS_IN_ENTRY} tokens; the file must have a word per line"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from forerun.data.corpus import plain_text, records
-from forerun.data.corpus.plain_text import split_sentences
+from forerun.data.corpus.sentences import Document
 from forerun.data.corpus.sources import Source
 from forerun.data.tabular import MAX_RECORD_CHARACTERS, is_parquet, looks_like_jsonl
 from forerun.files.errors import UserError
@@ -45,14 +45,13 @@ class TextBlock:
     def characters(self) -> int:
         return sum(map(len, self.texts))
 
-    def documents(self, text_column: str | None) -> list[list[str]]:
-        """Return each document as a list of sentences."""
+    def documents(self, text_column: str | None) -> list[Document]:
         if self.format in plain_text.LAYOUTS:
-            return plain_text.split_documents(self.texts[0], self.format)
+            return plain_text.split_documents(self.texts[0], self.format, self.resumes)
         texts: Iterable[str] = self.texts
         if self.format == "jsonl":
             texts = records.jsonl_texts(self.texts[0], self.first_line, text_column, self.path)
-        return [split_sentences(text) for text in texts]
+        return [Document.from_prose(text) for text in texts]
 
 
 def read_blocks(source: Source, settings: ReadingSettings) -> Iterator[TextBlock]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-import sentencex
+from forerun.data.corpus.sentences import Document, cut_point
 
 LAYOUTS = {
     "sentences": "a sentence per line",
@@ -28,8 +28,6 @@ _INNER_SENTENCE_END = re.compile(r"\w\w[.!?][\"'”’)]? +[\"“]?[^\W\d]|[。�
 _WIDEST_WRAP = 132
 _LONG_PARAGRAPH = 1500  # characters; where most are longer, they are whole texts
 _SAMPLE_LINES = 2000
-# The splitter slows down on longer text, and one unbalanced quote would swallow all of it.
-_MAX_PARAGRAPH_CHARACTERS = 10_000
 
 
 def detect_layout(chunks: Sequence[str]) -> str:
@@ -96,44 +94,21 @@ def _last_break(text: str, pattern: re.Pattern[str], end: int) -> int | None:
     return None
 
 
-def split_documents(text: str, layout: str) -> list[list[str]]:
-    """Return each document's sentences. The first and last documents may be partial or empty."""
-    documents = _DOCUMENT_BREAKS[layout].split(text)
+def split_documents(text: str, layout: str, resumes: bool = False) -> list[Document]:
+    """The first and last documents may be partial or empty. If the first `resumes` one from the
+    block before, the whitespace that it starts with lies inside that document."""
+    parts = _DOCUMENT_BREAKS[layout].split(text)
+    texts = [part.strip() for part in parts]
+    if resumes:
+        texts[0] = parts[0].rstrip()
     if layout == "sentences":
-        return [list(filter(None, map(str.strip, each.split("\n")))) for each in documents]
+        return [Document.from_lines(each) for each in texts]
     if layout in ("wrapped", "articles"):
-        documents = [
-            "\n".join(" ".join(paragraph.split()) for paragraph in _BLANK_LINE.split(each))
-            for each in documents
-        ]
-    return [split_sentences(each) for each in documents]
+        texts = list(map(_unwrap, texts))
+    return [Document.from_prose(each) for each in texts]
 
 
-def split_sentences(text: str) -> list[str]:
-    """Split text into sentences, none of which spans a line break."""
-    return [
-        stripped
-        for line in text.split("\n")
-        for paragraph in _bounded(line)
-        for sentence in sentencex.segment("en", paragraph)
-        if (stripped := sentence.strip())
-    ]
-
-
-def cut_point(text: str, start: int, end: int) -> int:
-    """Return the last position in `text[start:end]` where a cut does least harm."""
-    for mark in ("\n", ". ", "。", " ", "\t", "，"):
-        place = text.rfind(mark, (start + end) // 2, end)
-        if place > start:
-            return place + len(mark.rstrip())
-    return end
-
-
-def _bounded(line: str) -> Iterator[str]:
-    start = 0
-    while len(line) - start > _MAX_PARAGRAPH_CHARACTERS:
-        end = cut_point(line, start, start + _MAX_PARAGRAPH_CHARACTERS)
-        yield line[start:end]
-        start = end
-    if start < len(line):
-        yield line[start:]
+def _unwrap(text: str) -> str:
+    """The line breaks and the indentation of a hard-wrapped paragraph are layout, not text."""
+    unwrapped = "\n\n".join(" ".join(paragraph.split()) for paragraph in _BLANK_LINE.split(text))
+    return f" {unwrapped}" if text[:1].isspace() and not unwrapped[:1].isspace() else unwrapped

@@ -1,6 +1,5 @@
 """Turning blocks into token ids, in order, on every core."""
 
-import json
 import os
 import signal
 import threading
@@ -11,20 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
-import nanotoken
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from forerun.data.corpus.blocks import BLOCK_CHARACTERS, TextBlock, group_by_size
+from forerun.data.corpus.sentences import Document
+from forerun.data.corpus.text_encoder import TextEncoder
 from forerun.data.corpus.vocabulary import Vocabulary
-from forerun.data.corpus.word_boundaries import is_wide
 from forerun.files.errors import UserError
 
-_CACHED_WORDS = 1 << 17  # per worker; keeps memory flat however many words the corpus has
 _BATCHES_WORTH_PROCESSES = 8
 
 
@@ -39,58 +35,28 @@ class Tokenized:
     continues: bool
 
 
-class TextTokenizer:
-    """The ids are those of `tokenizers`, except that a `[MASK]` in the text stays text."""
+class TextTokenizer(TextEncoder):
+    """A worker parses blocks into documents, and encodes those."""
 
     def __init__(self, vocabulary: Vocabulary, text_column: str | None = None) -> None:
-        self._text_column, self._keeps_spaces = text_column, vocabulary.scheme == "bytes"
-        definition = json.loads(vocabulary.definition)
-        definition["added_tokens"] = [
-            token for token in definition["added_tokens"] if not token["special"]
-        ]
-        self._fast: nanotoken.Tokenizer | None = None
-        if not definition["added_tokens"]:
-            try:
-                nanotoken.set_cache_entries(_CACHED_WORDS)
-                self._fast = nanotoken.Tokenizer.from_json(json.dumps(definition))
-                return
-            except nanotoken.UnsupportedTokenizerError:
-                pass
-        self._general = Tokenizer.from_str(vocabulary.definition)
-        self._general.encode_special_tokens = True
-
-    def encode(self, sentences: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-        """Return the ids end to end, `[tokens]`, and the length of each sentence, `[sentences]`."""
-        if self._fast is not None:
-            ragged = self._fast.encode_batch(sentences, add_special_tokens=False, parallel=False)
-            return np.asarray(ragged.ids), np.asarray(ragged.lengths, np.int64)
-        encodings = self._general.encode_batch_fast(sentences, add_special_tokens=False)
-        ids = [encoding.ids for encoding in encodings]
-        return np.fromiter(chain(*ids), np.uint32), np.fromiter(map(len, ids), np.int64)
+        super().__init__(vocabulary)
+        self._text_column = text_column
 
     def tokenize_all(self, blocks: list[TextBlock]) -> list[Tokenized]:
         return [self._tokenize(block) for block in blocks]
 
     def _tokenize(self, block: TextBlock) -> Tokenized:
         documents = block.documents(self._text_column)
-        texts = _with_spaces(documents, block.resumes) if self._keeps_spaces else chain(*documents)
-        tokens, lengths = self.encode(list(texts))
+        if not block.resumes:  # Whitespace alone is no document, but it may be part of one.
+            documents = [Document("", []) if each.text.isspace() else each for each in documents]
+        tokens, lengths = self.encode_documents(documents)
         return Tokenized(
             tokens,
             lengths,
-            np.fromiter(map(len, documents), np.int64),
-            [xxhash.xxh3_128_digest(" ".join(document).encode()) for document in documents],
+            np.array([len(document.breaks) + 1 for document in documents], np.int64),
+            [xxhash.xxh3_128_digest(document.text.encode()) for document in documents],
             block.continues,
         )
-
-
-def _with_spaces(documents: list[list[str]], resumes: bool) -> Iterator[str]:
-    """Yield each sentence with the space before it, which is part of a byte-level token."""
-    for index, sentences in enumerate(documents):
-        follows = resumes and not index
-        for sentence in sentences:
-            yield f" {sentence}" if follows and not is_wide(sentence[:1]) else sentence
-            follows = True
 
 
 def tokenize_blocks(
@@ -99,8 +65,8 @@ def tokenize_blocks(
     text_column: str | None,
     workers: int | None,
 ) -> Iterator[Tokenized]:
-    """The tokenizer lets go of the GIL, so threads serve for text that is already in sentences.
-    Splitting sentences and parsing JSON do not, and get processes once there is enough of it."""
+    """nanotoken releases the GIL, so with it threads serve for text that is already in sentences.
+    All other work holds the GIL, and gets processes once there is enough of it."""
     import loky  # unlike multiprocessing, it neither forks nor runs the user's script again
 
     workers = workers or loky.cpu_count()
@@ -113,7 +79,8 @@ def tokenize_blocks(
         threads = pools.enter_context(ThreadPoolExecutor(workers))
         try:
             for batch in batches:
-                is_slow = any(block.format != "sentences" for block in batch)
+                needs_splitting = any(block.format != "sentences" for block in batch)
+                is_slow = needs_splitting or not tokenizer.releases_gil
                 slow_batches += is_slow
                 if not processes and slow_batches > _BATCHES_WORTH_PROCESSES and workers > 1:
                     start = partial(_start_worker, vocabulary.definition, text_column, os.getpid())

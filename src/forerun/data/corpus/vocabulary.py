@@ -26,6 +26,9 @@ SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", 
 _ROBERTA_SPECIAL_TOKENS = "<pad>", "<unk>", "<s>", "</s>", "<mask>"
 MAX_FILE_CHARACTERS = 1 << 27
 MAX_ENTRIES = 1 << 22
+# GPT-2's pattern cuts a word at every vowel sign or tone mark, and lets a run of letters be any
+# length. This one keeps marks with their letters, and bounds the runs of unspaced scripts.
+BPE_WORD_PATTERN = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s+(?!\S)|\s+"
 _BRACKETED = re.compile(r"\[.+\]|<.+>")
 
 
@@ -65,13 +68,14 @@ class Vocabulary:
 
     def id_of(self, token: str) -> int:
         """A special token may be asked for by BERT's name for it."""
-        index = self.tokenizer.token_to_id(self._special_tokens.get(token, token))
+        index = self.tokenizer.token_to_id(self.structural_tokens.get(token, token))
         if index is None:
             raise KeyError(token)
         return index
 
     @cached_property
-    def _special_tokens(self) -> dict[str, str]:
+    def structural_tokens(self) -> dict[str, str]:
+        """Return how this vocabulary spells each of BERT's five special tokens."""
         has_bert_tokens = None not in map(self.tokenizer.token_to_id, SPECIAL_TOKENS)
         spellings = SPECIAL_TOKENS if has_bert_tokens else _ROBERTA_SPECIAL_TOKENS
         return dict(zip(SPECIAL_TOKENS, spellings, strict=True))
@@ -126,7 +130,9 @@ class Vocabulary:
         segment_inputs = ["token_type_ids"] if has_segments else []
         config: dict[str, object] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **{f"{key[1:-1].lower()}_token": token for key, token in self._special_tokens.items()},
+            **{
+                f"{key[1:-1].lower()}_token": token for key, token in self.structural_tokens.items()
+            },
             **({"model_max_length": max_length} if max_length else {}),
             "model_input_names": ["input_ids", *segment_inputs, "attention_mask"],
         }
@@ -141,6 +147,14 @@ class Vocabulary:
             (folder / "vocab.txt").write_bytes("".join(f"{piece}\n" for piece in pieces).encode())
         (folder / "tokenizer.json").write_bytes(self.definition.encode())
         (folder / "tokenizer_config.json").write_bytes(json.dumps(config, indent=2).encode())
+
+
+def pipeline_steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """List the steps of a normalizer or pre-tokenizer, with sequences flattened."""
+    if part is None or part["type"] != "Sequence":
+        return [part] if part else []
+    members = part.get("normalizers") or part.get("pretokenizers") or []
+    return [step for member in members for step in pipeline_steps(member)]
 
 
 def has_capitals(tokens: Sequence[str]) -> bool:

@@ -25,7 +25,7 @@ def train_vocabulary(
     spellings: Counter[str] = Counter()
     for block in sample:
         for document in block.documents(text_column):
-            spellings.update(" ".join(document).split())
+            spellings.update(document.text.split())
     words = _words(spellings, lower_case)
     if not words:
         raise UserError("the corpus holds no text", sample[0].path if sample else None)
