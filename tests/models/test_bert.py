@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
+from flash_reference import reference_kernel
 from judging import (
     CPU,
     assert_close,
@@ -13,7 +13,6 @@ from judging import (
     shaken_pair,
 )
 from samples import SMALL_BERT
-from torch.nn.attention import varlen
 
 from forerun.models import losses
 from forerun.models.attention import VariableLengthLayout
@@ -21,7 +20,7 @@ from forerun.models.bert.config import BertConfig
 from forerun.models.bert.model import Bert
 from forerun.models.dropout import dropout
 from forerun.models.initialization import start_embeddings, start_on_neighbours
-from forerun.models.inputs import PackedCollator
+from forerun.models.inputs import PackedCollator, VariableLengthCollator
 from forerun.models.pretrained import Pretrained
 
 
@@ -59,24 +58,13 @@ def test_the_path_with_dropout_computes_the_same_when_nothing_is_dropped(tmp_pat
     assert_close(own_results(model.train(), batch), judge_results(judge, batch))
 
 
-def test_the_variable_length_layout_asks_its_kernel_the_right_thing(tmp_path, monkeypatch):
-    def kernel(q, k, v, query_offsets, key_offsets, max_queries, max_keys):
-        assert query_offsets.dtype == torch.int32 and (len(q), len(k)) == (
-            query_offsets[-1],
-            key_offsets[-1],
-        )
-        assert (max_queries, max_keys) == (query_offsets.diff().max(), key_offsets.diff().max())
-        split = [
-            x.split(o.diff().tolist())
-            for x, o in ((q, query_offsets), (k, key_offsets), (v, key_offsets))
-        ]
-        parts = [[x.transpose(0, 1) for x in each] for each in zip(*split, strict=True)]
-        return torch.cat([F.scaled_dot_product_attention(*each).transpose(0, 1) for each in parts])
-
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+def test_the_variable_length_layout_asks_its_kernel_the_right_thing(tmp_path):
     model, judge = random_pair(tmp_path)
     batch = random_batch(model.config.vocab_size)
-    assert_close(own_results(model, batch, PackedCollator(CPU, True)), judge_results(judge, batch))
+    with reference_kernel() as calls:  # It checks the offsets' type and that they cover every row.
+        results = own_results(model, batch, VariableLengthCollator(CPU))
+    assert_close(results, judge_results(judge, batch))
+    assert calls and all(call.bounds == call.longest for call in calls)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -86,7 +74,8 @@ def test_on_cuda(tmp_path):
     batch = random_batch(model.config.vocab_size)
     expected = judge_results(judge, batch)
     assert_close(own_results(model.to(device), batch, PackedCollator(device)), expected)
-    collate = PackedCollator(device, VariableLengthLayout.works(device, torch.float16, 16, 0))
+    is_fused = VariableLengthLayout.works(device, torch.float16, 16)
+    collate = (VariableLengthCollator if is_fused else PackedCollator)(device)
     with torch.autocast("cuda", torch.float16):
         assert_close(own_results(model, batch, collate)[1:], expected[1:], 2e-2)
 

@@ -12,12 +12,17 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forerun.models.dropout import dropout
 
 Ints = NDArray[np.int64]
 _GROUPS = 8
 _SHORTEST_BLOCK = 64
+# cuDNN, which torch prefers on Hopper, plans for up to a second whenever it meets a new shape.
+_DENSE_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_HEAD_SIZE_MULTIPLE = 8
+_ABSENT_KEY_SCORE = -30_000.0  # This fits in fp16, and its share of a softmax is exactly 0.
 
 
 class Layout(Protocol):
@@ -148,7 +153,10 @@ def _rows(starts: Ints, lengths: Ints) -> tuple[Ints, NDArray[np.bool_]]:
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> Tensor:
-    if not rate or q.device.type == "cuda":
+    if q.device.type == "cuda":
+        with sdpa_kernel(_DENSE_CUDA_KERNELS):
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=rate)
+    if not rate:
         return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=rate)
     # Only CUDA's fused kernels have dropout, and this is faster than torch's own fallback.
     # Made contiguous before it is transposed, k is copied by rows and not value by value.
@@ -158,48 +166,80 @@ def _dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate:
     return dropout(scores.softmax(-1), rate) @ v
 
 
+@dataclass(frozen=True)
 class VariableLengthLayout:
-    """FlashAttention's variable-length kernel, which needs no padding at all."""
+    """FlashAttention's variable-length kernel, which needs no mask.
 
-    def __init__(
-        self, query_offsets: Ints, key_offsets: Ints, padded_queries: int, device: torch.device
-    ) -> None:
-        offsets = query_offsets, key_offsets
-        self._offsets = [to_device(each.astype(np.int32), device) for each in offsets]
-        self._longest = [int(np.diff(each).max()) for each in offsets]
-        self._queries, self._keys = (int(each[-1]) for each in offsets)
-        self._padding = padded_queries - self._queries
+    The offsets are int32 [sequences + 1]. The kernel leaves a row outside them uninitialized, in
+    the result and in the gradients, so they must cover the padding too. A sequence may be empty.
+    """
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    max_queries: int
+    max_keys: int
+    """No sequence is longer. The bounds only size the kernel's grid, so they need not be tight."""
+    radius: int | None = None
+    """The sliding window. It counts rows, so the queries must be the same tokens as the keys."""
 
     @staticmethod
-    def works(
-        device: torch.device, dtype: torch.dtype, head_size: int, dropout_rate: float
-    ) -> bool:
+    def works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
         return (
             device.type == "cuda"
             and dtype != torch.float32
-            and not dropout_rate
-            and head_size % 8 == 0
+            and head_size % _HEAD_SIZE_MULTIPLE == 0
             and head_size <= 128
             and torch.cuda.get_device_capability(device) >= (8, 0)
             and torch.backends.cuda.is_flash_attention_available()
         )
 
-    def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
-        from torch.nn.attention import varlen
-
-        keys, values = keys_values[: self._keys].unbind(1)
-        (query_offsets, key_offsets), (max_queries, max_keys) = self._offsets, self._longest
-        context = varlen.varlen_attn(
-            queries[: self._queries],
+    def attend(
+        self, queries: Tensor, keys_values: Tensor, dropout_rate: float, scale: float | None = None
+    ) -> Tensor:
+        keys, values = keys_values.unbind(1)
+        # `varlen_attn` wraps this operator, but does not pass a dropout rate on to it.
+        context: Tensor = torch.ops.aten._flash_attention_forward(
+            queries,
             keys,
             values,
-            query_offsets,
-            key_offsets,
-            max_queries,
-            max_keys,
-        )
-        assert isinstance(context, Tensor)
-        return F.pad(context, (0, 0, 0, 0, 0, self._padding)) if self._padding else context
+            self.query_offsets,
+            self.key_offsets,
+            self.max_queries,
+            self.max_keys,
+            dropout_p=dropout_rate,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=scale,
+            window_size_left=self.radius,
+            window_size_right=self.radius,
+        )[0]
+        return context
+
+
+@dataclass(frozen=True)
+class ScatteredLayout:
+    """A sliding window for a subset of the tokens: the last layer's selected queries, or those that
+    token dropping keeps. The kernel's window counts rows, so the subset is put back in its places
+    among all the tokens, and the results of the other places are discarded."""
+
+    window: VariableLengthLayout
+    places: Tensor
+    """[subset] the index of each member among all the tokens."""
+    members: Tensor
+    """[tokens] the member at each place, or any member where there is none."""
+    is_absent: Tensor | None = None
+    """[tokens] true where there is no member, if the keys are the subset too."""
+
+    def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
+        size, queries = queries.shape[-1], queries.index_select(0, self.members)
+        if self.is_absent is not None:
+            # The kernel takes no mask, so an added dimension gives absent keys a very low score.
+            added = 0, _HEAD_SIZE_MULTIPLE
+            queries = F.pad(queries, added, value=1.0)
+            keys_values = F.pad(keys_values.index_select(0, self.members), added)
+            keys_values[:, 0, :, size] = self.is_absent[:, None] * _ABSENT_KEY_SCORE
+        context = self.window.attend(queries, keys_values, dropout_rate, scale=size**-0.5)
+        return context[..., :size].index_select(0, self.places)
 
 
 class PaddedLayout:

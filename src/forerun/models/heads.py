@@ -85,7 +85,8 @@ class MaskedLMHead(nn.Module):
 @dataclass(frozen=True)
 class ClassificationTargets:
     labels: Tensor
-    """[sequences] class numbers, or a regression's values as floats."""
+    """[sequences] class numbers, or a regression's values as floats. Padding has NO_LABEL, or
+    NaN among floats."""
 
 
 class ClassificationHead(nn.Linear):
@@ -93,7 +94,10 @@ class ClassificationHead(nn.Linear):
     def loss(logits: Tensor, labels: Tensor) -> Tensor:
         """Sum the loss of [sequences, classes] logits, or of a regression's one output."""
         if labels.is_floating_point():
-            return F.mse_loss(logits[:, 0], labels, reduction="sum")
+            values = logits[:, 0]
+            return F.mse_loss(
+                values, values.detach().where(labels.isnan(), labels), reduction="sum"
+            )
         return F.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")
 
 
@@ -137,7 +141,7 @@ class PretrainingModel(Encoder):
         return F.linear(self.head(states), self.embeddings.words.weight, self.head.bias)
 
     def pair_logits(self, cls_states: Tensor) -> Tensor:
-        assert self.pooler and self.pair_head
+        assert self.pooler is not None and self.pair_head is not None
         logits: Tensor = self.pair_head(self.pooler(cls_states).tanh())
         return logits
 

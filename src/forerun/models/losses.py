@@ -61,13 +61,13 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 _add_product(weight_grad[ids], logits_grad.T, rows, accumulate=chunk > 0)
                 total = logits_grad.sum(0, dtype=bias.dtype)
                 bias_grad[ids] = bias_grad[ids] + total if chunk else total
-        ctx.gradients = gradients
+        ctx.save_for_backward(*gradients)
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(gradient.mul_(scale) for gradient in gradients), None, None
+        multiply = Tensor.mul if torch.compiler.is_compiling() else Tensor.mul_
+        return *(multiply(gradient, scale) for gradient in ctx.saved_tensors), None, None
 
 
 def _tiles(
@@ -77,6 +77,9 @@ def _tiles(
 
     Each tile is first normalised alone, and then shifted by its share of the whole.
     """
+    if torch.compiler.is_compiling():
+        yield slice(None), *_fused_tile(torch.addmm(biases, rows, matrix.T), targets)
+        return
     width = max(256, _CPU_TILE_LOGITS // len(rows)) if rows.is_cpu else len(matrix)
     columns = [slice(first, first + width) for first in range(0, len(matrix), width)]
     tiles, log_sums = [], []
@@ -96,6 +99,14 @@ def _tiles(
         yield ids, logits_grad.to(rows.dtype), loss
 
 
+def _fused_tile(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Do what `_tiles` does without a scatter, so that Inductor never stores fp32 logits."""
+    log_probabilities = logits.log_softmax(1, dtype=torch.float32)
+    is_label = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    gradient = (log_probabilities.exp() - is_label.float()).where(targets[:, None] != NO_LABEL, 0)
+    return gradient.to(logits.dtype), -log_probabilities.where(is_label, 0).sum(1).sum()
+
+
 def _add_product(result: Tensor, left: Tensor, right: Tensor, *, accumulate: bool) -> None:
     if result.dtype == left.dtype and result.device.type != "xla":  # XLA's addmm has no beta.
         result.addmm_(left, right, beta=int(accumulate))
@@ -111,13 +122,18 @@ def sampled_softmax_loss(
     """Estimate `chunked_cross_entropy` from each label and the negatives (arXiv 1412.2007)."""
     ids, sizes = torch.cat([negatives.ids, labels.clamp(min=0)]), [len(negatives.ids), len(labels)]
     # A sparse gradient is added to the input embeddings' dense one, with no second matrix to zero.
-    negative_rows, true_rows = F.embedding(ids, weight, sparse=weight.is_cpu).split(sizes)
+    is_sparse = weight.is_cpu and not torch.compiler.is_compiling()
+    negative_rows, true_rows = F.embedding(ids, weight, sparse=is_sparse).split(sizes)
     negative_biases, true_biases = bias[ids].split(sizes)
     true = (states * true_rows).sum(1) + true_biases
     logits = torch.addmm(negative_biases + negatives.log_weights, states, negative_rows.T).float()
-    indices = torch.searchsorted(negatives.ids, labels).clamp_(max=len(negatives.ids) - 1)
-    loss: Any = SampledSoftmaxLoss
-    losses: Tensor = loss.apply(logits, true, indices, negatives.ids[indices] == labels)
+    if torch.compiler.is_compiling():  # Inductor fuses the plain formula, and needs no help.
+        others = logits.masked_fill(negatives.ids == labels[:, None], -torch.inf)
+        losses = torch.logaddexp(others.logsumexp(1), true) - true
+    else:
+        indices = torch.searchsorted(negatives.ids, labels).clamp_(max=len(negatives.ids) - 1)
+        loss: Any = SampledSoftmaxLoss
+        losses = loss.apply(logits, true, indices, negatives.ids[indices] == labels)
     return losses.where(labels != NO_LABEL, 0).sum()
 
 

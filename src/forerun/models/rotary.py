@@ -25,8 +25,12 @@ class RotaryLayout:
     def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
         return self._full.attend(queries, keys_values, dropout_rate)
 
+    def arrange(self, qkv: Tensor, heads: int) -> Tensor:
+        """Order the rows of a fused projection's weight or bias as `rotate` needs them."""
+        return interleave(qkv, heads)
+
     def rotate(self, queries: Tensor, keys_values: Tensor, theta: float) -> tuple[Tensor, Tensor]:
-        """Both inputs must come from weights that went through `interleave`."""
+        """Both inputs must come from weights that went through `arrange`."""
         if theta not in self._rotations:
             rates = frequencies(theta, queries.shape[-1], queries.device)
             angles = [positions[:, None, None] * rates for positions in self._positions]
@@ -35,6 +39,45 @@ class RotaryLayout:
             self._rotations[theta] = query, torch.stack([key, torch.ones_like(key)], 1)
         for_queries, for_keys = self._rotations[theta]
         return _rotate(queries, for_queries), _rotate(keys_values, for_keys)
+
+
+class FusedRotaryLayout(RotaryLayout):
+    """Rotates in real numbers and leaves the values alone. Complex products are the fastest on a
+    CPU, but Inductor generates no code for them, while it fuses all of this into one kernel."""
+
+    def arrange(self, qkv: Tensor, heads: int) -> Tensor:
+        return qkv
+
+    def rotate(self, queries: Tensor, keys_values: Tensor, theta: float) -> tuple[Tensor, Tensor]:
+        # A compiled graph may not write to the layout, and shares equal tables by itself.
+        tables = {} if torch.compiler.is_compiling() else self._rotations
+        if theta not in tables:
+            size, (of_queries, of_keys) = queries.shape[-1], self._positions
+            table = _cos_sin(of_keys, theta, size)
+            is_shared = of_queries is of_keys
+            tables[theta] = table if is_shared else _cos_sin(of_queries, theta, size), table
+        (for_queries, for_keys), (keys, values) = tables[theta], keys_values.unbind(1)
+        keys_values = torch.stack([_rotate_halves(keys, for_keys), values], 1)
+        return _rotate_halves(queries, for_queries), keys_values
+
+
+@torch.library.custom_op("forerun::rotary_cos_sin", mutates_args=())
+def _cos_sin(positions: Tensor, theta: float, head_size: int) -> Tensor:
+    """Return [2, tokens, 1, 2, head size / 2]: the cosines, and the sines with the sign of each
+    half. As an operator this is opaque to Inductor, which would repeat it for every head."""
+    angles = positions[:, None, None] * frequencies(theta, head_size, positions.device)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.stack([cos, cos], 2), torch.stack([-sin, sin], 2)])
+
+
+@_cos_sin.register_fake
+def _cos_sin_shape(positions: Tensor, theta: float, head_size: int) -> Tensor:
+    return positions.new_empty((2, positions.shape[0], 1, 2, head_size // 2), dtype=torch.float32)
+
+
+def _rotate_halves(values: Tensor, table: Tensor) -> Tensor:
+    halves, (cos, sin) = values.unflatten(-1, (2, -1)), table.unbind()
+    return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(values.dtype)
 
 
 def interleave(qkv: Tensor, heads: int) -> Tensor:

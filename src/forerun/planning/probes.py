@@ -15,7 +15,7 @@ from forerun.data.batching.ragged import Ints, offsets_of
 from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.rows import ClickRows
 from forerun.distributed.embeddings import DeviceBags
-from forerun.models.attention import GroupedLayout, VariableLengthLayout
+from forerun.models.attention import GroupedLayout, Layout, VariableLengthLayout, to_device
 from forerun.models.bert.config import BertConfig
 from forerun.models.bert.model import BertEmbeddings, BertFeedForward
 from forerun.models.dlrm.model import Interaction
@@ -161,7 +161,7 @@ class Probes:
 
     def _attentions(self, dropout_rate: float) -> list[Probe]:
         dtype = hardware.DTYPES[self._precision]
-        packed = VariableLengthLayout.works(self._device, dtype, _HEAD_SIZE, dropout_rate)
+        packed = VariableLengthLayout.works(self._device, dtype, _HEAD_SIZE)
         probes = []
         for tokens, length, shortest in product(_ROWS[2:], (32, 64, 128, 256, 512), (0.3, 0.8)):
             count = max(1, tokens // length)
@@ -175,8 +175,11 @@ class Probes:
     def _attention(
         self, queries: Ints, keys: Ints, width: int, dropout_rate: float, packed: bool
     ) -> ProbeRun:
-        kind = VariableLengthLayout if packed else GroupedLayout
-        layout = kind(offsets_of(queries), offsets_of(keys), int(queries.sum()), self._device)
+        offsets = offsets_of(queries), offsets_of(keys)
+        layout: Layout = GroupedLayout(*offsets, int(queries.sum()), self._device)
+        if packed:
+            starts = [to_device(each.astype(np.int32), self._device) for each in offsets]
+            layout = VariableLengthLayout(starts[0], starts[1], int(queries.max()), int(keys.max()))
         heads, dtype = (width // _HEAD_SIZE, _HEAD_SIZE), hardware.DTYPES[self._precision]
         return self._with_backward(
             partial(layout.attend, dropout_rate=dropout_rate),

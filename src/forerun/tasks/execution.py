@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
+from torch import nn
 
 from forerun.console.quantities import format_memory
 from forerun.data.batching.sequences import PackedBatch
@@ -16,7 +17,13 @@ from forerun.files.errors import UserError
 from forerun.models.attention import VariableLengthLayout
 from forerun.models.config import EncoderConfig
 from forerun.models.encoder import Encoder
-from forerun.models.inputs import Collator, FixedCollator, PackedCollator
+from forerun.models.inputs import (
+    Buckets,
+    Collator,
+    FixedCollator,
+    PackedCollator,
+    VariableLengthCollator,
+)
 from forerun.settings.commands import TrainSettings
 from forerun.settings.finetune import FinetuneSettings
 from forerun.settings.training import ExchangeSettings
@@ -24,6 +31,9 @@ from forerun.training import hardware, xla
 
 _COMPILED_SIZES_PER_DOUBLING = 8
 _MAX_COMPILED_SIZES = 128
+_COMPILE_BACKEND = "inductor"
+# This is about twice the time that the host takes to launch a compiled layer's kernels.
+_LAUNCH_BOUND_LAYER_SECONDS = 2e-3
 # Past these a larger micro-batch is no faster, and on a CPU it falls out of the cache.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16384, "cuda": 131072, "xla": 131072}
 BatchT = TypeVar("BatchT", bound=PackedBatch)
@@ -36,20 +46,97 @@ class Execution:
     micro_batch_size: int
     compile: bool = False
     prefetch: int = 2
+    fused_attention: bool = True
+    """Whether to use FlashAttention's variable-length kernel where it works."""
+    cuda_graphs: bool = False
+    """Whether a model that is compiled as one graph is also replayed as a CUDA graph."""
+    largest_graph: Literal["model", "layer", "mixer"] = "model"
+    """The most that one compiled graph may hold. Without fused attention it is always a mixer."""
+    length: int = 512
+    """The most tokens in a sequence."""
+    pack_tokens: int | None = None
+    """Under dynamic batching, batch sizes count packs of this many tokens."""
+    ranks: int = 1
+    global_batch_size: int | None = None
+    """By default, a rank's step is one micro-batch."""
+    given: frozenset[str] = frozenset()
+    """The fields that the user has set, and that no fallback may change."""
 
-    def place(self, model: Encoder) -> None:
+    def for_run(
+        self,
+        config: EncoderConfig,
+        settings: TrainSettings | FinetuneSettings,
+        ranks: int,
+        global_batch_size: int,
+    ) -> Self:
+        """Add what compiling depends on: the size of a step, and what must happen within it."""
+        batching, accumulation = None, None
+        if isinstance(settings, TrainSettings):
+            batching = settings.efficiency.dynamic_batching
+            accumulation = settings.gradient_accumulation_steps
+        given = {
+            "compile": settings.compile,
+            "micro_batch_size": settings.micro_batch_size or accumulation,
+        }
+        run = replace(
+            self,
+            length=settings.max_seq_length,
+            pack_tokens=batching.max_tokens if batching else None,
+            ranks=ranks,
+            global_batch_size=global_batch_size,
+            given=frozenset(name for name, value in given.items() if value),
+        )
+        if settings.trace:  # A trace times each layer through hooks.
+            return replace(run, largest_graph="mixer")
+        is_launch_bound = run._is_launch_bound(config)
+        if ranks > 1 and (settings.sharding == "fsdp" or not is_launch_bound):
+            # FSDP gathers between layers, and DDP sends a layer's gradients as soon as it has them.
+            return replace(run, largest_graph="layer")
+        return replace(run, cuda_graphs=is_launch_bound)
+
+    def plain(self) -> Self:
+        """Return the same without any fast path."""
+        return replace(self, compile=False, fused_attention=False, cuda_graphs=False)
+
+    def fuses_attention(self, config: EncoderConfig) -> bool:
+        dtype = hardware.DTYPES[self.precision]
+        return self.fused_attention and VariableLengthLayout.works(
+            self.device, dtype, config.head_size
+        )
+
+    def replays_graphs(self, config: EncoderConfig) -> bool:
+        """A replay overwrites the gradients of the last one, so it cannot accumulate them."""
+        is_whole = self._graph(config) == "model"
+        return self.cuda_graphs and is_whole and self._micro_batches == 1
+
+    def place(self, model: nn.Module) -> None:
+        """Move an encoder, or a model around one, and compile it or undo an earlier compiling."""
         model.to(self.device)
-        if self.compile:
-            # Every layer shares one compiled function for each padded size.
-            torch._dynamo.config.recompile_limit = _MAX_COMPILED_SIZES
-            for layer in model.layers:
-                layer.get_submodule("mixer").compile(dynamic=False)
+        for module in model.modules():
+            module._compiled_call_impl = None
+        encoder = encoder_of(model)
+        if not (graph := self._graph(encoder.config)):
+            return
+        # Every layer shares one compiled function for each padded size.
+        torch._dynamo.config.recompile_limit = _MAX_COMPILED_SIZES
+        options: dict[str, Any] = {"backend": _COMPILE_BACKEND, "dynamic": False}
+        if graph == "model":
+            # DDP would cut the graph, though only for the shapes that it is the first to meet.
+            torch._dynamo.config.optimize_ddp = False
+            mode = "reduce-overhead" if self.replays_graphs(encoder.config) else None
+            model.compile(fullgraph=True, mode=mode, **options)
+            return
+        for layer in encoder.layers:
+            (layer if graph == "layer" else layer.get_submodule("mixer")).compile(**options)
 
     def autocast(self) -> AbstractContextManager[object]:
         return hardware.autocast(self.device, self.precision)
 
-    def seed(self, value: int) -> None:
-        torch.manual_seed(value)
+    def start_micro_batch(self, seed: int) -> None:
+        """Seed dropout, and let a CUDA graph reuse the memory of its last replay."""
+        torch.manual_seed(seed)
+        if self.cuda_graphs and self.compile:
+            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
 
     @contextmanager
     def evaluating(self, model: torch.nn.Module) -> Iterator[None]:
@@ -70,24 +157,59 @@ class Execution:
         return batch.split(self.micro_batch_count(batch_size))
 
     def collator(self, model: Encoder, *, training: bool) -> Collator:
-        config, dtype = model.config, hardware.DTYPES[self.precision]
-        dropout = config.attention_probs_dropout_prob if training else 0.0
-        variable_length = VariableLengthLayout.works(self.device, dtype, config.head_size, dropout)
-        if self.compile and training:
-            return PackedCollator(
-                self.device, variable_length, _COMPILED_SIZES_PER_DOUBLING, config.rotary_window
-            )
-        return PackedCollator(self.device, variable_length, rotary_window=config.rotary_window)
+        window, is_compiled = model.config.rotary_window, self.compile and training
+        if self.fuses_attention(model.config):
+            buckets = Buckets(self._micro_batch_tokens, self.length) if is_compiled else None
+            return VariableLengthCollator(self.device, rotary_window=window, buckets=buckets)
+        if is_compiled:
+            return PackedCollator(self.device, _COMPILED_SIZES_PER_DOUBLING, window)
+        return PackedCollator(self.device, rotary_window=window)
+
+    @property
+    def local_batch_size(self) -> int:
+        size = self.global_batch_size
+        return math.ceil(size / self.ranks) if size else self.micro_batch_size
+
+    @property
+    def _micro_batches(self) -> int:
+        return self.micro_batch_count(self.local_batch_size)
+
+    @property
+    def _micro_batch_tokens(self) -> int:
+        """A step is cut between sequences, so a part may exceed its share by about one of them."""
+        step = (self.global_batch_size or self.micro_batch_size) * (self.pack_tokens or self.length)
+        parts = self.ranks * self._micro_batches
+        return step if parts == 1 else math.ceil(step / parts) + self.length
+
+    def _graph(self, config: EncoderConfig) -> str | None:
+        """The plain layout has other shapes in every batch, so it stays outside the graphs."""
+        if not self.compile:
+            return None
+        return self.largest_graph if self.fuses_attention(config) else "mixer"
+
+    def _is_launch_bound(self, config: EncoderConfig) -> bool:
+        if self.device.type != "cuda":
+            return False
+        layer_flops = 6 * config.layer_parameters * self._micro_batch_tokens
+        seconds = layer_flops / hardware.rough_flops_per_second(self.device)
+        return seconds < _LAUNCH_BOUND_LAYER_SECONDS
+
+
+def encoder_of(model: nn.Module) -> Encoder:
+    return next(module for module in model.modules() if isinstance(module, Encoder))
 
 
 @dataclass(frozen=True, kw_only=True)
 class XlaExecution(Execution):
     cores: int
-    length: int
     prediction_slots: int
 
-    def seed(self, value: int) -> None:
-        xla.seed(value)
+    def start_micro_batch(self, seed: int) -> None:
+        xla.seed(seed)
+
+    def for_run(self, *_: Any) -> Self:  # type: ignore[override]
+        """XLA's shapes are fixed already, and it has no other path to fall back to."""
+        return replace(self, given=frozenset({"micro_batch_size"}))
 
     def split(self, batch: BatchT, batch_size: int) -> list[BatchT]:
         firsts = range(0, len(batch), self.micro_batch_size)

@@ -33,7 +33,7 @@ class BertEmbeddings(TokenEmbeddings):
 
     def forward(self, inputs: EncoderInputs) -> Tensor:
         states = self.words(inputs.input_ids)
-        if self.segments:
+        if self.segments is not None:
             states = states + self.segments(inputs.segment_ids)
         states = self.norm(states + self.positions(inputs.position_ids + self.first_position))
         return dropout(states, self.dropout_rate if self.training else 0.0)
@@ -124,7 +124,7 @@ class Bert(PretrainingModel):
         self.pair_head = ClassificationHead(config.hidden_size, 2) if pair_head else None
 
     def pool(self, inputs: EncoderInputs) -> Tensor:
-        assert self.pooler
+        assert self.pooler is not None
         return torch.tanh(self.pooler(self.encode(inputs)))
 
     def freeze_positions(self) -> None:

@@ -76,7 +76,7 @@ class DistilBert(Bert):
             self.freeze_positions()
 
     def pool(self, inputs: EncoderInputs) -> Tensor:
-        assert self.pooler
+        assert self.pooler is not None
         return torch.relu(self.pooler(self.encode(inputs)))
 
     def initialize(self, generator: torch.Generator) -> None:

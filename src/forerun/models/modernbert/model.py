@@ -14,7 +14,7 @@ from forerun.models.initialization import neighbour_offsets
 from forerun.models.inputs import EncoderInputs
 from forerun.models.modernbert.config import ModernBertConfig
 from forerun.models.names import WeightNames
-from forerun.models.rotary import RotaryLayout, frequencies, interleave
+from forerun.models.rotary import RotaryLayout, frequencies
 
 _NEIGHBOUR_LEAD = 2.0  # A head's score for its neighbour starts this far above the next token's.
 
@@ -71,8 +71,8 @@ class ModernBertLayer(nn.Module):
     def forward(
         self, states: Tensor, layout: RotaryLayout, selected: Tensor | None = None
     ) -> Tensor:
-        weight = interleave(self.qkv.weight, self.heads)
-        bias = None if self.qkv.bias is None else interleave(self.qkv.bias, self.heads)
+        weight = layout.arrange(self.qkv.weight, self.heads)
+        bias = None if self.qkv.bias is None else layout.arrange(self.qkv.bias, self.heads)
         projected = project_for_attention(weight, bias, self.norm(states), self.heads, selected)
         attention = layout.local if self.is_local else layout
         queries, keys_values = layout.rotate(*projected, self.theta)

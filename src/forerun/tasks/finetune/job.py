@@ -190,10 +190,9 @@ class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs | None, Resolved]):
             micro_batch_size=settings.micro_batch_size
             or fitting_micro_batch_size(encoder.config, settings, context),
             compile=hardware.should_compile(settings.compile, device, pays_off=False),
-        )
+        ).for_run(encoder.config, settings, context.nranks, choices.global_batch_size)
         encoder.recompute_activations = settings.gradient_checkpointing
-        model.to(device).train()
-        execution.place(encoder)
+        execution.place(model.train())
         task = Classification(
             model=model,
             parallel=parallelize(model, list(encoder.layers), settings, context),

@@ -1,5 +1,6 @@
 """Fine-tuning: a class or a number for each sentence or pair."""
 
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from forerun.distributed.shards import RowShard, local_shard
 from forerun.models.classifier import Classifier
 from forerun.models.heads import ClassificationHead, ClassificationTargets
 from forerun.models.inputs import EncoderInputs
+from forerun.models.losses import NO_LABEL
 from forerun.tasks.execution import Execution
 from forerun.training.job import StepBatch, Task
 
@@ -71,14 +73,19 @@ class Classification(Task[LabelledMicroBatch]):
         (examples, targets), execution = self.training, self.execution
         collate = execution.collator(self.model.encoder, training=True)
         parts = execution.split(examples.pack(numbers), len(numbers))
-        labels = targets[numbers].to(execution.device).split([len(part) for part in parts])
+        labels = targets[numbers].split([len(part) for part in parts])
+        padding = math.nan if targets.is_floating_point() else NO_LABEL
         return [
-            LabelledMicroBatch(collate(part, part.offsets[:-1]), ClassificationTargets(y), weight)
-            for part, y in zip(parts, labels, strict=True)
+            LabelledMicroBatch(
+                collate(part, part.offsets[:-1]),
+                ClassificationTargets(collate.per_sequence(part_labels.numpy(), padding)),
+                weight,
+            )
+            for part, part_labels in zip(parts, labels, strict=True)
         ]
 
     def loss(self, micro_batch: LabelledMicroBatch, seed: int) -> Tensor:
-        self.execution.seed(seed)
+        self.execution.start_micro_batch(seed)
         with self.execution.autocast():
             loss: Tensor = self.parallel(micro_batch.inputs, micro_batch.targets)
         return loss * micro_batch.weight

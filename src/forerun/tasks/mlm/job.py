@@ -195,7 +195,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             precision=choices.precision,
             micro_batch_size=min(choices.micro_batch_size, choices.global_batch_size),
             compile=choices.compile,
-        )
+        ).for_run(model.config, settings, context.nranks, choices.global_batch_size)
         model.recompute_activations = settings.gradient_checkpointing
         execution.place(model.train())
         negative_sampler = None

@@ -149,7 +149,7 @@ class MaskedLM(Task[MicroBatch]):
         ]
 
     def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
-        self.execution.seed(seed)
+        self.execution.start_micro_batch(seed)
         with self.execution.autocast():
             mlm_sum, pair_sum = self.parallel(micro_batch.inputs, micro_batch.targets)
         loss: Tensor = (
