@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from formats import plain
 from readers import READERS
+from simulator import traces
 
 from forerun.cluster.slurm_lists import expand_nodes, expand_tasks
 from forerun.files.errors import UserError
@@ -17,6 +18,9 @@ from forerun.formats.tf_checkpoint import TFCheckpoint
 from forerun.formats.tf_checkpoint.table import read_table
 from forerun.formats.tfrecord import read_examples
 from forerun.formats.tfrecord.dataset import check
+from forerun.simulator import Dimension, Network, NetworkCosts
+from forerun.simulator.chakra.engine import run_trace
+from forerun.simulator.chakra.reader import read_trace
 from forerun.simulator.units import parse_bandwidth, parse_latency
 
 _WEIGHTS = struct.pack("<6f", *range(6))
@@ -66,6 +70,19 @@ def _indexed_rows(index: bytes, prefix: Path) -> None:
     read_indexed_rows(str(prefix))
 
 
+def _chakra(data: bytes, prefix: Path) -> None:
+    """The bytes are rank 0's file, and the run is fuzzed along with the reader."""
+    Path(f"{prefix}.0.et").write_bytes(data)
+    Path(f"{prefix}.1.et").write_bytes(traces.trace(*_SHARED_NODES, traces.receive(4, 0, 64, [3])))
+    run_trace(read_trace(prefix), NetworkCosts(Network([Dimension("Ring", 2, 1.0)])))
+
+
+_SHARED_NODES = (
+    traces.node(0, 1, inputs="""['[{"pg_name": "1", "ranks": [0, 1]}]']"""),
+    traces.compute(1, 20, control=[0], num_ops=5, tensor_size=8),
+    traces.collective(2, 4096, [1], pg_name="1"),
+    traces.collective(3, 512, [2], kind=traces.ALL_GATHER, involved_dim=[True]),
+)
 _TOKENS = {"input_ids": [2, 300, 4, 3], "input_mask": [1] * 4, "segment_ids": [0] * 4}
 _MASKS = {"masked_lm_positions": [2], "masked_lm_ids": [9], "masked_lm_weights": [1.0]}
 _EXAMPLE = plain.example(_TOKENS | _MASKS | {"next_sentence_labels": [1]})
@@ -91,6 +108,7 @@ TARGETS = {
     "example": Target(_record, _EXAMPLE),
     "torch_example": Target(_record, plain.example({"input_ids": [2, 300, 4, 3], **_LABELLED})),
     "model.index": Target(partial(_from_file, read_table), plain.table([_BLOCK], snappy=True)),
+    "chakra": Target(_chakra, traces.trace(*_SHARED_NODES, traces.send(4, 1, 64, [3]))),
     "tf_block": Target(_checkpoint, _BLOCK),
     "analyzer_rows": Target(
         _indexed_rows, struct.pack("<9sQBQQ2i2q", b"MMIDIDX", 1, 1, 2, 0, 1, 2, 0, 1)

@@ -30,6 +30,7 @@ from forerun.settings.deepspeed import read_deepspeed_config
 from forerun.settings.dlrm import ColumnSettings
 from forerun.settings.finetune import LabelSettings
 from forerun.simulator import read_busbw, read_model, read_network, read_system
+from forerun.simulator.chakra.reader import read_groups
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -156,6 +157,13 @@ READERS = {
     "system.txt": Reader(
         lambda path: read_system(path)._replace(origins={}), example("simulator/system.txt")
     ),
+    "network.yml": Reader(
+        lambda path: read_network(path).dimensions, example("simulator/network.yml")
+    ),
+    "system.json": Reader(
+        lambda path: read_system(path)._replace(origins={}), example("simulator/system.json")
+    ),
+    "groups.json": Reader(read_groups, '{\n  "1": [0, 1],\n  "2": [2, 3]\n}\n'),
     "busbw.yaml": Reader(
         lambda path: read_busbw(path).bytes_per_ns, example("simulator/busbw.yaml")
     ),

@@ -27,6 +27,8 @@ FILE = Path("f")
 GIB = 2**30 / 1e9
 ROW = "x -1 1 NONE 0 2 NONE 0 3 ALLREDUCE 64 1"
 READERS = {
+    "network.yml": parse_network,
+    "system.json": parse_system,
     "dlrm.txt": parse_model,
     "moe.txt": parse_model,
     "network.json": parse_network,
@@ -105,15 +107,33 @@ def test_a_chakra_trace_is_refused_by_name(tmp_path, given_as):
         read_model(tmp_path / given_as)
 
 
-def test_real_astra_sim_2_files_are_refused_by_name(test_data):
+def test_real_astra_sim_2_files_are_told_from_the_first_versions(test_data):
     folder = test_data / "simulator/chakra"
-    for read, name in (
-        (read_model, "all_to_all.3.et"),
-        (read_network, "Ring_4npus.yml"),
-        (read_system, "Ring_4chunks.json"),
-    ):
-        with pytest.raises(UserError, match="ASTRA-sim 2"):
-            read(folder / name)
+    with pytest.raises(UserError, match="ASTRA-sim 2"):
+        read_model(folder / "all_to_all.3.et")
+    ring = Dimension("Ring", 4, 50 * 2**30 / 1e9, 500, version=2)
+    assert read_network(folder / "Ring_4npus.yml").dimensions == [ring]
+    system = read_system(folder / "Ring_4chunks.json")
+    assert (system.version, system.chunks, system.memory_bytes_per_ns) == (2, 4, 1600)
+    assert system.roofline_flops_per_ns is None
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("network.yml", "[ 8, 2 ]", "[ 8 ]", "f:3: npus_count has 1 entries, and topology 2"),
+        ("network.yml", "25.0", "0", "f:4: bandwidth must be above 0"),
+        ("network.yml", "latency", "latancy", "f:5: unknown key 'latancy'; did you mean latency"),
+        ("network.yml", "latency", "#", "f: has no latency"),
+        ("system.json", '"ring"', '"rung"', "f:4: unknown algorithm"),
+        ("system.json", '"local-mem-bw"', '"peak-perf"', "f: has no local-mem-bw"),
+        ("system.json", 'all-implementation"', 'all-implementation-custom"', "f:5: .* custom"),
+        ("system.json", "2000", '2000, "roofline-enabled": 1', "f: has no peak-perf"),
+    ],
+)
+def test_a_malformed_file_of_astra_sim_2_gets_its_line_and_cause(name, old, new, message):
+    with pytest.raises(UserError, match=f"^{message}"):
+        READERS[name]((EXAMPLES / name).read_text().replace(old, new), FILE)
 
 
 def test_the_example_network_system_and_table():

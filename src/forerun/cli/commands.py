@@ -255,7 +255,8 @@ def _simulate(settings: "forerun.SimulateSettings", as_json: bool) -> None:
 
     print(describe(result))
     for path in settings.outputs:
-        logger.info("wrote %s", path)
+        is_chakra = settings.writes_chakra and path == settings.timeline
+        logger.info("wrote %s", path.with_suffix(".*.et") if is_chakra else path)
 
 
 @dataclass(frozen=True, kw_only=True)

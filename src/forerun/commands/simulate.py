@@ -3,8 +3,9 @@
 from forerun.files.atomic import check_outputs
 from forerun.files.errors import UserError
 from forerun.settings.simulation import SimulateSettings
+from forerun.simulator.chakra.files import files_behind
 from forerun.simulator.results import Result
-from forerun.simulator.scenario import Scenario
+from forerun.simulator.scenario import open_scenario
 from forerun.simulator.sweep import Sweep, parse_axes, run_sweep
 
 
@@ -13,12 +14,18 @@ def simulate(settings: SimulateSettings) -> Result:
     if settings.sweep:
         raise UserError("these settings hold a sweep: call `sweep` and not `simulate`")
     _check_outputs(settings)
-    scenario = Scenario(settings)
+    scenario = open_scenario(settings)
     result = scenario.run(settings)
     if settings.csv:
-        from forerun.reporting.simulation_csv import write_astra_csv, write_simai_csv
+        from forerun.reporting.simulation_csv import (
+            write_astra_csv,
+            write_ranks_csv,
+            write_simai_csv,
+        )
 
-        if scenario.uses_bus:
+        if result.is_trace:
+            write_ranks_csv(settings.csv, result)
+        elif scenario.uses_bus:
             write_simai_csv(settings.csv, result, settings.workload.stem, settings.num_passes)
         else:
             write_astra_csv(settings.csv, result, settings.workload.stem)
@@ -56,5 +63,12 @@ def sweep(settings: SimulateSettings) -> Sweep:
 
 
 def _check_outputs(settings: SimulateSettings) -> None:
-    inputs = (settings.workload, settings.network, settings.system, settings.busbw)
-    check_outputs(settings.outputs, overwrite=settings.overwrite, inputs=inputs)
+    inputs = (
+        settings.workload,
+        settings.network,
+        settings.system,
+        settings.busbw,
+        settings.comm_groups,
+    )
+    outputs = [settings.csv, *files_behind(settings.timeline), settings.plot, settings.report]
+    check_outputs(outputs, overwrite=settings.overwrite, inputs=inputs)

@@ -72,6 +72,13 @@ def write_simai_csv(path: Path, result: Result, run_name: str, passes: int) -> N
     _write(path, rows)
 
 
+def write_ranks_csv(path: Path, result: Result) -> None:
+    """Write what ASTRA-sim 2 prints for each rank of a trace. It has no CSV of its own."""
+    ranks = result.to_json()["by_rank"]
+    rows = ([str(number), *map(str, times.values())] for number, times in enumerate(ranks))
+    _write(path, [["rank", *ranks[0]], *rows])
+
+
 def write_sweep_csv(path: Path, sweep: Sweep) -> None:
     points = sweep.to_json()
     _write(path, [list(points[0]), *([_escaped(str(v)) for v in each.values()] for each in points)])

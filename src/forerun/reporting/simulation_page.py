@@ -51,7 +51,12 @@ def sweep_page(sweep: Sweep, title: str) -> Page:
 
 def _causes(result: Result) -> Iterator[Part]:
     if blamed := blame_rows(result):
-        yield Table("The collectives that cost most", blamed[0], blamed[1:], "<<<>")
+        yield Table(
+            "The collectives that cost most",
+            blamed[0],
+            blamed[1:],
+            "<<>" if result.is_trace else "<<<>",
+        )
     times = [(layer.name, layer.compute_ns, layer.exposed_comm_ns) for layer in result.layers]
     longest = sorted(range(len(times)), key=lambda index: -sum(times[index][1:]))[:_MAX_LAYERS]
     kinds = [*_COLOURS][:2]
@@ -59,7 +64,10 @@ def _causes(result: Result) -> Iterator[Part]:
         Bar(name, dict(zip(kinds, layer_ns, strict=True)), format_time(sum(layer_ns)))
         for name, *layer_ns in (times[index] for index in sorted(longest))
     ]
-    title = "Layers" if len(bars) == len(times) else f"The longest of {len(times):,} layers"
+    noun = "kinds of node" if result.is_trace else "layers"
+    title = (
+        noun.capitalize() if len(bars) == len(times) else f"The longest of {len(times):,} {noun}"
+    )
     yield Bars(title, {kind: _COLOURS[kind] for kind in kinds}, bars)
     if links := link_rows(result):
         yield Table("Links", links[0], links[1:], "<>")

@@ -17,6 +17,7 @@ _GROUP_TITLES = {
     "dp_ep": "experts' data parallel",
     "tp": "tensor parallel",
     "ep": "expert parallel",
+    "host": "waiting for the host",
 }
 
 
@@ -26,7 +27,8 @@ def describe(result: Result | Sweep) -> str:
 
 
 def _summary(result: Result) -> list[str]:
-    tables = (total_rows(result), "<>>"), (blame_rows(result), "<<<>>>"), (link_rows(result), "<>>")
+    blamed = blame_rows(result), "<<>>>" if result.is_trace else "<<<>>>"
+    tables = (total_rows(result), "<>>"), blamed, (link_rows(result), "<>>")
     return [result.setup, *(table(rows, alignment) for rows, alignment in tables)]
 
 
@@ -40,7 +42,7 @@ def total_rows(result: Result) -> list[list[str]]:
         row("exposed communication", result.exposed_comm_ns),
     ]
     by_group = {name: ns for name, ns in result.slowest.exposed_by_group.items() if ns}
-    if len(by_group) > 1:
+    if len(by_group) > 1 or "host" in by_group:
         totals += [row(f"  {_GROUP_TITLES.get(name, name)}", ns) for name, ns in by_group.items()]
     if result.pipeline_comm_ns:
         totals.append(row("between pipeline stages", result.pipeline_comm_ns))
@@ -79,6 +81,9 @@ def blame_rows(result: Result) -> list[list[str]]:
     if rest := sum(exposed[key] for key in worst[_MAX_COLLECTIVES:]):
         others = f"{len(worst) - _MAX_COLLECTIVES:,} more"
         rows.append([others, "", "", "", format_time(rest), share(rest, result.total_ns)])
+    if result.is_trace:  # Nodes have no stages.
+        rows[0][0] = "node to blame"
+        return [[name, *details] for name, _, *details in rows]
     return rows
 
 

@@ -1,4 +1,4 @@
-"""A timeline in Chrome's trace format, which Perfetto opens."""
+"""A timeline in Chrome's trace format, which Perfetto opens, or as a Chakra trace."""
 
 import json
 from collections import defaultdict
@@ -8,11 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from forerun.files.atomic import atomic_file
-from forerun.simulator.results import Span
+from forerun.files.errors import UserError
+from forerun.simulator.chakra.files import SUFFIX
+from forerun.simulator.results import Span, Timeline
 
 
 def write_trace(path: Path, spans: Iterable[Span]) -> None:
-    """Write a process for each class of rank, with threads for compute, collectives and links."""
+    """Write a process for each class of rank, with threads for compute, collectives and links.
+
+    A name that ends in `.et` gets the workload behind the spans instead, as a Chakra trace.
+    """
+    if path.suffix == SUFFIX:
+        from forerun.simulator.chakra.writer import write_chakra
+
+        if not isinstance(spans, Timeline):
+            raise UserError(
+                "cannot be written: this run has no operations for a Chakra trace", path
+            )
+        write_chakra(path, spans.workload)
+        return
     with atomic_file(path) as file:
         file.write(b'{"displayTimeUnit": "ns", "traceEvents": [')
         for index, event in enumerate(_events(spans)):

@@ -15,10 +15,17 @@ _SHARE = {"at_least": 0, "at_most": 1}
 class SimulateSettings(Settings):
     """Simulation."""
 
-    workload: Path = setting(REQUIRED, "an ASTRA-sim 1.0 or SimAI text workload", positional=True)
+    workload: Path = setting(
+        REQUIRED,
+        "an ASTRA-sim 1.0 or SimAI text workload, or the prefix of a Chakra trace",
+        positional=True,
+    )
     network: Path | None = setting(None, "an ASTRA-sim network file", common=True)
     system: Path | None = setting(None, "an ASTRA-sim system file", common=True)
     busbw: Path | None = setting(None, "SimAI's table of bus bandwidths", common=True)
+    comm_groups: Path | None = setting(
+        None, "a Chakra trace's process groups, as ASTRA-sim 2's JSON; else PREFIX.groups.json"
+    )
     ranks: int | None = setting(
         None,
         "the size of the cluster; resizes a network file's last dimension",
@@ -69,7 +76,9 @@ class SimulateSettings(Settings):
     )
     csv: Path | None = setting(None, "write upstream's EndToEnd.csv here, or a sweep's table")
     timeline: Path | None = setting(
-        None, "write a Chrome trace here, to open in Perfetto", aliases=("trace",)
+        None,
+        "write a Chrome trace here, to open in Perfetto; or Chakra's, for a name ending in .et",
+        aliases=("trace",),
     )
     plot: Path | None = setting(None, "draw a sweep here, as .png, .svg or .pdf")
     report: Path | None = setting(None, "write a page here, with the timeline or the sweep")
@@ -78,6 +87,10 @@ class SimulateSettings(Settings):
     @property
     def outputs(self) -> list[Path]:
         return list(filter(None, (self.csv, self.timeline, self.plot, self.report)))
+
+    @property
+    def writes_chakra(self) -> bool:
+        return self.timeline is not None and self.timeline.suffix == ".et"
 
     @property
     def keeps_timeline(self) -> bool:

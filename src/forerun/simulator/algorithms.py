@@ -7,7 +7,7 @@ not replayed, which is why a hundred thousand ranks cost no more than a few.
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heappush
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Literal, NamedTuple
 
 from forerun.files.errors import UserError
@@ -38,17 +38,12 @@ def size_after(algorithm: Algorithm, kind: Kind, size_bytes: int, ranks: int) ->
     return size_bytes * ranks if kind == "all_gather" else size_bytes // ranks
 
 
-def _reduce_ns(size_bytes: int) -> int:
-    """A reduction is two reads and a write, at upstream's fixed 500,000 bytes a nanosecond."""
-    return 3 * (size_bytes // 500_000)
-
-
 def _ring(kind: Kind, size_bytes: int, peers: PhaseRanks, _: Algorithm) -> float:
     n = peers.count
     message = size_bytes if kind == "all_gather" else size_bytes // n
     steps = {"all_reduce": 2 * (n - 1), "all_to_all": n * (n - 1) // 2}.get(kind, n - 1)
     reductions = n - 1 if kind in ("all_reduce", "reduce_scatter") else 0
-    return _slowest_walk_ns(peers, message, steps) + reductions * _reduce_ns(message)
+    return _slowest_walk_ns(peers, message, steps) + reductions * peers.reduce_ns(message)
 
 
 def _slowest_walk_ns(peers: PhaseRanks, size_bytes: int, steps: int) -> float:
@@ -57,6 +52,12 @@ def _slowest_walk_ns(peers: PhaseRanks, size_bytes: int, steps: int) -> float:
     The hop into rank r depends on the largest period that divides r: it may leave an axis, or
     close the ring. The worst walk begins or ends at one of those hops.
     """
+    if not peers.axes:
+        n = peers.count
+        hops = [peers.step_ns(size_bytes, rank, (rank + 1) % n) for rank in range(n)]
+        reached = list(accumulate(hops * 2, initial=0))
+        laps, rest = divmod(steps, n)
+        return laps * reached[n] + max(reached[at + rest] - reached[at] for at in range(n))
     if len(peers.axes) == 1 and peers.axes[0].wraps:
         return steps * peers.step_ns(size_bytes, 0, 1)
     periods = [*peers.strides, peers.count]
@@ -75,7 +76,7 @@ def _slowest_walk_ns(peers: PhaseRanks, size_bytes: int, steps: int) -> float:
 def _direct(kind: Kind, size_bytes: int, peers: PhaseRanks, algorithm: Algorithm) -> float:
     n = peers.count
     message = size_bytes if kind == "all_gather" else size_bytes // n
-    reduce_ns = _reduce_ns(message) if kind in ("all_reduce", "reduce_scatter") else 0
+    reduce_ns = peers.reduce_ns(message) if kind in ("all_reduce", "reduce_scatter") else 0
     window = min(algorithm.window or n, n - 1)
     rounds = 2 if kind == "all_reduce" else 1
     return DirectExchange(peers, message, reduce_ns, window, rounds).time_ns()
@@ -89,7 +90,7 @@ def _halving_doubling(kind: Kind, size_bytes: int, peers: PhaseRanks, _: Algorit
             size_bytes //= 2
             total += peers.step_ns(size_bytes, 0, distance)
             if distance != distances[-1]:
-                total += _reduce_ns(size_bytes // 2)
+                total += peers.reduce_ns(size_bytes // 2)
     if kind != "reduce_scatter":
         for distance in reversed(distances):
             total += peers.step_ns(size_bytes, 0, distance)
@@ -101,7 +102,7 @@ def _tree(kind: Kind, size_bytes: int, peers: PhaseRanks, _: Algorithm) -> float
     """The whole chunk goes up the tree and down again, whatever the collective."""
     distances = _powers_of_two_below(peers.count)
     up_ns = sum(peers.step_ns(size_bytes, 0, distance) for distance in distances)
-    return 2 * up_ns + (2 * len(distances) - 1) * _reduce_ns(size_bytes)
+    return 2 * up_ns + (2 * len(distances) - 1) * peers.reduce_ns(size_bytes)
 
 
 def _powers_of_two_below(n: int) -> list[int]:
@@ -133,7 +134,7 @@ class DirectExchange(NamedTuple):
         """Use the cheapest exact method, or rank 0's view if none is affordable."""
         peers = self.peers
         all_at_once = self.window == peers.count - 1
-        if all_at_once and self.rounds == 1:
+        if all_at_once and self.rounds == 1 and peers.axes:
             return self._slowest_message_ns()
         if all_at_once and len(peers.axes) == 1:
             return self._two_whole_rounds_ns()
@@ -176,6 +177,8 @@ class DirectExchange(NamedTuple):
 
     def _period(self) -> int:
         """Ranks this far apart have the same timeline."""
+        if not self.peers.axes:
+            return self.peers.count
         outermost = self.peers.axes[-1]
         if outermost.dimension.topology == "Ring" and not outermost.wraps:
             return self.peers.count
@@ -216,6 +219,8 @@ class DirectExchange(NamedTuple):
 
     def _steps(self) -> Iterator[tuple[float, int]]:
         """Yield the runs of equal step times, to peers 1, 2, … in order."""
+        if not self.peers.axes:
+            yield from ((self._step_ns(peer), 1) for peer in range(1, self.peers.count))
         for axis, stride in zip(self.peers.axes, self.peers.strides, strict=True):
             if axis.dimension.topology == "Ring":
                 if axis.units > _MAX_RING_UNITS:

@@ -49,6 +49,7 @@ class BusCosts(NamedTuple):
     latency_ns: float = 0.0
     chunks: int = 1
     one_server: bool = False
+    borrows_all_reduce: bool = False  # Whether `allgather` stands in for a null `allreduce`.
 
     def route(self, collective: Collective) -> list[Chunks]:
         if collective.group.size == 1:
@@ -66,11 +67,20 @@ class BusCosts(NamedTuple):
         wire_ns = bus_bytes(collective) / self._bytes_per_ns(collective)
         return int(wire_ns + steps * self.latency_ns)
 
+    def borrows(self, section: str) -> bool:
+        """Tell whether this section's all-reduces take its `allgather` figure."""
+        table = self.bandwidths.bytes_per_ns
+        sections = (section, "TP") if self.one_server else (section,)
+        is_null = all((name, "allreduce") not in table for name in sections)
+        return self.borrows_all_reduce and is_null and (section, "allgather") in table
+
     def _bytes_per_ns(self, collective: Collective) -> float:
         table = self.bandwidths
         entries = _entries(collective)
         if self.one_server:  # Every group then uses the links of tensor parallelism.
             entries += [("TP", key) for _, key in entries]
+        if self.borrows_all_reduce and collective.kind == "all_reduce":
+            entries.append((entries[0][0], "allgather"))
         for entry in entries:
             if entry in table.bytes_per_ns:
                 return table.bytes_per_ns[entry]
@@ -83,7 +93,7 @@ class BusCosts(NamedTuple):
 
 def bus_bytes(collective: Collective) -> float:
     """Count the bytes that one rank sends, as nccl-tests does for a bus bandwidth."""
-    if collective.kind == "send":
+    if collective.kind in ("send", "broadcast", "reduce"):
         return collective.size_bytes
     n = collective.group.size
     return collective.size_bytes * (2 if collective.kind == "all_reduce" else 1) * (n - 1) / n
@@ -104,9 +114,9 @@ def _entries(collective: Collective) -> list[Entry]:
         return [("PP", "busbw")]
     if kind == "all_reduce":
         return [("TP" if group == "ep" else section, "allreduce")]
-    if kind == "all_gather":
+    if kind in ("all_gather", "broadcast"):
         return [(section, "allgather")]
-    if kind == "reduce_scatter":
+    if kind in ("reduce_scatter", "reduce"):
         return [(section, "reducescatter"), (section, "allgather")]
     if group in ("dp", "dp_ep"):
         return [(section, "allgather"), (section, "alltoall")]

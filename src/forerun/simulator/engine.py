@@ -9,13 +9,14 @@ import gc
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from forerun.files.errors import UserError
 from forerun.simulator.costs import CostModel, Link
-from forerun.simulator.results import Result, Span, TimeRecorder
+from forerun.simulator.results import Result, Span, Timeline, TimeRecorder
 from forerun.simulator.workload import (
     Collective,
     Compute,
@@ -44,11 +45,17 @@ class DeadlockError(UserError):
 def run(workload: Workload, costs: CostModel, *, timeline: bool = False) -> Result:
     """Simulate `workload` on the network that `costs` describes."""
     workload.check()
-    # Events make no cyclic garbage, and looking for it grows faster than the workload does.
+    with paused_collector():
+        return _Engine(workload, costs, timeline).run()
+
+
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Events make no cyclic garbage, and looking for it grows faster than the workload does."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _Engine(workload, costs, timeline).run()
+        yield
     finally:
         if was_collecting:
             gc.enable()
@@ -258,7 +265,7 @@ class _Rank:
 class _Engine:
     def __init__(self, workload: Workload, costs: CostModel, timeline: bool) -> None:
         self.workload = workload
-        self.spans: list[Span] | None = [] if timeline else None
+        self.spans = Timeline(workload) if timeline else None
         self._costs = costs
         self._fabric = Fabric()
         self._shared_links: dict[Link, LinkState] = {}

@@ -11,6 +11,7 @@ from forerun.files.errors import UserError
 from forerun.simulator.workload import Group
 
 MAX_RANKS = 2**31
+MEMORY_BYTES_PER_NS = 500_000  # ASTRA-sim 1.0 reduces at this fixed rate.
 Topology = Literal["Ring", "FullyConnected", "Switch"]
 
 
@@ -32,9 +33,12 @@ class Dimension(NamedTuple):
     hbm_latency_ns: float = 0.0
     hbm_bytes_per_ns: float = math.inf
     hbm_scale: float = 0.0
+    version: Literal[1, 2] = 1  # ASTRA-sim 2 has only a bandwidth and a latency, and rounds once.
 
     @property
     def links_per_message(self) -> int:
+        if self.version == 2:
+            return 1
         if self.topology == "Ring":
             return max(1, self.links - self.links % 2)
         if self.topology == "FullyConnected":
@@ -47,6 +51,8 @@ class Dimension(NamedTuple):
             hops = min(distance, self.units - distance)
         else:
             hops = 2 if self.topology == "Switch" else 1
+        if self.version == 2:
+            return int(hops * self.latency_ns + size_bytes / self.bytes_per_ns)
         wire_ns = (
             int(hops * self.latency_ns)
             + int(size_bytes / (self.bytes_per_ns * self.links_per_message))
@@ -84,9 +90,15 @@ class Axis(NamedTuple):
 class PhaseRanks:
     """The ranks that take part in one phase, numbered along one axis or several."""
 
-    def __init__(self, axes: Sequence[Axis], endpoint_ns: int) -> None:
+    def __init__(
+        self,
+        axes: Sequence[Axis],
+        endpoint_ns: int,
+        memory_bytes_per_ns: float = MEMORY_BYTES_PER_NS,
+    ) -> None:
         self.axes = axes
         self.endpoint_ns = endpoint_ns
+        self._memory_bytes_per_ns = memory_bytes_per_ns
         *self.strides, self.count = accumulate((axis.units for axis in axes), mul, initial=1)
 
     def step_ns(self, size_bytes: int, source: int, target: int) -> float:
@@ -95,6 +107,25 @@ class PhaseRanks:
             if distance := abs(source // stride - target // stride):
                 return axis.message_ns(size_bytes, distance) + self.endpoint_ns
         raise ValueError("a rank sends nothing to itself")
+
+    def reduce_ns(self, size_bytes: int) -> int:
+        """A reduction is two reads and a write."""
+        return 3 * int(size_bytes / self._memory_bytes_per_ns)
+
+
+class ListedRanks(PhaseRanks):
+    """Any ranks of a network, in the order of a process group's list. They lie along no axis."""
+
+    def __init__(
+        self, network: "Network", ranks: Sequence[int], endpoint_ns: int, memory_bytes_per_ns: float
+    ) -> None:
+        super().__init__((), endpoint_ns, memory_bytes_per_ns)
+        self.count = len(ranks)
+        self._network, self._ranks = network, ranks
+
+    def step_ns(self, size_bytes: int, source: int, target: int) -> float:
+        axis = self._network.crossed_axes(self._ranks[source], self._ranks[target])[0]
+        return axis.message_ns(size_bytes, 1) + self.endpoint_ns
 
 
 class Network(NamedTuple):
@@ -137,6 +168,15 @@ class Network(NamedTuple):
                 return Axis(number, dimension, 2, distance)
             distance //= dimension.units
         raise UserError(f"a message goes further than the network's {self.ranks:,} ranks")
+
+    def crossed_axes(self, source: int, target: int) -> list[Axis]:
+        """List the dimensions in which two ranks differ. ASTRA-sim 2 charges for the first."""
+        axes = []
+        for number, dimension in enumerate(self.dimensions):
+            if distance := abs(source % dimension.units - target % dimension.units):
+                axes.append(Axis(number, dimension, 2, distance))
+            source, target = source // dimension.units, target // dimension.units
+        return axes
 
     def check(self) -> None:
         if not self.dimensions:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
-from forerun.simulator.workload import STAGES, Collective, RankClass, Stage
+from forerun.simulator.workload import STAGES, Collective, RankClass, Stage, Workload
 
 
 class StageTimes(NamedTuple):
@@ -69,6 +69,14 @@ class Span(NamedTuple):
     link: str = ""  # Only a phase has a link.
 
 
+class Timeline(list[Span]):
+    """The spans of a run, with the workload that ran, from which a Chakra trace is written."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.workload = workload
+
+
 class Result(NamedTuple):
     """total = compute + exposed communication + pipeline communication + bubble.
 
@@ -81,6 +89,7 @@ class Result(NamedTuple):
     pipeline_comm_ns: int = 0
     bubble_ns: int = 0
     setup: str = ""  # what was simulated, in words
+    is_trace: bool = False  # Each class is then a rank, and each layer's `fwd` a Chakra node.
 
     @property
     def slowest(self) -> ClassTimes:
@@ -108,6 +117,16 @@ class Result(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         slowest = self.slowest
+        by_rank = [
+            {
+                "total_ns": each.end_ns,
+                "compute_ns": each.compute_ns,
+                "exposed_comm_ns": each.end_ns - each.compute_ns,
+            }
+            for each in (self.classes if self.is_trace else ())
+            for _ in range(each.ranks)
+        ]
+        layer_json = _node_json if self.is_trace else _layer_json
         return {
             "total_ns": self.total_ns,
             "compute_ns": self.compute_ns,
@@ -120,8 +139,13 @@ class Result(NamedTuple):
             "exposed_by_group": dict(slowest.exposed_by_group),
             "link_busy_ns": dict(slowest.link_busy_ns),
             "pass_end_ns": list(slowest.pass_end_ns),
-            "layers": [_layer_json(layer) for layer in slowest.layers],
+            "layers": [layer_json(layer) for layer in slowest.layers],
+            **({"by_rank": by_rank} if self.is_trace else {}),
         }
+
+
+def _node_json(node: LayerTimes) -> dict[str, Any]:
+    return {"name": node.name, **_stage_json(node.fwd)}
 
 
 def _layer_json(layer: LayerTimes) -> dict[str, Any]:

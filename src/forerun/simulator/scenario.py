@@ -1,6 +1,7 @@
 """Turns the settings of `simulate`, and the files that they name, into one simulated run."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
 from forerun.console.quantities import format_time
@@ -8,8 +9,9 @@ from forerun.files.errors import UserError
 from forerun.settings.base import declarations
 from forerun.settings.simulation import SimulateSettings
 from forerun.simulator.bus_costs import BusBandwidths, BusCosts, Overlap, add_pipeline, sum_up
+from forerun.simulator.chakra.files import is_trace
 from forerun.simulator.engine import run
-from forerun.simulator.model import DLRM_POLICIES, Groups, Model
+from forerun.simulator.model import DLRM_POLICIES, TRANSFORMER_POLICIES, Groups, Model
 from forerun.simulator.network import Dimension, Network
 from forerun.simulator.network_costs import NetworkCosts, System
 from forerun.simulator.readers.cluster_files import read_busbw, read_network, read_system
@@ -22,21 +24,103 @@ from forerun.simulator.workload import STAGES, Issue, Kind, Workload
 logger = logging.getLogger(__name__)
 
 _OVERLAPS = ("dp_overlap", "tp_overlap", "ep_overlap")
+_BUS_FLAGS = (*_OVERLAPS, "pp_overlap", "gpus_per_server")
 _DEFAULT_LATENCY = ("1us",)
+_AICB_POLICIES = (*TRANSFORMER_POLICIES, "MICRO")  # Its older files have none of SimAI's keys.
 
 
-class Scenario:
+def open_scenario(settings: SimulateSettings) -> "Scenario":
+    return (TraceScenario if is_trace(settings.workload) else TableScenario)(settings)
+
+
+class Scenario(ABC):
     """The input files, read once, so that a sweep can run them under many settings."""
+
+    uses_bus = False
+
+    def __init__(self, settings: SimulateSettings) -> None:
+        self._network = read_network(settings.network) if settings.network else None
+        self._system = read_system(settings.system) if settings.system else System()
+        self._warnings: set[str] = set()
+
+    @abstractmethod
+    def run(self, settings: SimulateSettings) -> Result: ...
+
+    def _costs(self, settings: SimulateSettings, default_ranks: int | None) -> NetworkCosts:
+        system = self._system._replace(
+            priority=settings.scheduling_policy or self._system.priority,
+            chunks=settings.chunks or self._system.chunks,
+            queues=settings.num_queues_per_dim,
+        )
+        return NetworkCosts(_resolve_network(self._network, settings, default_ranks), system)
+
+    def _describe(self, costs: NetworkCosts, *details: str) -> str:
+        network, splits = costs.network, costs.system.chunks
+        shape = " × ".join(f"{each.topology} {each.units:,}" for each in network.dimensions)
+        if self._network is None:
+            shape = " × ".join(
+                f"{each.units:,} at {each.bytes_per_ns:g} GB/s and {format_time(each.latency_ns)}"
+                for each in network.dimensions
+            )
+        chunks = "whole collectives" if splits == 1 else f"{splits:,} chunks"
+        return ", ".join((f"{network.ranks:,} ranks ({shape})", *details, chunks))
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
+
+
+class TraceScenario(Scenario):
+    """A Chakra trace. Its modules need protobuf, which a text workload starts without."""
+
+    def __init__(self, settings: SimulateSettings) -> None:
+        from forerun.simulator.chakra.reader import read_trace
+
+        super().__init__(settings)
+        if settings.writes_chakra:
+            raise UserError("is a Chakra trace already; give --timeline a .json", settings.workload)
+        self._trace = read_trace(settings.workload, settings.comm_groups)
+
+    def run(self, settings: SimulateSettings) -> Result:
+        from forerun.simulator.chakra.engine import run_trace
+
+        _refuse(settings, ("busbw", "events", *_BUS_FLAGS), "is for SimAI's files, not for a trace")
+        _refuse(settings, ("num_passes",), "cannot repeat a trace, which holds its own iterations")
+        _refuse(settings, ("scheduling_policy",), "has no effect: a trace's collectives take turns")
+        if self._system.replay_only:
+            flags = ("bandwidth", "latency", "chunks", "comm_scale", "num_queues_per_dim")
+            _refuse(settings, flags, "has no effect, since the system file sets replay-only")
+        trace = self._trace
+        costs = self._costs(settings, None if trace.stands_for_all else len(trace.graphs))
+        result = run_trace(
+            trace,
+            costs,
+            compute_scale=settings.compute_scale,
+            comm_scale=settings.comm_scale,
+            timeline=settings.keeps_timeline,
+            warn=self._warn,
+        )
+        what = f"Chakra trace, {sum(len(graph.nodes) for graph in trace.graphs):,} node(s)"
+        if trace.stands_for_all:
+            what += " in one file, which every rank runs"
+        elif len({each.end_ns for each in result.classes}) > 1:
+            first = format_time(min(each.end_ns for each in result.classes))
+            what += f"; {result.slowest.name} finishes last, and the first after {first}"
+        return result._replace(setup=f"{what}\n{self._describe(costs)}")
+
+
+class TableScenario(Scenario):
+    """A text workload: a policy and a table of layers."""
 
     def __init__(self, settings: SimulateSettings) -> None:
         self.model = read_model(settings.workload)
-        self._network = read_network(settings.network) if settings.network else None
-        self._system = read_system(settings.system) if settings.system else System()
+        super().__init__(settings)
+        _refuse(settings, ("comm_groups",), "is for Chakra traces")
         self._busbw = read_busbw(settings.busbw) if settings.busbw else None
-        self._warnings: set[str] = set()
         describes_dimensions = settings.network or settings.system or settings.units_count
         self.uses_bus = bool(self._busbw or (self.model.simai and not describes_dimensions))
-        if self._busbw and not self.model.simai:
+        if self._busbw and not self.model.simai and self.model.policy not in _AICB_POLICIES:
             cause = "is ASTRA-sim's, which takes --network and --system, and not --busbw"
             raise UserError(cause, settings.workload)
 
@@ -53,34 +137,22 @@ class Scenario:
     def _run_on_network(self, model: Model, settings: SimulateSettings) -> Result:
         _refuse(
             settings,
-            (*_OVERLAPS, "pp_overlap", "gpus_per_server"),
+            _BUS_FLAGS,
             "is for SimAI's files with --busbw; on a network, the schedule decides what is hidden",
         )
         if model.simai and model.simai.pipeline_stages > 1:
             cause = "has pipeline stages, which need SimAI's rules: give --busbw or --bandwidth"
             raise UserError(cause, settings.workload)
-        network = _resolve_network(self._network, settings, model)
-        system = self._system._replace(
-            priority=settings.scheduling_policy or self._system.priority,
-            chunks=settings.chunks or self._system.chunks,
-            queues=settings.num_queues_per_dim,
-        )
-        costs = NetworkCosts(network, system)
+        if self._system.replay_only or self._system.roofline_flops_per_ns:
+            self._warn("the system's replay-only and roofline-enabled apply to Chakra traces only")
+        costs = self._costs(settings, model.simai.gpus if model.simai else None)
+        network, system = costs.network, costs.system
         workload = build_workload(
             model, network.units, passes=settings.num_passes, priority=system.priority
         )
         self._warn_of_free_collectives(model, workload, costs.is_flat)
         result = run(workload, costs, timeline=settings.keeps_timeline)
-        shape = " × ".join(f"{each.topology} {each.units:,}" for each in network.dimensions)
-        if self._network is None:
-            shape = " × ".join(
-                f"{each.units:,} at {each.bytes_per_ns:g} GB/s and {format_time(each.latency_ns)}"
-                for each in network.dimensions
-            )
-        chunks = "whole collectives" if system.chunks == 1 else f"{system.chunks:,} chunks"
-        return result._replace(
-            setup=f"{network.ranks:,} ranks ({shape}), {system.priority}, {chunks}"
-        )
+        return result._replace(setup=self._describe(costs, system.priority))
 
     def _run_on_bus(self, model: Model, settings: SimulateSettings) -> Result:
         _refuse(settings, ("units_count", "num_queues_per_dim"), "needs a network of dimensions")
@@ -99,10 +171,18 @@ class Scenario:
         costs = _resolve_bus(self._busbw, settings, gpus)
         if self._busbw and costs.bandwidths.path is None:
             self._warn("a bandwidth with a unit replaces all those of --busbw; 2x would scale them")
+        if not model.simai:
+            costs = costs._replace(borrows_all_reduce=True)
+            self._warn_of_borrowing(model, costs)
         passes, timeline = settings.num_passes, settings.keeps_timeline
         latency = f" and {format_time(costs.latency_ns)} a step" if costs.latency_ns else ""
         setup = f"{gpus:,} GPUs on bus bandwidths{latency}"
 
+        if settings.writes_chakra:
+            raise UserError(
+                "a Chakra trace needs the sizes and the schedule of a run on a network; "
+                "give --network, or --units_count and --bandwidth"
+            )
         if settings.events or model.policy in DLRM_POLICIES:
             _refuse(settings, _OVERLAPS, "is not needed: the schedule decides what is hidden")
             priority = settings.scheduling_policy or "LIFO"
@@ -122,6 +202,14 @@ class Scenario:
         )
         result = sum_up(model, gpus, costs, overlap, passes=passes, timeline=timeline)
         return result._replace(setup=f"{setup}, summed as SimAI does")
+
+    def _warn_of_borrowing(self, model: Model, costs: BusCosts) -> None:
+        for section, stages in (("TP", STAGES[:2]), ("DP", STAGES[2:])):
+            kinds = {layer.step(stage).collective for layer in model.layers for stage in stages}
+            if "all_reduce" in kinds and costs.borrows(section):
+                self._warn(
+                    f"{section} allreduce has no bandwidth, so {section} allgather's is used"
+                )
 
     def _warn_of_free_collectives(
         self, model: Model, workload: Workload, is_flat: Callable[[Kind], bool]
@@ -150,11 +238,6 @@ class Scenario:
                 effect = "spans every rank" if group.stride == 1 else "costs nothing"
                 self._warn(f"{name} {effect}: its algorithm takes the cluster for dimension 0")
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("%s", message)
-
 
 def _refuse(settings: SimulateSettings, names: Iterable[str], reason: str) -> None:
     """Refuse flags that were moved from their defaults and would do nothing."""
@@ -163,11 +246,13 @@ def _refuse(settings: SimulateSettings, names: Iterable[str], reason: str) -> No
             raise UserError(f"--{name} {reason}")
 
 
-def _resolve_network(network: Network | None, settings: SimulateSettings, model: Model) -> Network:
+def _resolve_network(
+    network: Network | None, settings: SimulateSettings, default_ranks: int | None
+) -> Network:
     """Apply the flags to a file's network, or build one from the flags alone."""
     from_file = network is not None
     if network is None:
-        ranks = settings.ranks or (model.simai and model.simai.gpus)
+        ranks = settings.ranks or default_ranks
         units = settings.units_count or ((ranks,) if ranks else ())
         if not units or not settings.bandwidth:
             raise UserError("describe the cluster with --network, or with --ranks and --bandwidth")

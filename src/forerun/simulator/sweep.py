@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.files.errors import UserError, suggestion
 from forerun.settings.simulation import SimulateSettings
-from forerun.simulator.scenario import Scenario
+from forerun.simulator.scenario import open_scenario
 from forerun.simulator.units import parse_bandwidth, parse_latency, scaled
 
 MAX_SWEEP_POINTS = 1000
@@ -44,7 +44,7 @@ def run_sweep(settings: SimulateSettings, axes: dict[str, list[str]]) -> Sweep:
         values: _variant(settings, dict(zip(axes, values, strict=True)))
         for values in itertools.product(*axes.values())
     }
-    scenario = Scenario(settings)
+    scenario = open_scenario(settings)
     points = []
     for values, variant in variants.items():
         try:

@@ -5,17 +5,19 @@ a `Wait` finds its collective, and where the time is booked in the result.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from forerun.files.errors import UserError
 
 Stage = Literal["fwd", "ig", "wg"]
 """Forward, input gradient, weight gradient."""
-Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
+Kind = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast", "reduce"
+]
 Priority = Literal["LIFO", "FIFO", "highest"]
 
 STAGES: tuple[Stage, ...] = ("fwd", "ig", "wg")
-KINDS: tuple[Kind, ...] = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
+KINDS: tuple[Kind, ...] = get_args(Kind)
 PRIORITIES: tuple[Priority, ...] = ("LIFO", "FIFO", "highest")
 
 

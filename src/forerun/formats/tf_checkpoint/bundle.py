@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from forerun.files.errors import UserError, reporting_os_errors, suggestion
-from forerun.formats.tensorflow import Field, masked_crc, message_classes
+from forerun.formats.protobuf import Field, message_classes
+from forerun.formats.tensorflow import masked_crc
 from forerun.formats.tf_checkpoint.table import read_table
 
 _MESSAGES = message_classes(

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from forerun.files.errors import UserError, reporting_os_errors
 from forerun.files.text import read_text
-from forerun.formats.tensorflow import Field, message_classes
+from forerun.formats.protobuf import Field, message_classes
 from forerun.formats.tf_checkpoint.table import is_table
 
 logger = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from forerun.formats.tensorflow import Field, message_classes
+from forerun.formats.protobuf import Field, message_classes
 from forerun.formats.tfrecord.framing import PAYLOAD, BadRecord, frame, read_records
 
 Values = list[int] | list[float] | list[bytes]

@@ -1,13 +1,15 @@
 """The files that describe a cluster.
 
 ASTRA-sim 1.0's system file has `key: value` lines that say how collectives are carried out, and its
-network file is JSON with a list for each property of the dimensions. SimAI's `busbw.yaml` is not
-YAML: it has a title, then sections of `allreduce,: 300` lines.
+network file is JSON with a list for each property of the dimensions. In ASTRA-sim 2 the system is
+JSON and the network is YAML. SimAI's `busbw.yaml` is not YAML: it has a title, then sections of
+`allreduce,: 300` lines.
 """
 
 import os
 import re
 import reprlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -59,6 +61,16 @@ _ONLY_THE_DEFAULT = {
 _IGNORED = ("boost-mode", "seprate-log", "local-reduction-delay", "L", "o", "g", "G")
 _OPTIONAL = ("endpoint-delay", "active-chunks-per-dimension", *_ONLY_THE_DEFAULT, *_IGNORED)
 _KEYS = {key: key for key in (*_REQUIRED, *_OPTIONAL)}
+_NEWER_RATES = ("local-mem-bw", "peak-perf")
+_NEWER_SWITCHES = ("roofline-enabled", "replay-only")
+_NEWER_OUTPUTS = ("trace-enabled", "track-local-mem", "local-mem-trace-filename")
+_NEWER_KEYS = _KEYS | {key: key for key in (*_NEWER_RATES, *_NEWER_SWITCHES, *_NEWER_OUTPUTS)}
+_NEWER_FIELDS = {
+    "topology": "topology",
+    "npus_count": "units",
+    "bandwidth": "bytes_per_ns",
+    "latency": "latency_ns",
+}
 MAX_DIMENSIONS = 32
 _TOPOLOGIES: dict[str, Topology] = {name: name for name in get_args(Topology)}
 _FIELDS = {
@@ -81,9 +93,8 @@ def read_system(path: str | os.PathLike[str]) -> System:
 
 
 def parse_system(text: str, path: Path) -> System:
-    if text.lstrip().startswith("{"):
-        cause = "is JSON, as ASTRA-sim 2's system files are; forerun reads `key: value` lines"
-        raise UserError(cause, path)
+    if re.search(r"(?m)^[ \t]*\{", text):
+        return _parse_newer_system(text, path)
     fields: dict[str, Any] = {}
     algorithms: dict[Kind, list[Algorithm]] = {}
     lines: dict[str, int] = {}
@@ -99,13 +110,53 @@ def parse_system(text: str, path: Path) -> System:
                 raise UserError(f"{key} was already given on line {lines[key]}")
             lines[key] = number
             if key in _IMPLEMENTATIONS:
-                algorithms[_IMPLEMENTATIONS[key]] = _parse_algorithms(value)
+                algorithms[_IMPLEMENTATIONS[key]] = _parse_algorithms(value.split("_"))
             else:
                 fields |= _parse_setting(key, value)
     if missing := [key for key in _REQUIRED if key not in lines]:
         raise UserError(f"has no {', '.join(missing)}", path)
     origins = {kind: Origin(path, lines[key]) for key, kind in _IMPLEMENTATIONS.items()}
     return System(algorithms, origins=origins, **fields)
+
+
+def _parse_newer_system(text: str, path: Path) -> System:
+    """Parse ASTRA-sim 2's JSON, which need not name an algorithm for every collective."""
+    fields: dict[str, Any] = {}
+    algorithms: dict[Kind, list[Algorithm]] = {}
+    origins: dict[Kind, Origin] = {}
+    numbers: dict[str, float] = {}
+    given = set()
+    for name, value in parse_mapping(text, "json", path).items():
+        line = line_of_key(text, name)
+        with located(path, line):
+            if "custom" in name or name.endswith("-chakra"):
+                raise UserError(f"{name[:100]}: custom collectives are not simulated")
+            key = choose(name, "key", _NEWER_KEYS)
+            if key in given:
+                raise UserError(f"{key} is given twice")
+            given.add(key)
+            if key in _IMPLEMENTATIONS:
+                algorithms[_IMPLEMENTATIONS[key]] = _parse_algorithms(_list(value, key))
+                origins[_IMPLEMENTATIONS[key]] = Origin(path, line)
+            elif key in _NEWER_RATES:
+                numbers[key] = _number(value, key, SMALLEST, LARGEST)
+            elif key in _NEWER_SWITCHES:
+                numbers[key] = value if isinstance(value, bool) else _number(value, key, 0, 1)
+            else:
+                fields |= _parse_setting(key, str(value))
+    roofline = numbers.get("roofline-enabled")
+    needed = ["preferred-dataset-splits", *_NEWER_RATES[: 2 if roofline else 1]]
+    if missing := [key for key in needed if key not in given]:
+        raise UserError(f"has no {', '.join(missing)}", path)
+    return System(
+        algorithms,
+        origins=origins,
+        version=2,
+        memory_bytes_per_ns=numbers["local-mem-bw"],  # Here a GB is 10^9 bytes.
+        roofline_flops_per_ns=1000 * numbers["peak-perf"] if roofline else None,
+        replay_only=bool(numbers.get("replay-only")),
+        **fields,
+    )
 
 
 def _parse_setting(key: str, value: str) -> dict[str, Any]:
@@ -127,9 +178,9 @@ def _parse_setting(key: str, value: str) -> dict[str, Any]:
     return {}
 
 
-def _parse_algorithms(value: str) -> list[Algorithm]:
+def _parse_algorithms(words: Sequence[object]) -> list[Algorithm]:
     algorithms = []
-    for word in value.split("_"):
+    for word in map(str, words):
         name, window = re.split(r"(?=\d)|$", word, maxsplit=1)
         algorithm = choose(name, "algorithm", _ALGORITHMS)
         if window and algorithm.name != "direct":
@@ -148,8 +199,9 @@ def read_network(path: str | os.PathLike[str]) -> Network:
 
 
 def parse_network(text: str, path: Path) -> Network:
-    if "npus_count" in text and "units-count" not in text:
-        raise UserError("is an ASTRA-sim 2 network file; forerun reads version 1.0's JSON", path)
+    is_newer = path.suffix.lower() in (".yml", ".yaml") or "npus_count" in text.lower()
+    if is_newer and "units-count" not in text:
+        return _parse_newer_network(text, path)
     content = parse_mapping(text, "json", path)
     for key in ("topology-name", "dimensions-count", *_FIELDS):
         if key not in content:
@@ -174,21 +226,49 @@ def parse_network(text: str, path: Path) -> Network:
     return Network(dimensions, Origin(path, line_of_key(text, "links-count")))
 
 
-def _list(value: object, key: str, count: int) -> list[object]:
+def _parse_newer_network(text: str, path: Path) -> Network:
+    """Parse ASTRA-sim 2's YAML."""
+    columns: dict[str, list[Any]] = {}
+    for name, value in parse_mapping(text, "yaml", path).items():
+        with located(path, line_of_key(text, str(name))):
+            key = choose(str(name), "key", {key: key for key in _NEWER_FIELDS})
+            if key in columns:
+                raise UserError(f"{key} is given twice")
+            items = _list(value, key)
+            for other, column in columns.items():
+                if len(column) != len(items):
+                    raise UserError(f"{key} has {len(items)} entries, and {other} {len(column)}")
+            columns[key] = [_value(key, _yaml_number(item)) for item in items]
+    if missing := [key for key in _NEWER_FIELDS if key not in columns]:
+        raise UserError(f"has no {', '.join(missing)}", path)
+    fields = [_NEWER_FIELDS[key] for key in columns]
+    rows = zip(*columns.values(), strict=True)
+    return Network([Dimension(**dict(zip(fields, row, strict=True)), version=2) for row in rows])
+
+
+def _yaml_number(item: object) -> object:
+    """PyYAML takes `1e3` for a word, and upstream's parser for a number."""
+    is_number = isinstance(item, str) and re.fullmatch(r"\d{1,20}(\.\d*)?[eE][-+]?\d+", item)
+    return float(str(item)) if is_number else item
+
+
+def _list(value: object, key: str, count: int | None = None) -> list[object]:
     if not isinstance(value, list):
         raise UserError(f"{key} must be a list with an entry for each dimension")
-    if len(value) != count:
+    if count is None and not 1 <= len(value) <= MAX_DIMENSIONS:
+        raise UserError(f"{key} must list 1 to {MAX_DIMENSIONS} dimensions, not {len(value):,}")
+    if count is not None and len(value) != count:
         raise UserError(f"{key} has {len(value)} entries, but dimensions-count is {count}")
     return value
 
 
 def _value(key: str, item: object) -> Any:
-    if key == "topologies-per-dim":
+    if key in ("topologies-per-dim", "topology"):
         return choose(str(item).strip(), "topology", _TOPOLOGIES)
     if key.endswith("count"):
         return int(_number(item, key, 1, 2**31, whole=True))
     number = _number(item, key, SMALLEST if key.endswith("bandwidth") else 0, LARGEST)
-    return file_bandwidth(number) if key == "link-bandwidth" else number
+    return file_bandwidth(number) if key in ("link-bandwidth", "bandwidth") else number
 
 
 def _number(item: object, key: str, least: float, most: float, *, whole: bool = False) -> float:

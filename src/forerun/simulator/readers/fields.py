@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from forerun.files.errors import UserError, suggestion
 _Value = TypeVar("_Value")
 SMALL_FILE_CHARACTERS = 1 << 20
 _LARGEST_NUMBER = 2**63 - 1
+_MAX_LISTED = 16
 
 
 @contextmanager
@@ -41,7 +43,8 @@ def choose(word: str, what: str, choices: Mapping[str, _Value]) -> _Value:
     by_lower_case = {name.lower(): name for name in choices}
     if word.lower() in by_lower_case:
         return choices[by_lower_case[word.lower()]]
-    hint = suggestion(word[:100], choices) or f"; expected one of {', '.join(choices)}"
+    listed = ", ".join(islice(choices, _MAX_LISTED)) + ", …" * (len(choices) > _MAX_LISTED)
+    hint = suggestion(word[:100], choices) or f"; expected one of {listed}"
     raise UserError(f"unknown {what} {reprlib.repr(word)}{hint}")
 
 

@@ -37,6 +37,8 @@ _KINDS: dict[str, Kind] = {
     "ALLGATHER": "all_gather",
     "REDUCESCATTER": "reduce_scatter",
     "ALLTOALL": "all_to_all",
+    "BROADCAST": "broadcast",
+    "REDUCE": "reduce",
 }
 _ASTRA_COLLECTIVES: dict[str, _Collective] = {
     "NONE": (None, None),
@@ -245,7 +247,7 @@ def refuse_chakra(path: Path) -> None:
         found = first_rank.is_file() or (path.is_dir() and any(path.glob("*.0.et")))
     if found:
         raise UserError(
-            "is a Chakra execution trace (ASTRA-sim 2), which forerun does not read; "
-            "give an ASTRA-sim 1.0 or SimAI text workload",
+            "is a Chakra execution trace (ASTRA-sim 2), and no text workload; `simulate PREFIX` "
+            "reads such traces from protobuf files named PREFIX.0.et, PREFIX.1.et and so on",
             path,
         ) from None
