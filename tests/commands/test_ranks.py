@@ -16,6 +16,7 @@ import forerun
 from forerun.distributed.context import ParallelContext
 from forerun.models.tensor_files import read_tensors
 from forerun.tasks.mlm.task import MaskedLM
+from forerun.training.optim import muon
 from forerun.training.ranks import gpus_for_workers
 
 
@@ -118,6 +119,46 @@ def test_gradients_go_round_the_rings_once_a_step_in_bf16(exact, tmp_path, shard
     assert set(rings) == ({1, 2} if sharding == "fsdp" else {0, 1, 2})
     assert 0.8 * weights < sum(sizes) / 10 < 1.05 * weights
     assert_agree(summary, alone, tolerance=5e-3)
+
+
+def counting_what_muon_does(rank, settings):
+    """Return the summary, the elements orthogonalized, and the dtypes of what was gathered."""
+    elements, dtypes = [], set()
+    orthogonalize, all_gather = muon.orthogonalize, ParallelContext.all_gather
+
+    def counted(matrices, dtype):
+        elements.append(matrices.numel())
+        return orthogonalize(matrices, dtype)
+
+    def gather(self, tensor, *rest):
+        dtypes.add(tensor.dtype)
+        return all_gather(self, tensor, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(muon, "orthogonalize", counted)
+        patch.setattr(ParallelContext, "all_gather", gather)
+        return train(settings), sum(elements), dtypes
+
+
+@pytest.mark.parametrize("sharding", ["none", "fsdp"])
+@pytest.mark.parametrize("nranks", [2, 3])
+def test_each_rank_orthogonalizes_its_share_and_the_losses_stay(exact, tmp_path, nranks, sharding):
+    exact |= {"num_train_steps": 10}
+    alone, work, _ = counting_what_muon_does(0, exact | {"output_dir": tmp_path / "alone"})
+    found = results(nranks, counting_what_muon_does, exact | {"sharding": sharding})
+    summaries, shares, dtypes = zip(*found, strict=True)
+    assert_agree(summaries[0], alone)
+    assert sum(shares) == work and max(shares) < 1.15 * work / nranks
+    assert dtypes[0] == {torch.float32}
+
+
+@pytest.mark.parametrize("sharding", ["none", "fsdp"])
+def test_under_bf16_weights_and_updates_are_gathered_in_bf16(exact, tmp_path, sharding):
+    exact |= {"num_train_steps": 6, "precision": "bf16"}
+    alone = train(exact, output_dir=tmp_path / "alone")
+    summary, _, dtypes = results(2, counting_what_muon_does, exact | {"sharding": sharding})[0]
+    assert dtypes == {torch.bfloat16}
+    assert_agree(summary, alone, tolerance=2e-2)
 
 
 def on_own_disks(rank, settings, folders, level=logging.INFO):

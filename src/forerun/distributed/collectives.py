@@ -4,6 +4,7 @@ A group of None is a world of one.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,10 @@ from torch import Tensor
 
 Finish = Callable[[], object]
 Group = dist.ProcessGroup | None
+
+# The list forms would copy through a flat buffer on NCCL. torch 2.13 renamed the tensor forms.
+_all_gather_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_tensor = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def all_reduce(source: Tensor, destination: Tensor, group: Group) -> Finish:
@@ -32,22 +37,15 @@ def all_gather(source: Tensor, destination: Tensor, group: Group) -> Finish:
     destination.resize_(nranks * len(piece), *piece.shape[1:])
     if group is None:
         destination.copy_(piece)
-    parts = nranks, *piece.shape
-    return _in_place(
-        destination,
-        group,
-        lambda buffer, **options: dist.all_gather(list(buffer.view(parts)), piece, **options),
-    )
+    return _in_place(destination, group, partial(_all_gather_tensor, input_tensor=piece))
 
 
 def reduce_scatter(source: Tensor, destination: Tensor, group: Group) -> Finish:
-    parts = list(source.contiguous().chunk(group.size() if group else 1))
-    destination.resize_(parts[0].shape)
+    whole = source.clone() if destination is source else source.contiguous()
+    destination.resize_(len(whole) // (group.size() if group else 1), *whole.shape[1:])
     if group is None:
         destination.copy_(source)
-    return _in_place(
-        destination, group, lambda buffer, **options: dist.reduce_scatter(buffer, parts, **options)
-    )
+    return _in_place(destination, group, partial(_reduce_scatter_tensor, input=whole))
 
 
 def sparse_all_reduce(source: Tensor, destination: Tensor, group: Group) -> Finish:

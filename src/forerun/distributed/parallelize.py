@@ -17,7 +17,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from forerun.distributed.context import ParallelContext
-from forerun.distributed.shards import full_tensor
+from forerun.distributed.shards import full_tensor, local_rows, to_local
 from forerun.settings.training import ExchangeSettings
 
 
@@ -26,15 +26,19 @@ def parallelize(
     blocks: Sequence[nn.Module],
     settings: ExchangeSettings,
     context: ParallelContext,
+    precision: str = "fp32",
 ) -> "DataParallel":
-    """Give every rank the weights of rank 0, and wrap the model. FSDP shards each of `blocks`."""
+    """Move the model to the device, give every rank the weights of rank 0, and wrap the model.
+    FSDP shards each of `blocks`, and so never has more than one of them whole on the device."""
+    sent_as = torch.bfloat16 if settings.gradient_compression == "bf16" else None
+    if context.nranks > 1 and settings.sharding == "fsdp":
+        gathered_as = torch.bfloat16 if precision == "bf16" else None
+        return FSDP(model, blocks, context, sent_as=sent_as, gathered_as=gathered_as)
+    model.to(context.device)
     if context.nranks == 1:
         return DataParallel(model)
     for tensor in model.state_dict().values():
         context.broadcast(tensor)
-    sent_as = torch.bfloat16 if settings.gradient_compression == "bf16" else None
-    if settings.sharding == "fsdp":
-        return FSDP(model, blocks, context, sent_as=sent_as)
     return DDP(model, context, bucket_megabytes=settings.bucket_megabytes, sent_as=sent_as)
 
 
@@ -128,7 +132,8 @@ class _DryRunnable(nn.Module):
 
 class FSDP(DataParallel):
     """FSDP2: each rank keeps some rows of every weight, of its gradient and of its optimizer
-    state. A block's weights are gathered on ring 0, and its gradients are reduced on another."""
+    state. A block's weights are gathered on ring 0, and its gradients are reduced on another.
+    The weights travel as `gathered_as` and the gradients as `sent_as`, or else both in fp32."""
 
     def __init__(
         self,
@@ -137,6 +142,7 @@ class FSDP(DataParallel):
         context: ParallelContext,
         *,
         sent_as: torch.dtype | None = None,
+        gathered_as: torch.dtype | None = None,
     ) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
@@ -144,6 +150,7 @@ class FSDP(DataParallel):
         # A copy without storage, which `full_model` fills with the gathered weights.
         on_meta = {id(each): nn.Parameter(each.to("meta")) for each in model.parameters()}
         self._skeleton = deepcopy(model, on_meta)
+        initial = model.state_dict() if context.rank == 0 else {}
         group = context.get_device_context(0).group
         assert group is not None
         mesh = DeviceMesh.from_group(group, context.device.type)
@@ -152,9 +159,10 @@ class FSDP(DataParallel):
             unit: Any = fully_shard(block, mesh=mesh)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_custom_all_gather(_OnRing(context.all_gather, 0))
+            unit.set_custom_all_gather(_OnRing(context.all_gather, 0, gathered_as))
             ring = scatter_rings[index % len(scatter_rings)]
             unit.set_custom_reduce_scatter(_OnRing(context.reduce_scatter, ring, sent_as))
+        _scatter_from_rank0(initial, model, context)
         super().__init__(model)
 
     @contextmanager
@@ -169,9 +177,22 @@ class FSDP(DataParallel):
         return copy
 
 
+def _scatter_from_rank0(
+    weights: dict[str, Tensor], model: nn.Module, context: ParallelContext
+) -> None:
+    """Fill a sharded model from the `weights` that rank 0 has on the host, a tensor at a time."""
+    for name, sharded in model.state_dict().items():
+        whole = torch.empty(sharded.shape, dtype=sharded.dtype, device=context.device)
+        if context.rank == 0:
+            whole.copy_(weights.pop(name))
+        context.broadcast(whole)
+        to_local(sharded).copy_(local_rows(whole, sharded))
+
+
 class _OnRing:
     """One of the context's collectives, in the form that FSDP calls. FSDP picks the stream.
-    It could narrow the gradients itself, but would then accumulate them narrowly too."""
+    Its own mixed precision would also accumulate the gradients and the residual stream in bf16,
+    whereas narrowing only what is sent leaves the arithmetic to autocast, as on one rank."""
 
     def __init__(
         self,

@@ -23,19 +23,19 @@ class RowShard:
 
 def to_local(tensor: Any) -> Tensor:
     """Return a view of this rank's rows."""
-    result: Tensor = tensor.to_local() if _is_sharded(tensor) else tensor
+    result: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return result
 
 
 def full_tensor(tensor: Any) -> Tensor:
     """Gather all the rows. This is a collective if the tensor is sharded."""
-    result: Tensor = tensor.full_tensor() if _is_sharded(tensor) else tensor
+    result: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return result
 
 
 def sum_over_shards(partial: Tensor, like: Any) -> Tensor:
     """Sum over the ranks that share `like`. This is a collective if `like` is sharded."""
-    if _is_sharded(like):
+    if is_sharded(like):
         dist.all_reduce(partial, group=like.device_mesh.get_group())
     return partial
 
@@ -47,12 +47,18 @@ def local_rows(full: Tensor, like: Tensor) -> Tensor:
 
 
 def local_shard(tensor: Any) -> Tensor | RowShard:
-    if not _is_sharded(tensor):
+    if not is_sharded(tensor):
         return to_local(tensor)
     mesh, total = tensor.device_mesh, len(tensor)
-    first = min(mesh.get_local_rank() * ceil(total / mesh.size()), total)  # torch.chunk cuts so.
+    first = sum(row_counts(total, mesh.size())[: mesh.get_local_rank()])
     return RowShard(to_local(tensor), first, total)
 
 
-def _is_sharded(tensor: Tensor) -> bool:
+def row_counts(total: int, nranks: int) -> list[int]:
+    """Count each rank's rows as FSDP cuts them, by `torch.chunk`. The last may have none."""
+    most = ceil(total / nranks)
+    return [min(most, max(0, total - rank * most)) for rank in range(nranks)]
+
+
+def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # Importing DTensor would slow every start.

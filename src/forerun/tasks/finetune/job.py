@@ -195,7 +195,9 @@ class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs | None, Resolved]):
         execution.place(model.train())
         task = Classification(
             model=model,
-            parallel=parallelize(model, list(encoder.layers), settings, context),
+            parallel=parallelize(
+                model, list(encoder.layers), settings, context, execution.precision
+            ),
             comm=context.comm,
             training=training,
             evaluation=evaluation,

@@ -205,7 +205,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             )
         task = MaskedLM(
             model=model,
-            parallel=parallelize(model, list(model.layers), settings, context),
+            parallel=parallelize(model, list(model.layers), settings, context, choices.precision),
             comm=context.comm,
             vocabulary=data.vocabulary,
             examples=data.examples,
@@ -220,7 +220,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             evaluation_batches=_evaluation_batches(settings, choices, self._loaded),
             loss_read_interval=settings.iterations_per_loop if settings.use_tpu else 1,
         )
-        optimizers = make_optimizers(task.parameter_roles(), settings, choices.precision)
+        optimizers = make_optimizers(task.parameter_roles(), settings, choices.precision, context)
         max_norm = settings.max_grad_norm
         if settings.use_tpu:
             interval = task.loss_read_interval

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.distributed.shards import full_tensor, local_rows, to_local
+from forerun.distributed.context import ParallelContext
+from forerun.distributed.owners import MatrixOwners
+from forerun.distributed.shards import to_local
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -19,42 +21,75 @@ _ADAMW_UPDATE_RMS = 0.2  # Matching it lets Muon and AdamW share a learning rate
 
 
 class Muon(torch.optim.Optimizer):
-    """A group's `parts` is how many matrices each of its parameters stacks along its rows."""
+    """A group's `parts` is how many matrices each of its parameters stacks along its rows. With a
+    `context`, each of its ranks orthogonalizes only a share of the parameters."""
 
     def __init__(
-        self, groups: Iterable[dict[str, Any]], *, weight_decay: float, dtype: torch.dtype
+        self,
+        groups: Iterable[dict[str, Any]],
+        *,
+        weight_decay: float,
+        dtype: torch.dtype,
+        context: ParallelContext | None = None,
     ) -> None:
         defaults = {"lr": 0.0, "momentum": 0.9, "weight_decay": weight_decay, "parts": 1}
         super().__init__(groups, defaults)
-        self._dtype = dtype
+        self._dtype, self._context = dtype, context or ParallelContext()
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
-            for parameters in by_shape.values():
-                self._update(parameters, group)
+        """Each gradient is overwritten, first by its direction and then by its update."""
+        groups = [
+            group | {"params": trained}
+            for group in self.param_groups
+            if (trained := [each for each in group["params"] if each.grad is not None])
+        ]
+        if not groups:
+            return
+        parts = [group["parts"] for group in groups for _ in group["params"]]
+        directions = [each for group in groups for each in self._nesterov(group)]
+        parameters = [each for group in groups for each in group["params"]]
+        owners = MatrixOwners(parameters, self._dtype, self._context)
+        updates = self._orthogonalized(owners.collect(directions), [parts[i] for i in owners.owned])
+        torch._foreach_copy_(directions, owners.distribute(updates))
+        for group in groups:
+            _apply(group)
 
-    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        directions = torch.stack(
-            [full_tensor(self._nesterov(param, group["momentum"])) for param in parameters]
-        )
-        matrices = directions.view(len(parameters) * group["parts"], -1, directions.shape[2])
-        updates = orthogonalize(matrices, self._dtype).reshape(directions.shape)
-        scale = _ADAMW_UPDATE_RMS * max(matrices.shape[1:]) ** 0.5
-        for parameter, update in zip(parameters, updates, strict=True):
-            to_local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
-            to_local(parameter).add_(local_rows(update, parameter), alpha=-group["lr"] * scale)
+    def _nesterov(self, group: dict[str, Any]) -> list[Tensor]:
+        """Update the momenta, and return this rank's rows of each parameter's direction."""
+        for parameter in group["params"]:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        momenta = [to_local(self.state[each]["momentum"]) for each in group["params"]]
+        gradients = [to_local(each.grad) for each in group["params"]]
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        torch._foreach_lerp_(gradients, momenta, group["momentum"])
+        return gradients
 
-    def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
-        assert parameter.grad is not None
-        state = self.state[parameter]
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - momentum), momentum)
+    def _orthogonalized(self, directions: list[Tensor], parts: list[int]) -> list[Tensor]:
+        """Those of one shape are stacked, so that a few large multiplies serve them all."""
+        stacks: dict[tuple[int, torch.Size], list[int]] = defaultdict(list)
+        for index, direction in enumerate(directions):
+            stacks[parts[index], direction.shape].append(index)
+        updates: dict[int, Tensor] = {}
+        for (count, (rows, columns)), indices in stacks.items():
+            stack = torch.stack([directions[index] for index in indices]).float()
+            result = orthogonalize(stack.view(-1, rows // count, columns), self._dtype)
+            updates.update(zip(indices, result.reshape(stack.shape), strict=True))
+        return [updates[index] for index in range(len(directions))]
+
+
+def _apply(group: dict[str, Any]) -> None:
+    """Decay the group's weights, and subtract the updates that their gradients now hold."""
+    by_side: dict[int, list[Tensor]] = defaultdict(list)
+    for parameter in group["params"]:
+        by_side[max(len(parameter) // group["parts"], parameter.shape[1])].append(parameter)
+    for side, parameters in by_side.items():
+        weights = list(map(to_local, parameters))
+        updates = [to_local(each.grad) for each in parameters]
+        scale = _ADAMW_UPDATE_RMS * side**0.5
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, updates, alpha=-group["lr"] * scale)
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from forerun.distributed.context import ParallelContext
 from forerun.settings.training import OptimizerSettings
 from forerun.training.optim.bert_adam import BertAdam
 from forerun.training.optim.muon import Muon
@@ -28,8 +29,12 @@ class ParameterRole:
 
 
 def make_optimizers(
-    parameters: Mapping[nn.Parameter, ParameterRole], settings: OptimizerSettings, precision: str
+    parameters: Mapping[nn.Parameter, ParameterRole],
+    settings: OptimizerSettings,
+    precision: str,
+    context: ParallelContext | None = None,
 ) -> list[Optimizer]:
+    """With a `context`, its ranks share Muon's work."""
     for_muon: dict[int, list[nn.Parameter]] = defaultdict(list)
     for_adam: list[nn.Parameter] = []
     for parameter, role in parameters.items():
@@ -39,7 +44,8 @@ def make_optimizers(
     if for_muon:
         groups = [{"params": members, "parts": parts} for parts, members in for_muon.items()]
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        optimizers.append(Muon(groups, weight_decay=settings.weight_decay, dtype=dtype))
+        muon = Muon(groups, weight_decay=settings.weight_decay, dtype=dtype, context=context)
+        optimizers.append(muon)
     return optimizers
 
 
