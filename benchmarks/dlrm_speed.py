@@ -59,13 +59,13 @@ def settings_for(arguments: argparse.Namespace) -> DlrmSettings:
     )
 
 
-def convert(settings: DlrmSettings) -> ClickStore:
+def convert(settings: DlrmSettings, rows: int = ROWS) -> ClickStore:
     path = Path(settings.train_files[0])
     if not path.exists():
         random = np.random.default_rng(0)
-        columns = {"label": random.random(ROWS) < 0.25}
-        columns |= {f"I{n}": random.poisson(20, ROWS) for n in range(1, 14)}
-        columns |= {f"C{n}": random.zipf(1.1, ROWS) for n in range(1, 27)}
+        columns = {"label": random.random(rows) < 0.25}
+        columns |= {f"I{n}": random.poisson(20, rows) for n in range(1, 14)}
+        columns |= {f"C{n}": random.zipf(1.1, rows) for n in range(1, 27)}
         pq.write_table(pa.table(columns), path)
     sources = find_sources(settings.train_files)
     return training_store(settings.output_dir, sources, choose_columns(path, settings)[0], settings)

@@ -35,6 +35,14 @@ def _metric_lines(result: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     return [f"{name} = {result[name]:.4f}" for name in names if name in result]
 
 
+def _speed_line(result: Mapping[str, Any], unit: str) -> str:
+    from forerun.console.quantities import format_mfu
+
+    figures = (result[key] for key in ("mfu", "peak_flops_per_second", "peak_source"))
+    mfu = format_mfu(*figures) if result["mfu"] else "unknown"
+    return f"Speed: {result[f'{unit}_per_second']:,.0f} {unit}/s; MFU {mfu}."
+
+
 def _print_run(summary: dict[str, Any], as_json: bool, unit: str, metrics: Iterable[str]) -> None:
     from forerun.console.quantities import duration, format_memory, format_seconds
 
@@ -47,6 +55,8 @@ def _print_run(summary: dict[str, Any], as_json: bool, unit: str, metrics: Itera
         lines.insert(0, f"Finished: {done}.")
     else:
         lines = [f"Stopped: {done}. Without --stop_after_step, the same command goes on."]
+    if f"{unit}_per_second" in summary:  # A run that an earlier release finished has no speed.
+        lines.append(_speed_line(summary, unit))
     for key, title, format_value in (
         ("step_seconds", "A step", format_seconds),
         ("memory_bytes", "Peak memory", format_memory),

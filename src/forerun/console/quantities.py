@@ -33,6 +33,13 @@ def format_memory(size_bytes: float) -> str:
     return f"{size_bytes / 1e3:.1f} kB"
 
 
+def format_mfu(mfu: float, peak_flops_per_second: float, source: str | None) -> str:
+    is_tera = peak_flops_per_second >= 1e12
+    peak = peak_flops_per_second / (1e12 if is_tera else 1e9)
+    origin = f", the peak by {source}" if source else ""
+    return f"{mfu:.1%} of {peak:,.1f} {'T' if is_tera else 'G'}FLOP/s{origin}"
+
+
 def format_message_size(size_bytes: int) -> str:
     """Format a size in powers of two, which collectives mostly come in."""
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):

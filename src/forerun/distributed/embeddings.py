@@ -5,6 +5,7 @@ pieces of a table that is split by rows arrive as partial sums, which the receiv
 """
 
 from collections.abc import Iterator, Sequence
+from math import isqrt
 from typing import NamedTuple, Self
 
 import torch
@@ -32,6 +33,28 @@ class DeviceBags(NamedTuple):
         return functional.embedding_bag(
             self.members, vectors, self.offsets, mode="sum", include_last_offset=True
         )
+
+    def member_gradients(self, grad_bags: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the sorted members `[lookups]`, and the whole gradient of each `[lookups, dim]`.
+
+        This is `Bags.transposed` for a GPU. Repeated members stay, with equal gradients, since
+        dropping them would make the host wait for their count. A GPU sums a bag serially, so the
+        run of a hot id is summed in pieces first. Nothing is atomic, and the result repeats.
+        """
+        members, order = self.members.sort(stable=True)
+        if not (lookups := len(members)):
+            return members, grad_bags[:0]
+        bags = torch.searchsorted(self.offsets, order, right=True) - 1
+        runs = (members.diff(prepend=members[:1]) != 0).cumsum(0)
+        positions = torch.arange(lookups + 1, device=members.device)
+        # There are as many runs as lookups, and those past the last real one are empty.
+        run_starts = torch.searchsorted(runs, positions)
+        piece = isqrt(lookups)
+        piece_starts = torch.cat([run_starts, positions[:lookups:piece]]).sort().values
+        pieces = DeviceBags(bags, piece_starts).sums(grad_bags)
+        first_pieces = positions + (run_starts + piece - 1) // piece
+        in_order = torch.arange(len(pieces), device=members.device)
+        return members, DeviceBags(in_order, first_pieces).sums(pieces).index_select(0, runs)
 
 
 class FusedTables:

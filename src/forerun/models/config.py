@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
+from forerun.data.batching.ragged import Ints
 from forerun.data.corpus.vocabulary import CLS, PAD, SEP, Vocabulary
 from forerun.settings.values import convert
 
@@ -127,7 +128,9 @@ class EncoderConfig:
             floats += 2 * self.hidden_size + 3 * self.num_attention_heads * length
         return floats
 
-    def training_flops_per_token(self, length: int, masked_share: float, sampled: int = 0) -> float:
+    def training_flops_per_token(
+        self, length: float, masked_share: float, sampled: int = 0
+    ) -> float:
         """Count the matrix multiplies that forerun really does, forward and backward, with a
         softmax over `sampled` tokens or else over the whole vocabulary."""
         width = self.hidden_size
@@ -136,6 +139,17 @@ class EncoderConfig:
         return 6 * (
             (self.num_hidden_layers - 1) * layer + keys_and_values + masked_share * at_masks
         )
+
+    def mean_keys(self, lengths: Ints) -> float:
+        """Count the keys that a query attends to, over the layers and these sequences' tokens."""
+        return float(lengths @ lengths / lengths.sum())
+
+    def training_flops(self, lengths: Ints, selected: float, outputs: int = 0) -> float:
+        """Count a batch's model FLOPs, for its MFU. `selected` of its tokens reach the head, which
+        has `outputs` logits or else one for each token of the vocabulary."""
+        tokens = int(lengths.sum())
+        keys = self.mean_keys(lengths)
+        return tokens * self.training_flops_per_token(keys, selected / tokens, outputs)
 
     @classmethod
     def key_of(cls, field: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.distributed.context import ParallelContext
 from forerun.files.atomic import write_text
+from forerun.planning.peak import utilization
 from forerun.planning.recorder import Recorder, record_steps
 from forerun.reporting.pages.render import write_page
 from forerun.reporting.runs.data import read_runs
@@ -48,7 +49,10 @@ class RunMonitor:
         summary: dict[str, Any] = {}
         if self._recorder and loop.state.step > self._first_step:
             self._write_trace(self._recorder, loop.context)
-            summary = {"trace": str(self._run.trace_file), "workload": str(self._run.workload_file)}
+            summary |= {
+                "trace": str(self._run.trace_file),
+                "workload": str(self._run.workload_file),
+            }
         has_plan = settings.predicted_step_seconds or settings.predicted_memory_bytes
         if has_plan and loop.step_times.count:
             summary["predicted"] = {
@@ -56,10 +60,10 @@ class RunMonitor:
                 "memory_bytes": settings.predicted_memory_bytes,
             }
             summary["measured"] = {
-                "step_seconds": comm.gather(loop.step_times.mean())[0],
+                "step_seconds": comm.gather(loop.step_times.mean().seconds)[0],
                 "memory_bytes": max(comm.gather(peak_bytes(loop.context.device))),
             }
-        return summary
+        return summary | _speed(loop)  # Timing the peak takes memory, so this comes last.
 
     def close(self, run: RunFolder, status: AttemptStatus, *, may_restart: bool) -> None:
         if run.writes:
@@ -78,3 +82,17 @@ class RunMonitor:
             write_text(self._run.workload_file, workload_text(self._make_workload()))
 
         context.comm.run_and_sync(write, here=self._run.writes)
+
+
+def _speed(loop: Loop) -> dict[str, Any]:
+    """Return the speed of the training steps on rank 0's clock. A run that evaluates or saves after
+    every step has none timed, and gets its speed with all of that counted."""
+    times, state, task = loop.step_times, loop.state, loop.task
+    whole_run = state.seconds, state.tokens, state.tokens * times.flops_per_token
+    mean = times.mean() if times.count else whole_run
+    seconds, tokens, flops = loop.context.comm.gather(list(mean))[0]
+    seconds = max(seconds, 1e-9)
+    return {
+        f"{task.unit}_per_second": round(tokens / seconds, 1),
+        **utilization(flops / seconds, task.precision, loop.context),
+    }

@@ -178,7 +178,9 @@ class DlrmSettings(
 ):
     """Precision."""
 
-    precision: Precision = runtime_setting("auto", "a DLRM trains in fp32 only")
+    precision: Precision = runtime_setting(
+        "auto", "a DLRM trains in fp32 only; auto lets a GPU's MLPs multiply in TF32"
+    )
 
     def validate(self) -> None:
         super().validate()

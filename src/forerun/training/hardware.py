@@ -20,6 +20,7 @@ import torch
 from forerun.files.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES["tf32"] = torch.float32  # Only the multiplies round, under `tf32_matmuls`.
 _SMALLEST_TPU_CORE_BYTES = 8 << 30
 _ENVIRONMENT_BYTES = 64  # This is more than a fenv_t takes.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -86,6 +87,24 @@ def _cpu_has_bf16() -> bool:
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@contextmanager
+def tf32_matmuls(*, enabled: bool) -> Iterator[None]:
+    """Let CUDA's tensor cores multiply fp32 matrices with 10 bits of mantissa. If not `enabled`,
+    torch's setting is left alone."""
+    if not enabled:
+        yield
+        return
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def memory_bytes(device: torch.device) -> int:

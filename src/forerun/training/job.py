@@ -78,6 +78,8 @@ class StepBatch(Generic[MicroBatch]):
     lr_factor: float = 1.0
     log_fields: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for the step's line of `metrics.jsonl`."""
+    flops: float = 0.0
+    """The step's model FLOPs on all ranks, forward and backward. Without them there is no MFU."""
 
 
 @dataclass(kw_only=True)
@@ -94,6 +96,11 @@ class Task(ABC, Generic[MicroBatch]):
     """Whether the host has room for a copy of what a checkpoint holds."""
     loss_read_interval: int = 1
     """Reading a loss stalls a TPU, so there it is read only every so many steps."""
+
+    @property
+    @abstractmethod
+    def precision(self) -> str:
+        """The precision of the matrix multiplies, whose peak the MFU is a share of."""
 
     @abstractmethod
     def batches(self, cursor: Cursor) -> Generator[StepBatch[MicroBatch], None, None]:

@@ -110,7 +110,7 @@ class Loop:
             state.step, state.cursor = state.step + 1, batch.cursor
             state.tokens += batch.tokens
             self.budget.observe(state.step, step_seconds, state.seconds)
-            self.step_times.after_step()
+            self.step_times.after_step(batch.tokens, batch.flops)
             self._metrics.log_step(read_loss, lr, batch.tokens, batch.log_fields)
             intervals.after_step(updated=outcome is Outcome.APPLIED)
 

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from forerun.console.progress import ShowProgress
 from forerun.console.quantities import duration, format_seconds
 from forerun.training.optim.step_budget import StepBudget
@@ -104,27 +106,37 @@ class MetricsLogger:
         )
 
 
+class MeanStep(NamedTuple):
+    seconds: float
+    tokens: float
+    flops: float
+
+
 class StepTimes:
-    """The mean time from one step's end to the next, to be set beside a plan's prediction."""
+    """The mean step, from one step's end to the next. It gives a run's speed, and is set beside a
+    plan's prediction."""
 
     def __init__(self, predicted_seconds: float | None) -> None:
         self._predicted_seconds = predicted_seconds
         self._last_step_at: float | None = None
-        self._first_seconds: list[float] = []
-        self._total_seconds, self.count = 0.0, 0
+        self._first_steps: list[MeanStep] = []
+        self._totals, self.count = np.zeros(len(MeanStep._fields)), 0
+        self.flops_per_token = 0.0
+        """That of the latest step, for a run in which none could be timed."""
 
-    def after_step(self) -> None:
+    def after_step(self, tokens: int, flops: float) -> None:
         previous, self._last_step_at = self._last_step_at, time.perf_counter()
+        self.flops_per_token = flops / max(tokens, 1)
         if previous is None:
             return
-        seconds = self._last_step_at - previous
-        self._total_seconds, self.count = self._total_seconds + seconds, self.count + 1
+        step = MeanStep(self._last_step_at - previous, tokens, flops)
+        self._totals, self.count = self._totals + step, self.count + 1
         if self.count <= _WARMUP_STEPS:
-            self._first_seconds.append(seconds)
+            self._first_steps.append(step)
         # This is early enough to stop a run that is far slower than planned.
         if self._predicted_seconds and self.count == _STEPS_BEFORE_COMPARING:
             measured, predicted = (
-                format_seconds(self.mean()),
+                format_seconds(self.mean().seconds),
                 format_seconds(self._predicted_seconds),
             )
             logger.info("So far a step takes %s; the plan's mean is %s.", measured, predicted)
@@ -133,7 +145,8 @@ class StepTimes:
         """Leave out the next interval, which holds an evaluation or a save."""
         self._last_step_at = None
 
-    def mean(self) -> float:
+    def mean(self) -> MeanStep:
         """The first steps are left out, since they also pay for allocating and compiling."""
-        warmup = self._first_seconds[: self.count // 3]
-        return (self._total_seconds - sum(warmup)) / (self.count - len(warmup))
+        warmup = self._first_steps[: self.count // 3]
+        totals = self._totals - np.sum(warmup, axis=0)
+        return MeanStep(*(totals / (self.count - len(warmup))).tolist())

@@ -31,12 +31,12 @@ class NegativeSampler:
             np.cumsum(probabilities),
             -np.log(probabilities).astype(np.float32),
         )
-        self._size, self._key = size, make_key(seed, Purpose.WORD_SAMPLE)
+        self.size, self._key = size, make_key(seed, Purpose.WORD_SAMPLE)
 
     def at(self, step: int) -> VocabularySample:
         """Sample systematically, by evenly spaced marks on the cumulative probabilities: no token
         is drawn twice, and every band of frequencies gets its share."""
-        marks = np.arange(self._size) + uniform(self._key, step)
+        marks = np.arange(self.size) + uniform(self._key, step)
         ranks = np.searchsorted(self._ends[:-1], marks, "right")
         ranks = ranks[np.argsort(self._order[ranks])]
         return VocabularySample(self._order[ranks], self._log_weights[ranks])

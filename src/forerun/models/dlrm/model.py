@@ -46,6 +46,11 @@ class DlrmConfig:
         shapes = *pairwise(self.bottom_widths), *pairwise(self.top_widths)
         return sum((inputs + 1) * outputs for inputs, outputs in shapes)
 
+    @property
+    def training_flops_per_row(self) -> int:
+        """Count the multiplies of the MLPs and the dot products, forward and backward."""
+        return 6 * self.dense_parameters + 4 * self.vectors**2 * self.embedding_dim
+
 
 class Interaction(nn.Module):
     """The output is the first vector, then each vector's dot product with every earlier one."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
+from forerun.data.batching.ragged import Ints
 from forerun.models.config import Activation, EncoderConfig, ModelConfigError, checked_value
 
 _LAYER_TYPES = _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -70,6 +72,12 @@ class ModernBertConfig(EncoderConfig):
 
     def layer_activations(self, length: int) -> int:
         return super().layer_activations(length) + 2 * self.intermediate_size  # The gates.
+
+    def mean_keys(self, lengths: Ints) -> float:
+        # A local layer scores a band around the diagonal, so two corners of the square are missing.
+        corner = (lengths - 1 - self.rotary_window).clip(min=0)
+        missing = float(corner @ (corner + 1) / lengths.sum())
+        return super().mean_keys(lengths) - missing * fmean(self.local_layers)
 
     @classmethod
     def from_transformers(cls, content: Mapping[str, Any], **derived: Any) -> Self:

@@ -57,6 +57,8 @@ class RunData:
     """The summary is empty unless the run has finished."""
     timed: Figures
     """The totals and `phase_seconds.*`, at the run's end or else at its newest checkpoint."""
+    peak_source: str | None
+    """Where the peak of the MFU comes from. Only a finished run records it."""
     passages: Sequence[Sequence[str | Blank]]
     passages_step: int
 
@@ -93,6 +95,7 @@ class RunData:
             "command": self.command,
             "status": self.status,
             **self.totals,
+            **{key: self.timed.get(key) for key in (f"{self.kind.unit}_per_second", "mfu")},
             "evaluation": self.scores,
             "phase_seconds": self.phase_seconds,
             "restart_steps": [attempt.step for attempt in self.attempts[1:]],
@@ -135,6 +138,7 @@ def _read(run: RunFolder, name: str) -> RunData:
     )
     attempts = read_attempts(run)
     passages_step, passages = _passages(run.guesses_file)
+    summary = read_json(run.summary_file) if run.summary_file.is_file() else {}
     return RunData(
         name=name,
         folder=run.path,
@@ -146,8 +150,9 @@ def _read(run: RunFolder, name: str) -> RunData:
         evaluations=evaluations.lines,
         is_thinned=metrics.is_thinned or evaluations.is_thinned,
         attempts=attempts,
-        summary=numbers_in(read_json(run.summary_file)) if run.summary_file.is_file() else {},
+        summary=numbers_in(summary),
         timed=_timed(run, attempts),
+        peak_source=summary.get("peak_source"),
         passages=passages,
         passages_step=passages_step,
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import fmean
 
-from forerun.console.quantities import duration, format_memory, format_seconds
+from forerun.console.quantities import duration, format_memory, format_mfu, format_seconds
 from forerun.reporting.pages.parts import (
     Bar,
     Bars,
@@ -112,8 +112,19 @@ def _headline(run: RunData) -> Tiles:
             *(score(key) for key in run.kind.scores if key in scores),
             Figure("Time", duration(totals["seconds"]), f"{totals['step']:,} steps{setup}"),
             Figure(unit.capitalize(), short(totals["tokens"]), f"{short(_speed(run))} a second"),
+            *_step_speed(run),
         ]
     )
+
+
+def _step_speed(run: RunData) -> Iterator[Figure]:
+    """Yield the speed of the last attempt's training steps alone, and their MFU."""
+    unit, timed = run.kind.unit, run.timed
+    if speed := timed.get(f"{unit}_per_second"):
+        yield Figure(f"{unit.capitalize()}/s", short(speed), "in the training steps alone")
+    if mfu := timed.get("mfu"):
+        text = format_mfu(mfu, timed.get("peak_flops_per_second", 0), run.peak_source)
+        yield Figure("MFU", *text.split(maxsplit=1))
 
 
 def _comparison(runs: Sequence[RunData]) -> Table:
@@ -125,8 +136,9 @@ def _comparison(runs: Sequence[RunData]) -> Table:
         row += [_score(key, run.scores[key]) if key in scored else "" for key in keys]
         row += [duration(run.totals["seconds"]), f"{run.totals['step']:,}"]
         row += [f"{short(run.totals['tokens'])} {run.kind.unit}", f"{short(_speed(run))}/s"]
+        row.append(f"{run.timed['mfu']:.1%}" if "mfu" in run.timed else "")
         rows.append(row)
-    header = ["Run", "State", *map(title_of, keys), "Time", "Steps", "Trained on", "Speed"]
+    header = ["Run", "State", *map(title_of, keys), "Time", "Steps", "Trained on", "Speed", "MFU"]
     return Table("", header, rows, "<<>")
 
 

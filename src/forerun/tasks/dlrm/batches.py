@@ -1,27 +1,49 @@
 """The part of a global batch of clicks that one rank needs, as tensors on its device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from forerun.data.batching.ragged import Ints
-from forerun.data.clicks.bags import Shard, gather_bags
+from forerun.data.clicks.bags import Bags, Shard, gather_bags
 from forerun.data.clicks.batches import rank_slices
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import DeviceBags
 from forerun.distributed.placement import Placement
+from forerun.models.attention import to_device
 
 
 class TableInputs(NamedTuple):
     pooling: DeviceBags
-    rows: Tensor
-    """The distinct table rows that `pooling` reads."""
-    row_gradients: DeviceBags
-    """The bags that contain each of those rows, whose gradients add up to the row's."""
+    transposed: tuple[Tensor, DeviceBags] | None
+    """The distinct table rows that `pooling` reads, and the bags that contain each. A GPU works
+    this out for itself, which spares the batch thread a sort."""
+
+    @classmethod
+    def from_bags(cls, bags: Bags, device: torch.device, *, transpose: bool) -> Self:
+        def moved(arrays: Bags) -> DeviceBags:
+            return DeviceBags(*(to_device(array, device) for array in arrays))
+
+        if not transpose:
+            return cls(moved(bags), None)
+        rows, row_bags = bags.transposed()
+        return cls(moved(bags), (to_device(rows, device), moved(row_bags)))
+
+    def row_gradients(self, grad_bags: Tensor) -> tuple[Tensor, Tensor]:
+        """Map the `[bags, dim]` gradient to table rows `[n]` and their gradients `[n, dim]`.
+        A row that is listed more than once has its whole gradient each time."""
+        if self.transposed is None:
+            return self.pooling.member_gradients(grad_bags)
+        rows, row_bags = self.transposed
+        return rows, row_bags.sums(grad_bags)
+
+
+def transposes_on_host(device: torch.device) -> bool:
+    return device.type != "cuda"
 
 
 class ClickBatch(NamedTuple):
@@ -40,17 +62,13 @@ def collate(
 
     def table_inputs(samples: Ints, shards: Sequence[Shard]) -> TableInputs:
         bags = gather_bags(store, samples, shards)
-        rows, transposed = bags.transposed()
-        on_device = torch.from_numpy(rows).to(device)
-        return TableInputs(
-            DeviceBags.from_bags(bags, device), on_device, DeviceBags.from_bags(transposed, device)
-        )
+        return TableInputs.from_bags(bags, device, transpose=transposes_on_host(device))
 
     local = indices[rank_slices(len(indices), context.nranks)[context.rank]]
     return ClickBatch(
         size=len(indices),
         sharded=table_inputs(indices, placement.shards[context.rank]),
         replicated=table_inputs(local, placement.replicated),
-        dense=torch.from_numpy(store.dense.take(local, axis=0)).to(device),
-        labels=torch.from_numpy(store.labels[local].astype(np.float32)).to(device),
+        dense=to_device(store.dense.take(local, axis=0), device),
+        labels=to_device(store.labels[local].astype(np.float32), device),
     )

@@ -36,6 +36,7 @@ class HybridDlrm:
         optimizer: str,
         table_rate_factor: float,
         overlap: bool,
+        tf32: bool = False,
     ) -> None:
         self.config, self.placement, self.context = config, placement, context
         self._dense = dense = DenseLayers(config).to(context.device)
@@ -57,7 +58,9 @@ class HybridDlrm:
         )
         bottom = [layer(linear) for linear in dense.bottom]  # type: ignore[arg-type]
         top = [layer(linear) for linear in dense.top]  # type: ignore[arg-type]
-        self.schedule = HybridSchedule(self._tables, bottom, top, context, overlap=overlap)
+        self.schedule = HybridSchedule(
+            self._tables, bottom, top, context, overlap=overlap, tf32=tf32
+        )
 
     def logits(self, batch: ClickBatch) -> Tensor:
         """Return `[local samples]` logits. Autograd stops there, and the schedule takes over."""

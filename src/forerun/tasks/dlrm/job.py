@@ -238,11 +238,11 @@ def _has_same_order(
 
 
 def _log_model(model: HybridDlrm, optimizer: str, choices: DlrmChoices) -> None:
-    config = model.config
+    config, tf32 = model.config, ", with TF32" if model.schedule.tf32 else ""
     logger.info(
         f"A DLRM with {sum(config.table_rows) * config.embedding_dim:,} parameters in tables and "
         f"{config.dense_parameters:,} in dense layers; {optimizer} at {choices.learning_rate:g}; "
-        f"{choices.global_batch_size} rows a step; on {describe_ranks(model.context)}."
+        f"{choices.global_batch_size} rows a step; on {describe_ranks(model.context)}{tf32}."
     )
     for line in model.placement.describe():
         logger.info("  %s", line)

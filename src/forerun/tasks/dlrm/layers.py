@@ -110,12 +110,10 @@ class EmbeddingLayer:
 
     def weight_gradient(self, grad_pooled: Tensor) -> None:
         """Compute the replicated tables' gradient from `[local samples, tables, dim]`."""
-        _, rows, row_gradients = self._batch.replicated
         grad_bags = grad_pooled.index_select(1, self._replicated_tables).flatten(0, 1)
-        self.gradient.zero_().index_copy_(0, rows, row_gradients.sums(grad_bags))
+        self.gradient.zero_().index_copy_(0, *self._batch.replicated.row_gradients(grad_bags))
 
     def update(self, learning_rate: float) -> None:
-        _, rows, row_gradients = self._batch.sharded
-        gradient = row_gradients.sums(self._shard_gradient.flatten(0, 1))
+        rows, gradient = self._batch.sharded.row_gradients(self._shard_gradient.flatten(0, 1))
         self.optimizers[self.sharded].step(rows, gradient, learning_rate)
         self.optimizers[self.replicated].step(self._replicated_rows, self.gradient, learning_rate)

@@ -13,7 +13,7 @@ from forerun.files.errors import UserError
 from forerun.models.dlrm.model import DlrmConfig
 from forerun.settings.dlrm import DlrmSettings
 from forerun.tasks.dlrm.hybrid import HybridDlrm
-from forerun.training.hardware import memory_bytes
+from forerun.training.hardware import has_tf32, memory_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,7 @@ def placed_model(
         optimizer=settings.optimizer,
         table_rate_factor=settings.table_rate_factor,
         overlap=settings.overlap,
+        tf32=settings.precision == "auto" and has_tf32(context.device),
     )
 
 

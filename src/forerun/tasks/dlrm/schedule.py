@@ -12,6 +12,7 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.rings import Handle
 from forerun.tasks.dlrm.batches import ClickBatch
 from forerun.tasks.dlrm.layers import DenseLayer, EmbeddingLayer
+from forerun.training.hardware import tf32_matmuls
 
 EXCHANGE_RING = 0
 
@@ -29,7 +30,9 @@ class HybridSchedule:
         context: ParallelContext,
         *,
         overlap: bool,
+        tf32: bool = False,
     ) -> None:
+        self.tf32 = tf32
         self.embedding, self.bottom, self.top = embedding, bottom, top
         self._context, self._overlap = context, overlap
         self.layers: list[Layer] = [embedding, *bottom, *top]
@@ -46,13 +49,17 @@ class HybridSchedule:
         self._apply_update(self.embedding)
         self.embedding.forward(batch)
         exchange = self._wait_unless_overlapped(self.embedding.send_pooled())
-        hidden = self._forward_layers(self.bottom, batch.dense)
-        exchange.wait()
-        return self._forward_layers(self.top, self.embedding.vectors(hidden))[:, 0]
+        with tf32_matmuls(enabled=self.tf32):
+            hidden = self._forward_layers(self.bottom, batch.dense)
+            exchange.wait()
+            return self._forward_layers(self.top, self.embedding.vectors(hidden))[:, 0]
 
     @torch.no_grad()
     def backward(self, grad_logits: Tensor) -> None:
-        gradient = grad_logits[:, None]
+        with tf32_matmuls(enabled=self.tf32):
+            self._backward(grad_logits[:, None])
+
+    def _backward(self, gradient: Tensor) -> None:
         for layer in reversed(self.top):
             self._reduce(layer, gradient)
             gradient = layer.input_gradient()

@@ -32,6 +32,10 @@ class ClickPrediction(Task[ClickBatch]):
     target_metric: str = "auc"
     unit: str = "rows"
 
+    @property
+    def precision(self) -> str:
+        return "tf32" if self.model.schedule.tf32 else "fp32"
+
     def batches(self, cursor: Cursor) -> Generator[StepBatch[ClickBatch], None, None]:
         return prefetched(self._step_batches(cursor), 2)
 
@@ -39,7 +43,9 @@ class ClickPrediction(Task[ClickBatch]):
         for indices, next_cursor in self.training.shuffled(
             self.global_batch_size, self.seed, cursor
         ):
-            yield StepBatch([self._collate(self.training, indices)], len(indices), next_cursor)
+            batch, rows = self._collate(self.training, indices), len(indices)
+            flops = rows * self.model.config.training_flops_per_row
+            yield StepBatch([batch], rows, next_cursor, flops=flops)
 
     def loss(self, micro_batch: ClickBatch, seed: int) -> Tensor:
         logits, labels = self.model.logits(micro_batch), micro_batch.labels

@@ -49,6 +49,10 @@ class Classification(Task[LabelledMicroBatch]):
     vocabulary: Vocabulary
     max_seq_length: int
 
+    @property
+    def precision(self) -> str:
+        return self.execution.precision
+
     def batches(self, cursor: Cursor) -> Generator[StepBatch[LabelledMicroBatch], None, None]:
         return prefetched(self._steps(cursor), self.execution.prefetch)
 
@@ -67,7 +71,8 @@ class Classification(Task[LabelledMicroBatch]):
             largest = max(len(shard[0][1]) for shard in shards if shard)
             if missing := execution.micro_batch_count(largest) - len(micro_batches):
                 micro_batches += self._micro_batches(numbers[:1], weight=0.0) * missing
-            yield StepBatch(micro_batches, int(lengths.sum()), after)
+            flops = self.model.encoder.config.training_flops(lengths, len(lengths), outputs=1)
+            yield StepBatch(micro_batches, int(lengths.sum()), after, flops=flops)
 
     def _micro_batches(self, numbers: Ints, weight: float) -> list[LabelledMicroBatch]:
         (examples, targets), execution = self.training, self.execution

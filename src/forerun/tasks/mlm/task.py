@@ -79,6 +79,10 @@ class MaskedLM(Task[MicroBatch]):
     execution: Execution
     target_metric: str = "masked_lm_accuracy"
 
+    @property
+    def precision(self) -> str:
+        return self.execution.precision
+
     def parameter_roles(self) -> dict[nn.Parameter, ParameterRole]:
         return {
             parameter: ParameterRole(
@@ -103,7 +107,18 @@ class MaskedLM(Task[MicroBatch]):
                 fillers = [MicroBatch(*pair, 0.0, 0.0) for pair in local.fillers]
                 step, metrics = local.step, self.batch_scheduler.metrics(local.step)
                 self.batch_scheduler.log_step(step)
-                yield StepBatch(real + fillers, int(tokens), step.cursor, step.rate_factor, metrics)
+                flops = self._flops(step, predictions)
+                yield StepBatch(
+                    real + fillers, int(tokens), step.cursor, step.rate_factor, metrics, flops
+                )
+
+    def _flops(self, step: ScheduledStep, predictions: float) -> float:
+        """An example that a curriculum cuts into pieces counts as pieces of equal length."""
+        pieces = -(-step.lengths // step.plan.length)
+        lengths = np.repeat(step.lengths // pieces, pieces)
+        outputs = self.negative_sampler.size if self.negative_sampler else 0
+        kept_share = step.work.layer_tokens / step.work.undropped_layer_tokens
+        return kept_share * self.model.config.training_flops(lengths, predictions, outputs)
 
     def _local_batches(self, cursor: Cursor) -> Iterator[_LocalBatch]:
         collate = self.execution.collator(self.model, training=True)

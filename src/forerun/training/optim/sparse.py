@@ -1,4 +1,8 @@
-"""Optimizers for embedding tables. They read and write only the rows that they are given."""
+"""Optimizers for embedding tables. They read and write only the rows that they are given.
+
+A row may be given several times with the same gradient, and is then updated once: every copy is
+computed from the old values, and they all write the same result.
+"""
 
 from torch import Tensor
 
@@ -12,7 +16,7 @@ class RowSgd:
         """The optimizer's tensors by name, each with the table's rows as its first dimension."""
 
     def step(self, rows: Tensor, gradient: Tensor, learning_rate: float) -> None:
-        """Update the distinct `rows` [n] by their `gradient` [n, embedding_dim]."""
+        """Update `rows` [n] by their `gradient` [n, embedding_dim]."""
         step_size = learning_rate * self._lr_factor
         updated = self._weight.index_select(0, rows).add_(gradient, alpha=-step_size)
         self._weight.index_copy_(0, rows, updated)
