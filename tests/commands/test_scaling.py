@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from safetensors.torch import load_file
 import forerun
 from forerun.models.bert.config import BertConfig
 from forerun.models.config import MODEL_SIZES
+from forerun.models.modernbert.config import ModernBertConfig
 from forerun.tasks.mlm.choices import Scale, peak_learning_rate
+from forerun.tasks.mlm.model_init import _architecture
 
 LAPTOP, GPU = 8e10, 2e14
 TINY, BASE = (BertConfig.of_size(size, 30522) for size in ("tiny", "base"))
@@ -50,6 +53,49 @@ def test_more_of_anything_never_gives_a_smaller_model_or_batch(minutes, machine,
     for which in range(3):
         more = [each * (times if index == which else 1) for index, each in enumerate(usual)]
         assert all(a >= b for a, b in zip(choices(*more), choices(*usual), strict=True))
+
+
+def on_gpus(ranks, corpus_tokens=4e9, **flags):
+    found = scale(ranks * GPU, corpus_tokens, **flags)
+    return replace(found, device=torch.device("cuda"), ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"num_train_steps": 100}, {"train_tokens": "3B"}, {"init_checkpoint": "x"}]
+)
+def test_the_batch_grows_with_the_gpus_and_not_with_the_cpus(flags):
+    for ranks in (1, 8, 24, 64):
+        assert on_gpus(ranks, **flags).step_tokens(BASE) >= 16384 * ranks
+    assert on_gpus(4096, **flags).step_tokens(BASE) == 1 << 22
+    assert replace(scale(**flags), ranks=8).step_tokens(BASE) == scale(**flags).step_tokens(BASE)
+
+
+def test_a_short_run_on_many_gpus_keeps_its_steps():
+    assert 700 <= 1e8 / on_gpus(64, train_tokens="100M").step_tokens(BASE) < 1400
+
+
+def test_launches_bound_a_small_model_on_a_gpu():
+    job = on_gpus(1, train_tokens="100M")
+    assert (
+        job.step_seconds(TINY, 16384) == job.step_seconds(TINY, 4096) == pytest.approx(0.011, 0.01)
+    )
+    assert job.step_seconds(BASE, 1 << 17) == 2 * job.step_seconds(BASE, 1 << 16)
+    assert (job.step_tokens(TINY), job.step_tokens(BASE)) == (65536, 16384)
+
+
+@pytest.mark.parametrize(("size", "millions"), [("base", 149.7), ("large", 395.9)])
+def test_the_published_modernberts_have_their_parameters(job, size, millions):
+    size = f"modernbert-{size}"
+    config = ModernBertConfig.of_size(size, 50368)
+    with torch.device("meta"):
+        model = transformers.ModernBertForMaskedLM(
+            transformers.ModernBertConfig(**config.to_transformers())
+        )
+    assert round(model.num_parameters() / 1e6, 1) == millions and config.size == size
+    job |= {"bert_config_file": None, "model_size": size}
+    assert _architecture(forerun.TrainSettings(**job), has_pairs=False) == "modernbert"
+    with pytest.raises(forerun.UserError, match="not a size of a bert"):
+        forerun.TrainSettings(**job, architecture="bert")
 
 
 def test_the_rate_falls_with_the_model_and_the_steps_and_rises_with_the_batch():

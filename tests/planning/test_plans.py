@@ -182,7 +182,7 @@ def bars_of(path):
     return [each for each in json.loads(path.read_text())["traceEvents"] if each["ph"] == "X"]
 
 
-@pytest.mark.parametrize("way", ["buckets", "fsdp", "dlrm"])
+@pytest.mark.parametrize("way", ["buckets", "fsdp", "fsdp with muon", "dlrm"])
 def test_a_plan_sends_what_the_traced_run_sends(way, job, click_job, profile, tmp_path):
     name, kind = ("dlrm", DlrmPlanSettings) if way == "dlrm" else ("train", TrainPlanSettings)
     changes = {
@@ -193,6 +193,7 @@ def test_a_plan_sends_what_the_traced_run_sends(way, job, click_job, profile, tm
             "micro_batch_size": 2,
             "gradient_compression": "none",
         },
+        "fsdp with muon": {"sharding": "fsdp", "gradient_compression": "none"},
         "dlrm": {"nrings": 4, "overlap": True},
     }[way]
     timeline = tmp_path / "timeline.json"
@@ -203,7 +204,10 @@ def test_a_plan_sends_what_the_traced_run_sends(way, job, click_job, profile, tm
 
     def collectives(path, steps):
         bars = [each for each in bars_of(path) if each["cat"] == "collective" and each["pid"] == 1]
-        kinds = [each["name"].split()[-1] for each in bars if not each["name"].startswith("update")]
+        # FSDP sums the gradient's norm through DTensor, which a trace does not see.
+        kinds = [
+            each["name"].split()[-1] for each in bars if each["name"] != "update wg all_reduce"
+        ]
         return {kind: kinds.count(kind) / steps for kind in kinds}
 
     trace = tmp_path / "run/trace.json"
@@ -215,7 +219,7 @@ def test_a_plan_sends_what_the_traced_run_sends(way, job, click_job, profile, tm
     # Of two ranks, each sends all of an all-reduce and half of an all-to-all.
     steps = [step for layer in model.layers for step in layer[1:4]]
     sent = sum(step.size_bytes / (2 if step.collective == "all_to_all" else 1) for step in steps)
-    if way != "fsdp":
+    if "fsdp" not in way:
         assert sent == pytest.approx(best.sent_bytes, rel=0.02)
     settings = forerun.SimulateSettings(workload=summary["workload"], ranks=8, bandwidth="1Gbit/s")
     assert forerun.simulate(settings).exposed_comm_ns > 0

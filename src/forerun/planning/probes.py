@@ -14,7 +14,6 @@ from forerun.data.batching.keys import Purpose, make_key, permute
 from forerun.data.batching.ragged import Ints, offsets_of
 from forerun.data.clicks.bags import Shard, gather_bags
 from forerun.data.clicks.rows import ClickRows
-from forerun.distributed.embeddings import DeviceBags
 from forerun.models.attention import GroupedLayout, Layout, VariableLengthLayout, to_device
 from forerun.models.bert.config import BertConfig
 from forerun.models.bert.model import BertEmbeddings, BertFeedForward
@@ -24,6 +23,7 @@ from forerun.models.inputs import EncoderInputs
 from forerun.models.losses import chunked_cross_entropy
 from forerun.planning.bert.job import attention_shape
 from forerun.settings.training import OptimizerSettings
+from forerun.tasks.dlrm.batches import TableInputs
 from forerun.tasks.dlrm.layers import DenseLayer
 from forerun.training import hardware
 from forerun.training.optim.optimizers import ParameterRole, make_optimizers
@@ -271,10 +271,11 @@ class Probes:
     def _pooling(self, bags: int, per_bag: int, dim: int, table_rows: int) -> ProbeRun:
         clicks = self._clicks(bags, 1, per_bag, table_rows)
         members = gather_bags(clicks, np.arange(bags), [Shard(0, 0, table_rows)])
-        pooling, scatter = (
-            DeviceBags.from_bags(each, self._device) for each in (members, members.transposed()[1])
+        inputs, table = (
+            TableInputs.from_bags(members, self._device),
+            self._rows_of_table(dim, table_rows),
         )
-        return ProbeRun(partial(pooling.sums, self._rows_of_table(dim, table_rows)), scatter.sums)
+        return ProbeRun(partial(inputs.pooling.sums, table), inputs.row_gradients)
 
     def _row_update(self, rows: int, dim: int, table_rows: int) -> ProbeRun:
         numbers = np.sort(self._random.choice(table_rows, rows, replace=False))
@@ -301,9 +302,7 @@ class Probes:
         def collate() -> None:
             numbers = permute(permute(np.arange(samples), rows, key), rows, key)
             for subset in (shards, []):
-                bags = gather_bags(clicks, numbers, subset)
-                DeviceBags.from_bags(bags, self._device)
-                DeviceBags.from_bags(bags.transposed()[1], self._device)
+                TableInputs.from_bags(gather_bags(clicks, numbers, subset), self._device)
             torch.from_numpy(clicks.dense.take(numbers, axis=0)).to(self._device)
 
         return ProbeRun(collate)

@@ -233,11 +233,15 @@ def record_steps(recorder: Recorder, loop: Loop) -> Callable[[], Model]:
         measured = []
         for name in modules:
             _, fwd, ig, wg, *_ = recorder.layer(name)
-            update = recorder.layer("update").wg.compute_ns if name == "embeddings" else 0
+            update = recorder.layer("update").wg if name == "embeddings" else Step()
             # FSDP's two gathers and its reduce-scatter send what one and a half all-reduces do.
             size = wg.size_bytes * 3 // 2 if wg.collective == "reduce_scatter" else wg.size_bytes
+            # The schedule has no place for Muon's exchange, which is added as an equal all-reduce.
+            ranks = loop.context.nranks
+            size += update.size_bytes * (ranks if update.collective == "all_gather" else 1) // 2
             backward = Step(ig.compute_ns, "all_reduce" if size else None, size)
-            measured.append(Layer(name, Step(fwd.compute_ns + update), Step(), backward))
+            forward = Step(fwd.compute_ns + update.compute_ns)
+            measured.append(Layer(name, forward, Step(), backward))
         if loop.context.nranks == 1:  # Add what it would send on more ranks.
             sizes = map(_trained_bytes, modules.values())
             measured = list(map(_with_all_reduce, measured, sizes))

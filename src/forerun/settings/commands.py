@@ -160,6 +160,9 @@ class TrainSettings(BertSettings):
             raise UserError("--eval_files and --eval_tfrecord_dir both say what to evaluate on")
         if self.model_size and self.bert_config_file:
             raise UserError("--model_size and --bert_config_file both give the shape; choose one")
+        if self.architecture and self.family_of_size not in (None, self.architecture):
+            cause = f"--model_size {self.model_size} is not a size of a {self.architecture}"
+            raise UserError(f"{cause}; leave out --architecture")
         if self.use_tpu and self.sampled_words:
             raise UserError("--sampled_words is not for a TPU, which predicts the whole vocabulary")
         for name in ("model_size", "neighbour_start", "context_start", "unigram_bias"):

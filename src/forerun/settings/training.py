@@ -6,7 +6,9 @@ from typing import Literal
 
 from forerun.settings.base import REQUIRED, Settings, runtime_setting, setting
 
-ModelSize = Literal["tiny", "mini", "small", "medium", "base", "large"]
+ModelSize = Literal[
+    "tiny", "mini", "small", "medium", "base", "large", "modernbert-base", "modernbert-large"
+]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 TPU_ADDRESS = "tpu_name", "tpu_zone", "gcp_project", "master"
 
@@ -47,6 +49,11 @@ class ModelSettings(Settings):
         "default 8 for each hidden dimension of a new model, where that saves time",
         at_least=0,
     )
+
+    @property
+    def family_of_size(self) -> str | None:
+        """The architecture that a size such as `modernbert-base` names."""
+        return (self.model_size or "").rpartition("-")[0] or None
 
 
 @dataclass(frozen=True, kw_only=True)

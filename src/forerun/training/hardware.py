@@ -21,6 +21,8 @@ from forerun.files.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES["tf32"] = torch.float32  # Only the multiplies round, under `tf32_matmuls`.
+LAUNCH_SECONDS = 26e-6
+"""About the time that the host takes to launch a CUDA kernel through PyTorch."""
 _SMALLEST_TPU_CORE_BYTES = 8 << 30
 _ENVIRONMENT_BYTES = 64  # This is more than a fenv_t takes.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

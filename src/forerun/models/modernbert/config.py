@@ -6,11 +6,19 @@ from statistics import fmean
 from typing import Any, ClassVar, Self
 
 from forerun.data.batching.ragged import Ints
-from forerun.models.config import Activation, EncoderConfig, ModelConfigError, checked_value
+from forerun.models.config import (
+    MODEL_SIZES,
+    Activation,
+    EncoderConfig,
+    ModelConfigError,
+    checked_value,
+)
 
 _LAYER_TYPES = _FULL, _SLIDING = "full_attention", "sliding_attention"
 _THETAS = {_FULL: "global_rope_theta", _SLIDING: "local_rope_theta"}
 _PERIOD = "global_attn_every_n_layers"
+# These are the layers, width and intermediate size of the published models (arXiv 2412.13663).
+PUBLISHED_SIZES = {"modernbert-base": (22, 768, 1152), "modernbert-large": (28, 1024, 2624)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +54,27 @@ class ModernBertConfig(EncoderConfig):
 
     @classmethod
     def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
-        """The model has about as many parameters as the BERT of that size, and an attention head
-        for each of the four nearest tokens."""
-        plain = super().of_size(size, vocab_size, max(cls.max_position_embeddings, max_seq_length))
-        return replace(
-            plain,
-            num_attention_heads=max(4, plain.num_attention_heads),
-            intermediate_size=8 * plain.hidden_size // 3 // 32 * 32,
-            local_layers=tuple(index % 3 > 0 for index in range(plain.num_hidden_layers)),
+        """At one of BERT's sizes the model has about as many parameters as that BERT, and an
+        attention head for each of the four nearest tokens."""
+        if size in PUBLISHED_SIZES:
+            layers, width, inner = PUBLISHED_SIZES[size]
+        else:
+            layers, width = MODEL_SIZES[size]
+            inner = 8 * width // 3 // 32 * 32
+        return cls(
+            vocab_size=vocab_size,
+            hidden_size=width,
+            num_hidden_layers=layers,
+            num_attention_heads=max(4, width // 64),
+            intermediate_size=inner,
+            max_position_embeddings=max(cls.max_position_embeddings, max_seq_length),
+            local_layers=tuple(index % 3 > 0 for index in range(layers)),
         )
+
+    @property
+    def size(self) -> str | None:
+        shape = self.num_hidden_layers, self.hidden_size, self.intermediate_size
+        return next((name for name, each in PUBLISHED_SIZES.items() if each == shape), super().size)
 
     def with_dropout(self, rate: float) -> Self:
         return replace(super().with_dropout(rate), embedding_dropout=rate)

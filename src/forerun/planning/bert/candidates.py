@@ -42,7 +42,9 @@ class TrainCandidates:
         self._settings = settings = inputs.with_record_length(settings)
         start = StartingPoint.find(settings, None, inputs)
         self._data = load_training_data(inputs, start.vocabulary, settings)
-        scale = Scale.of(settings, self._data, self._device, ranks=1)
+        scale = Scale.of(
+            settings, self._data, self._device, min(target.nodes) * target.ranks_per_node
+        )
         self._scale = scale = replace(scale, flops_per_second=_training_flops(target, precision))
         self._config = config = start.final_config(self._data, scale.model_size())
         self._efficiency = DataEfficiency(settings, self._data, config, run.stores)
@@ -105,16 +107,17 @@ class TrainCandidates:
         if note := self._job.config.planning_caveat:
             plan = replace(plan, extrapolated=[*plan.extrapolated, note])
         assumed = {"device": self._device.type, "precision": self._job.precision}
-        chosen = self._chosen_by_time(batch_size)
+        chosen = self._chosen_by_scale(batch_size)
         return with_command(plan, "train", self._asked, **assumed, **chosen)
 
-    def _chosen_by_time(self, batch_size: int) -> dict[str, object]:
-        """Pin what `--max_minutes` chose, which the run would choose afresh from its own ranks."""
+    def _chosen_by_scale(self, batch_size: int) -> dict[str, object]:
+        """Pin what followed from the speed or the GPUs, which the run would choose afresh."""
         settings, config = self._settings, self._config
-        if not settings.max_minutes or settings.init_checkpoint:
+        is_timed = settings.max_minutes and not settings.init_checkpoint
+        if not (is_timed or self._device.type == "cuda"):
             return {}
         chosen: dict[str, object] = {}
-        if not (settings.bert_config_file or settings.model_size):
+        if is_timed and not (settings.bert_config_file or settings.model_size):
             chosen |= {"model_size": config.size, "architecture": config.model_type}
         if not (settings.train_batch_size or settings.batch_size_is_a_product):
             chosen["global_batch_size"] = batch_size

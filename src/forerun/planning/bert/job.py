@@ -26,6 +26,19 @@ class TrainFlags(NamedTuple):
     nrings: int = 1
 
 
+class MuonMatrix(NamedTuple):
+    """A parameter that fuses `parts` matrices. Those of one `stack` are orthogonalized at once."""
+
+    stack: int
+    parts: int
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return self.parts * self.rows * self.columns
+
+
 @dataclass(frozen=True, kw_only=True)
 class BertJob:
     config: EncoderConfig
@@ -70,6 +83,13 @@ class BertJob:
         wide = layers, width, config.intermediate_size
         stacks = [(3 * layers, width, width), (layers + 1, width, width), wide, wide]
         return stacks if self.optimizer == "muon" else []
+
+    def muon_matrices(self) -> list[MuonMatrix]:
+        found = []
+        for stack, (count, rows, columns) in enumerate(self.muon_stacks()):
+            parts = 1 if stack else 3  # Q, K and V are one parameter.
+            found += [MuonMatrix(stack, parts, rows, columns)] * (count // parts)
+        return found
 
 
 class AttentionShape(NamedTuple):

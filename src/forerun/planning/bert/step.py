@@ -1,15 +1,18 @@
 """A pre-training step's operations, as DDP or FSDP orders them, and the search over its flags."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from forerun.distributed.owners import assign_owners
 from forerun.planning.bert.job import (
     AttentionShape,
     BertJob,
     MicroBatchShape,
+    MuonMatrix,
     SampledBatch,
     TrainFlags,
     mean_shape,
@@ -102,6 +105,8 @@ class BertStep:
         self._costs, self._tensors = costs, job.tensors()
         self._bytes = [4 * sum(each) for each in self._tensors]
         self._compression = 2 if flags.gradient_compression == "bf16" else 1
+        self._sent_itemsize = 2 if job.precision == "bf16" else 4
+        """The bytes in which a weight or an update travels."""
         self._update = len(blocks)
 
     def write(self, program: Program) -> None:
@@ -148,7 +153,8 @@ class BertStep:
             for index in order:
                 while waiting and abs(waiting[0] - index) <= prefetch:
                     unit = waiting.pop(0)
-                    program.issue(unit, stage, "all_gather", units[unit] // program.ranks)
+                    size = units[unit] // 4 * self._sent_itemsize // program.ranks
+                    program.issue(unit, stage, "all_gather", size)
                 if index in gathered:
                     program.wait(index, stage)
                     program.run(index, stage, costs.stream(2 * units[index]) + blocking)
@@ -178,15 +184,28 @@ class BertStep:
         if shards > 1:
             seconds += costs.calls(_SHARDED_UPDATE_CALLS_PER_TENSOR * tensors)
             program.issue_and_wait(update, "wg", "all_reduce", 4)  # This sums the gradient's norm.
-        for position, (count, rows, columns) in enumerate(job.muon_stacks()):
-            seconds += costs("muon", count, rows, columns).forward
-            matrices = count // 3 if position == 0 else count  # Q, K and V are one tensor.
-            tensors, parameters = tensors - matrices, parameters - count * rows * columns
-            for _ in range(matrices if shards > 1 else 0):  # Every rank needs the whole matrix.
-                size = 4 * count * rows * columns // matrices
-                program.issue_and_wait(update, "wg", "all_gather", size // shards)
+        if matrices := job.muon_matrices():
+            self._muon(program, matrices, sharded=shards > 1)
+            tensors -= len(matrices)
+            parameters -= sum(each.size for each in matrices)
         adam = "adamw" if job.optimizer == "muon" else job.optimizer
         program.run(update, "wg", seconds + costs(adam, tensors, parameters / shards).forward)
+
+    def _muon(self, program: Program, matrices: Sequence[MuonMatrix], *, sharded: bool) -> None:
+        """The rank that owns the most sets the pace, and the size of an all-gather's pieces."""
+        sizes, update = [each.size for each in matrices], self._update
+        shares = assign_owners(sizes, program.ranks, sharded=sharded)
+        owned = max(shares or [range(len(sizes))], key=lambda share: sum(sizes[i] for i in share))
+        if shares and sharded:
+            local_bytes = self._sent_itemsize * sum(sizes) // program.ranks
+            program.issue_and_wait(update, "wg", "all_to_all", local_bytes)
+        for (_, parts, rows, columns), count in Counter(matrices[i] for i in owned).items():
+            program.run(update, "wg", self._costs("muon", count * parts, rows, columns).forward)
+        if shares:
+            owned_bytes = self._sent_itemsize * sum(sizes[index] for index in owned)
+            program.issue_and_wait(
+                update, "wg", "all_to_all" if sharded else "all_gather", owned_bytes
+            )
 
 
 class RunSample(NamedTuple):

@@ -24,11 +24,11 @@ class TableInputs(NamedTuple):
     this out for itself, which spares the batch thread a sort."""
 
     @classmethod
-    def from_bags(cls, bags: Bags, device: torch.device, *, transpose: bool) -> Self:
+    def from_bags(cls, bags: Bags, device: torch.device) -> Self:
         def moved(arrays: Bags) -> DeviceBags:
             return DeviceBags(*(to_device(array, device) for array in arrays))
 
-        if not transpose:
+        if not transposes_on_host(device):
             return cls(moved(bags), None)
         rows, row_bags = bags.transposed()
         return cls(moved(bags), (to_device(rows, device), moved(row_bags)))
@@ -62,7 +62,7 @@ def collate(
 
     def table_inputs(samples: Ints, shards: Sequence[Shard]) -> TableInputs:
         bags = gather_bags(store, samples, shards)
-        return TableInputs.from_bags(bags, device, transpose=transposes_on_host(device))
+        return TableInputs.from_bags(bags, device)
 
     local = indices[rank_slices(len(indices), context.nranks)[context.rank]]
     return ClickBatch(

@@ -33,6 +33,9 @@ _MAX_USEFUL_EPOCHS = 40
 _NEGATIVES_PER_DIMENSION, _MIN_SAVING = 8, 0.1
 _STEP_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 32768, "xla": 32768}
 _MAX_STEP_TOKENS = 1 << 19
+_MAX_GPU_TOKENS, _MAX_CLUSTER_TOKENS = 1 << 16, 1 << 22
+# Counted on fake tensors, a step launches this many kernels, and more for each layer.
+_STEP_LAUNCHES, _LAYER_LAUNCHES = 200, 110
 _PEAK_LEARNING_RATES = {"muon": 8e-3, "adamw": 2e-3, "lamb": 1e-2}
 _SECONDS_TO_REPAY_COMPILING = {"cpu": 1200, "cuda": 300}
 _TUNED_STEPS, _TUNED_STEP_TOKENS = 700, 4096
@@ -45,13 +48,14 @@ class Scale:
     flops_per_second: float
     """The estimated speed of all ranks together."""
     corpus_tokens: int
+    ranks: int = 1
 
     @classmethod
     def of(
         cls, settings: TrainSettings, data: TrainingData, device: torch.device, ranks: int
     ) -> Self:
         flops_per_second = ranks * hardware.rough_flops_per_second(device)
-        return cls(settings, device, flops_per_second, max(1, int(data.token_counts.sum())))
+        return cls(settings, device, flops_per_second, max(1, int(data.token_counts.sum())), ranks)
 
     def model_size(self) -> str:
         """Choose the size that comes nearest to 40 training tokens per parameter of its layers."""
@@ -62,7 +66,9 @@ class Scale:
 
         def misfit(size: str) -> float:
             config = config_class("bert").of_size(size, vocab_size=1 << 15)
-            tokens = min(self._run_tokens(config), _MAX_USEFUL_EPOCHS * self.corpus_tokens)
+            step_tokens = self.step_tokens(config)
+            speed = step_tokens / self.step_seconds(config, step_tokens)
+            tokens = min(self._run_tokens(speed), _MAX_USEFUL_EPOCHS * self.corpus_tokens)
             parameters = config.num_hidden_layers * config.layer_parameters
             return abs(math.log(tokens / parameters / _TOKENS_PER_PARAMETER))
 
@@ -76,17 +82,43 @@ class Scale:
         saves = self._flops(config, negatives) < (1 - _MIN_SAVING) * self._flops(config, 0)
         return negatives if saves and not self.settings.use_tpu else 0
 
-    def tokens_per_second(self, config: EncoderConfig) -> float:
-        return self.flops_per_second / self._flops(config, self.sampled_words(config))
+    def step_seconds(self, config: EncoderConfig, step_tokens: int) -> float:
+        """A GPU computes while the host launches its kernels, so the slower sets the pace."""
+        return max(step_tokens / self._full_speed(config), self._launch_seconds(config))
 
     def step_tokens(self, config: EncoderConfig) -> int:
         """Return the tokens per step. For a new model this is a power of two that grows with the
-        square root of the run's tokens, as the critical batch size does."""
-        settings, default = self.settings, _STEP_TOKENS[self.device.type]
-        if settings.init_checkpoint or settings.num_train_steps:
-            return default
-        tokens = 1 << round(math.log2(1 + 1.2 * math.sqrt(self._run_tokens(config))))
-        return min(max(tokens, default // 2), _MAX_STEP_TOKENS)
+        square root of the run's tokens, as the critical batch size does. On GPUs it is at least
+        what keeps them all busy."""
+        settings, tokens = self.settings, _STEP_TOKENS[self.device.type]
+        run_tokens = self._run_tokens(self._full_speed(config))
+        if not (settings.init_checkpoint or settings.num_train_steps):
+            critical = 1 << round(math.log2(1 + 1.2 * math.sqrt(run_tokens)))
+            tokens = min(max(critical, tokens // 2), _MAX_STEP_TOKENS)
+        if self.device.type != "cuda":
+            return tokens
+        # A short run needs its steps more than it needs busy GPUs.
+        most = _MAX_CLUSTER_TOKENS if settings.num_train_steps else run_tokens / _TUNED_STEPS
+        busy = self.ranks * self._tokens_to_fill_a_gpu(config)
+        if busy > (most := min(most, _MAX_CLUSTER_TOKENS)):
+            busy = 1 << int(math.log2(max(most, 1)))
+        return max(tokens, busy)
+
+    def _tokens_to_fill_a_gpu(self, config: EncoderConfig) -> int:
+        """Return the power of two that takes about as long to compute as to launch. A number of
+        steps has no time to be fitted to, and each GPU gets the default of one."""
+        if self.settings.num_train_steps:
+            return _STEP_TOKENS["cuda"]
+        tokens = self._launch_seconds(config) * self._full_speed(config) / self.ranks
+        return 1 << round(math.log2(min(max(tokens, _STEP_TOKENS["cuda"] // 2), _MAX_GPU_TOKENS)))
+
+    def _launch_seconds(self, config: EncoderConfig) -> float:
+        launches = _STEP_LAUNCHES + _LAYER_LAUNCHES * config.num_hidden_layers
+        return launches * hardware.LAUNCH_SECONDS if self.device.type == "cuda" else 0.0
+
+    def _full_speed(self, config: EncoderConfig) -> float:
+        """Return the tokens a second in steps so large that launching them costs nothing."""
+        return self.flops_per_second / self._flops(config, self.sampled_words(config))
 
     def warn_of_repetition(self, tokens: float) -> None:
         if (epochs := tokens / self.corpus_tokens) > _MAX_USEFUL_EPOCHS:
@@ -96,12 +128,13 @@ class Scale:
                 epochs,
             )
 
-    def _run_tokens(self, config: EncoderConfig) -> float:
+    def _run_tokens(self, tokens_per_second: float) -> float:
         settings = self.settings
-        by_time = 60 * (settings.max_minutes or math.inf) * self.tokens_per_second(config)
+        by_time = 60 * (settings.max_minutes or math.inf) * tokens_per_second
         epochs = (epoch_limit(settings) or math.inf) * (settings.dupe_factor or 1)
         sequences = settings.global_batch_size or settings.train_batch_size
-        step = sequences * settings.max_seq_length if sequences else _STEP_TOKENS[self.device.type]
+        default = _STEP_TOKENS[self.device.type] * (self.ranks if self.device.type == "cuda" else 1)
+        step = sequences * settings.max_seq_length if sequences else default
         by_steps = (settings.num_train_steps or math.inf) * step
         by_tokens = settings.train_tokens or math.inf
         return min(by_time, by_steps, by_tokens, epochs * self.corpus_tokens)
@@ -158,7 +191,7 @@ def choose(
         fitting = fitting_micro_batch_size(config, settings, context)
         micro_batch_size = min(batch_size, max(1, fitting * length // sequence_tokens(settings)))
     step_tokens = batch_size * sequence_tokens(settings)
-    step_seconds = step_tokens / scale.tokens_per_second(config)
+    step_seconds = scale.step_seconds(config, step_tokens)
 
     scheduler = efficiency.batch_scheduler(batch_size, counts_examples=counts_examples)
     max_steps, last_step = step_limits(settings, scheduler, start)

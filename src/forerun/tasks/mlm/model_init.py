@@ -128,7 +128,7 @@ def new_model(
 def _architecture(settings: TrainSettings, has_pairs: bool) -> str:
     """A ModernBERT learns sooner, but `--model_size` alone names a standard BERT."""
     is_bert = settings.model_size or has_pairs or settings.use_tpu or settings.recipe != "fast"
-    return settings.architecture or ("bert" if is_bert else "modernbert")
+    return settings.architecture or settings.family_of_size or ("bert" if is_bert else "modernbert")
 
 
 def _generator(settings: TrainSettings) -> torch.Generator:
