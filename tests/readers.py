@@ -47,6 +47,11 @@ def corpus(path):
     return [each.sentences for block in blocks for each in block.documents(None) if each.text]
 
 
+def whole_file(path):
+    """Such a file keeps its whitespace, so two that differ only in that are compared by words."""
+    return ["".join(sentences).split() for sentences in corpus(path)]
+
+
 def vocabulary(path):
     found = load_vocabulary(path)
     return found.tokens, found.lower_case
@@ -101,6 +106,22 @@ def json_lines(rows):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
+def pdf_of(lines):
+    """Return a page with these lines. PDFium rebuilds the table of offsets that it lacks."""
+    shown = " ".join(f"({line}) Tj T*" for line in lines)
+    page = f"BT /F 12 Tf 14 TL 72 720 Td {shown} ET"
+    objects = [
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
+        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Contents 4 0 R"
+        " /Resources << /Font << /F 5 0 R >> >> >>",
+        f"<< /Length {len(page)} >>\nstream\n{page}\nendstream",
+        "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica >>",
+    ]
+    body = "".join(f"{n} 0 obj\n{each}\nendobj\n" for n, each in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer\n<< /Root 1 0 R >>\n%%EOF\n"
+
+
 def example(name):
     return (EXAMPLES / name).read_text()
 
@@ -133,6 +154,17 @@ READERS = {
     "corpus.jsonl": Reader(corpus, json_lines(_DOCUMENTS)),
     "corpus.csv": Reader(corpus, table(_DOCUMENTS)),
     "corpus.tsv": Reader(corpus, table(_DOCUMENTS, "\t")),
+    "corpus.json": Reader(
+        corpus, "[\n" + ",\n".join(json_lines(_DOCUMENTS).splitlines()) + "\n]\n"
+    ),
+    "wiki_00": Reader(
+        corpus, "".join(f'<doc id="1" title="A">\nA\n\n{text}\n</doc>\n' for text in _TEXTS)
+    ),
+    "manual.md": Reader(whole_file, "# A day\n\n" + "".join(f"- {text}\n" for text in _TEXTS)),
+    "script.py": Reader(
+        whole_file, "def say():\n" + "".join(f"    print({t!r})\n" for t in _TEXTS)
+    ),
+    "page.html": Reader(corpus, "<html>\n" + "".join(f"<p>{text}</p>\n" for text in _TEXTS)),
     "vocab.txt": Reader(
         vocabulary, "\n".join([*samples.TOKENS, "café", "très", "façon", "être", ""])
     ),

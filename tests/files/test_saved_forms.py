@@ -75,7 +75,7 @@ FORMS = {
     "lower case": (["system.txt", "busbw.yaml", "stop_words.txt"], str.lower),
     "capitals": (["system.txt", "busbw.yaml", "stop_words.txt"], str.upper),
     "a comment": (JSON, lambda text: f"// as of May\n{text}"),
-    "a last comma": (JSON, lambda text: text.rstrip()[:-1] + ",}"),
+    "a last comma": (JSON, lambda text: text.rstrip()[:-1] + "," + text.rstrip()[-1]),
     "one line": (JSON, lambda text: json.dumps(json.loads(text))),
     "joined files": (JSONL, lambda text: text.replace("\n{", "\n\ufeff{")),
 }

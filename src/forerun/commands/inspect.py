@@ -28,6 +28,10 @@ def _documents(store: TokenStore, settings: InspectSettings) -> Iterator[dict[st
     for index in range(len(store))[: settings.limit]:
         record: dict[str, Any] = {"input_ids": store.document(index).tolist()}
         if settings.text:
+            record["source"] = store.source_of(index)
+            record["text"] = store.vocabulary.tokenizer.decode(
+                record["input_ids"], skip_special_tokens=False
+            )
             record["sentences"] = _sentences(store, index)
         yield record
 

@@ -15,6 +15,7 @@ from forerun.data.corpus.prepare import (
     vocabulary_to_train,
     with_cached_model,
 )
+from forerun.data.corpus.sources import ExcludedGlobs
 from forerun.files.errors import UserError
 from forerun.settings.commands import PrepareSettings
 from forerun.settings.unused_flags import warn_of_unused_in_prepare
@@ -29,7 +30,9 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
     settings = with_cached_model(settings)
     with ExitStack() as stack:
         folder = settings.data_dir or _scratch_folder(stack, settings.record_paths[0].parent)
-        sources = sources_for(folder, settings.text_files, settings.record_paths)
+        globs = ExcludedGlobs(settings.exclude)
+        sources = sources_for(folder, settings.text_files, settings.record_paths, globs)
+        globs.report()
         vocabulary = given_vocabulary(settings.init_checkpoint, settings)
         if settings.init_checkpoint and not vocabulary:
             cause = "has no vocabulary beside it; give --vocab_file"

@@ -31,6 +31,11 @@ MAX_ROW_CHARACTERS = 1 << 26
 MAX_RECORD_CHARACTERS = 1 << 28
 _SAMPLE_ROWS = 50
 _NO_DELIMITER = "\x1f"
+_MAX_WARNINGS = 3
+_SWALLOWED = (
+    "%s:%d: a quoted cell has swallowed the next %d lines, which look like whole rows; "
+    'if its quotes are stray ones, write each as "" within a quoted cell'
+)
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _ANY_STYLE = re.compile(
     r"[-+]?((\d+|\d{1,3}([,.'’\s]\d{3})+)([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE
@@ -83,7 +88,7 @@ class Dialect:
 
     def rows(self, lines: Iterable[str], first_line: int, path: Path) -> Iterator[Row]:
         """Yield all rows but blank lines. No stray quote makes one row of several."""
-        number, length, has_warned = first_line, 0, False
+        number, length, has_warned, swallowing = first_line, 0, False, 0
         spanned: list[str] = []
 
         def recorded() -> Iterator[str]:
@@ -104,9 +109,17 @@ class Dialect:
             elif len(fields) > 1 or any(map(str.strip, fields)):
                 if len(spanned) > 1:
                     self._check_quotes(spanned, path, number)
+                    if self._swallows_rows(spanned, fields):
+                        swallowing += 1
+                        if swallowing <= _MAX_WARNINGS:
+                            logger.warning(_SWALLOWED, path, number, len(spanned) - 1)
+                elif self.quoted and '"' in spanned[0]:
+                    fields = self._with_inner_quotes(spanned[0][:-1], fields)
                 yield Row(number, fields)
             number += len(spanned)
             spanned.clear()
+        if swallowing > _MAX_WARNINGS:
+            logger.warning("%s: %d cells in all seem to have swallowed rows", path, swallowing)
 
     def open_quote(self, text: str) -> int | None:
         """Return the start of a quoted field that `text` does not close."""
@@ -116,6 +129,30 @@ class Dialect:
         closed = f'(?:[^"]++|(?<={ordinary})"|"(?:[^"]++|"")*+")*+'
         found = re.match(closed, text)
         return found.end() if found and found.end() < len(text) else None
+
+    def _with_inner_quotes(self, line: str, fields: list[str]) -> list[str]:
+        """In `"Hello" she said` the quotes enclose no field, and the csv module would drop them."""
+        ordinary = f"[^{self.delimiter}]"
+        cells = re.findall(
+            f'[{self.delimiter}] *+("(?:[^"]++|"")*+"|)({ordinary}*+)', self.delimiter + line
+        )
+        if len(cells) != len(fields):  # The file ends within a quoted field.
+            return fields
+        return [
+            quoted + rest if quoted and rest.strip() else field
+            for (quoted, rest), field in zip(cells, fields, strict=True)
+        ]
+
+    def _swallows_rows(self, lines: list[str], fields: list[str]) -> bool:
+        """Tell whether each line within a quoted field looks like a row of its own. A comma in
+        prose has a space after it, and one between fields is spaced as in the first line."""
+        spacing = set()
+        for line in filter(str.strip, lines):
+            cells = line.split(self.delimiter)
+            if len(cells) != len(fields) or len(cells) == 1:
+                return False
+            spacing.add(cells[1].startswith(" "))
+        return len(spacing) == 1 and (not spacing.pop() or is_number(fields[0]))
 
     def _check_quotes(self, lines: list[str], path: Path, number: int) -> None:
         try:
@@ -175,14 +212,30 @@ class DelimitedTable:
         lines = split_lines(chunks, MAX_ROW_CHARACTERS, self.path)
         lines = islice(lines, self.first_line - 1, None)
         width, last_column = len(self.names), max(columns)
+        named_width = max((n for n, name in enumerate(self.names, 1) if name.strip()), default=0)
+        short: Row | None = None
+        short_rows = 0
         for row in self.dialect.rows(lines, self.first_line, self.path):
             fields = [_NO_DELIMITER.join(row.fields)] if width == 1 else row.fields
             if not any(map(str.strip, fields)):
                 continue
+            # A line break within a cell leaves two rows that together have one field too many.
+            if short and len(short.fields) + len(fields) <= width + 1 and self.width == width:
+                cause = (
+                    f"the row has {short.describe_width()}, but the table has {width}; "
+                    "a line break or a carriage return within a cell needs quotes around the cell"
+                )
+                raise UserError(cause, self.path, short.line)
+            short = row if len(fields) < named_width else None
             if len(fields) <= last_column or any(map(str.strip, fields[width:])):
                 cause = f"the row has {row.describe_width()}, but the table has {width}"
                 raise UserError(cause, self.path, row.line)
+            if short and (short_rows := short_rows + 1) == 1:
+                first_short = row.line
             yield Row(row.line, [fields[column] for column in columns])
+        if short_rows:
+            message = "%s:%d: rows lack their last cells (%d in all), which are taken as empty"
+            logger.warning(message, self.path, first_short, short_rows)
 
     def _find_header(
         self,

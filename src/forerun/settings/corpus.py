@@ -9,7 +9,21 @@ from forerun.files.errors import UserError
 from forerun.settings.base import Settings, setting
 
 InputFormat = Literal[
-    "auto", "sentences", "paragraphs", "wrapped", "articles", "documents", "jsonl", "csv", "parquet"
+    "auto",
+    "sentences",
+    "paragraphs",
+    "wrapped",
+    "articles",
+    "documents",
+    "file",
+    "code",
+    "html",
+    "jsonl",
+    "json",
+    "csv",
+    "parquet",
+    "arrow",
+    "wikiextractor",
 ]
 
 
@@ -20,14 +34,17 @@ class ReadingSettings(Settings):
     input_format: InputFormat = setting(
         "auto",
         "how plain text is laid out (a sentence or a paragraph per line, hard-wrapped prose or "
-        "articles, a document per line), or which records all files hold",
+        "articles, a document per line or per file, source code), or which format all files have",
     )
     text_column: str | None = setting(
-        None, "the column or key that holds the text in JSONL, CSV and Parquet; usually found"
+        None, "the column or key that holds the text in files of records; usually found"
     )
     encoding: str | None = setting(None, "the files' encoding, if it is not recognised")
     replace_bad_bytes: bool = setting(False, "read on past bytes that the encoding does not allow")
     keep_duplicates: bool = setting(False, "keep exact duplicates of earlier documents")
+    drop_near_duplicates: bool = setting(
+        False, "also drop documents that share most of their five-word runs with an earlier one"
+    )
     prepare_workers: int | None = setting(
         None,
         "processes that tokenize; by default one for each core",
@@ -39,6 +56,8 @@ class ReadingSettings(Settings):
 
     def validate(self) -> None:
         super().validate()
+        if self.drop_near_duplicates and self.given.get("keep_duplicates"):
+            raise UserError("--drop_near_duplicates drops exact ones too; omit --keep_duplicates")
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
@@ -51,11 +70,17 @@ class CorpusSettings(Settings):
 
     input_files: tuple[str, ...] = setting(
         (),
-        "files, folders or globs of text, JSONL, CSV or Parquet, compressed or not",
+        "files, folders or globs of text, documents, code or records, compressed or not",
         common=True,
         resume="content",
         inherit="path",
         one_of="training_data",
+    )
+    exclude: tuple[str, ...] = setting(
+        (),
+        "globs of files or folders to leave out of --input_files, as in a .gitignore",
+        resume="content",
+        inherit="never",
     )
     data_dir: Path | None = setting(
         None,

@@ -5,7 +5,7 @@ import logging
 import os
 import sqlite3
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,8 @@ from forerun.console.messages import warnings_muted
 from forerun.console.progress import progress
 from forerun.data.corpus import store
 from forerun.data.corpus.blocks import TextBlock, read_blocks
+from forerun.data.corpus.file_kinds import SKIPPED_KINDS, NoCorpusError
+from forerun.data.corpus.records import Notes
 from forerun.data.corpus.sources import Source
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.store_writer import JOURNAL, StoreWriter
@@ -32,6 +34,7 @@ from forerun.settings.corpus import ReadingSettings
 logger = logging.getLogger(__name__)
 
 _FINGERPRINT = "fingerprint"
+_TABLES_PER_TEXT = 4  # in bytes; a repository may well hold some data beside its code
 
 
 @dataclass(frozen=True)
@@ -84,12 +87,14 @@ def build_store(
 def _fingerprint(
     sources: Sequence[Source], vocabulary: Vocabulary | TrainedVocabulary, settings: ReadingSettings
 ) -> str:
-    inputs = [
+    inputs: list[object] = [
         [(source.digest, source.suffix) for source in sources],
         vocabulary.digest if isinstance(vocabulary, Vocabulary) else vars(vocabulary),
         [settings.input_format, settings.text_column, settings.encoding],
         [settings.replace_bad_bytes, settings.keep_duplicates],
     ]
+    if settings.drop_near_duplicates:  # Without it, the fingerprint is that of earlier releases.
+        inputs.append("drop_near_duplicates")
     return xxhash.xxh3_128_hexdigest(json.dumps(inputs).encode())
 
 
@@ -120,10 +125,13 @@ def _refuse_foreign_files(folder: Path) -> None:
 
 
 def _begin(building: Path, fingerprint: str) -> None:
-    mark = building / _FINGERPRINT
-    if not mark.is_file() or mark.read_text() != fingerprint:
+    """What another release has begun is begun again, since it read files in other ways. What it
+    has finished only remains to be moved in."""
+    mark, wanted = building / _FINGERPRINT, f"{fingerprint} {store.FORMAT_VERSION}"
+    accepted = (wanted, fingerprint) if (building / store.MANIFEST).exists() else (wanted,)
+    if not mark.is_file() or mark.read_text() not in accepted:
         remove_folder(building)
-        write_text(mark, fingerprint)
+        write_text(mark, wanted)
 
 
 def _write(
@@ -139,11 +147,16 @@ def _write(
         vocabulary = wanted if isinstance(wanted, Vocabulary) else _train(sources, wanted, settings)
         with atomic_folder(building / store.TOKENIZER) as staging:
             vocabulary.save(staging)
-    with StoreWriter(building, vocabulary, keep_duplicates=settings.keep_duplicates) as writer:
+    with StoreWriter(
+        building,
+        vocabulary,
+        keep_duplicates=settings.keep_duplicates,
+        drop_near_duplicates=settings.drop_near_duplicates,
+    ) as writer:
         _append_sources(writer, sources, vocabulary, settings)
         statistics = writer.finish()
-    if not statistics["tokens"]:
-        raise UserError("the corpus holds no text", sources[0].path)
+    reports = statistics.pop("sources")
+    _require_text(sources, reports)
     for name in (store.WORDS, store.COUNTS):
         sync(building / name)
     manifest = {
@@ -151,19 +164,46 @@ def _write(
         **statistics,
         # Asking for a vocabulary to be trained, or for the one that was, finds the same store.
         "fingerprints": sorted({fingerprint, _fingerprint(sources, vocabulary, settings)}),
-        "sources": [{"path": s.path, "stamp": s.stamp, "digest": s.digest} for s in sources],
+        "sources": [
+            {"path": source.path, "stamp": source.stamp, "digest": source.digest, **report}
+            for source, report in zip(sources, reports, strict=True)
+        ],
     }
     write_json(building / store.MANIFEST, manifest)
+
+
+def _require_text(sources: Sequence[Source], reports: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse a corpus with no text, and one whose bulk is tables with no known text column. The
+    second would otherwise be reduced to the README that lies beside its shards."""
+    pairs = list(zip(sources, reports, strict=True))
+    read = sum(source.size for source, report in pairs if "skipped" not in report)
+    tables = [(source, report) for source, report in pairs if report.get("skipped") == "table"]
+    if sum(source.size for source, _ in tables) > _TABLES_PER_TEXT * read:
+        source, report = max(tables, key=lambda pair: pair[0].size)
+        raise UserError(report["cause"], source.path)
+    if not any(report.get("tokens", 1) for report in reports if "skipped" not in report):
+        source, report = max(pairs, key=lambda pair: pair[0].size)
+        if kind := report.get("skipped"):
+            cause = report.get("cause") or SKIPPED_KINDS[kind].cause
+            raise UserError(
+                f"{cause}; no other file holds text either", source.path, report.get("line")
+            )
+        raise UserError("the corpus holds no text", source.path)
 
 
 def _train(
     sources: Sequence[Source], wanted: TrainedVocabulary, settings: ReadingSettings
 ) -> Vocabulary:
     def blocks() -> Iterator[TextBlock]:
+        reports: list[dict[str, Any]] = [{} for _ in sources]
         with progress("Sampling") as show, warnings_muted():  # tokenizing gives them again
             for position, block in _read(sources, settings):
                 show(position.fraction, block.path.name)
-                yield block
+                if error := block.skipped:
+                    reports[position.source] = {"skipped": error.kind, "cause": error.cause}
+                elif block.texts:
+                    yield block
+        _require_text(sources, reports)
         logger.info("Training a vocabulary on a sample of the corpus.")
 
     return train_vocabulary(
@@ -179,6 +219,8 @@ class _ReadPosition:
     blocks: int
     fraction: float
     format: str
+    notes: Notes
+    skipped: NoCorpusError | None
 
 
 def _read(
@@ -189,10 +231,11 @@ def _read(
     for index, source in enumerate(sources[first_source:], first_source):
         for count, block in islice(enumerate(read_blocks(source, settings), 1), skip, None):
             source.refuse_or_start_anew()
-            yield (
-                _ReadPosition(index, count, (done + block.bytes_read) / total, block.format),
-                block,
+            fraction = (done + block.bytes_read) / total
+            position = _ReadPosition(
+                index, count, fraction, block.format, block.notes, block.skipped
             )
+            yield position, block
         source.refuse_or_start_anew()
         done, skip = done + source.size, 0
 
@@ -204,7 +247,7 @@ def _append_sources(
     settings: ReadingSettings,
 ) -> None:
     state = writer.state
-    if state.blocks:
+    if state.tokens:
         path = sources[state.source].path
         logger.info("Going on from %s tokens, in %s.", f"{state.tokens:,}", path)
     positions: deque[_ReadPosition] = deque()  # of the blocks that the workers have
@@ -216,12 +259,16 @@ def _append_sources(
 
     column, workers = settings.text_column, settings.prepare_workers
     with progress("Tokenizing") as show:
-        for tokenized in tokenize_blocks(blocks(), vocabulary, column, workers):
+        for tokenized in tokenize_blocks(
+            blocks(), vocabulary, column, workers, with_signatures=settings.drop_near_duplicates
+        ):
             position = positions.popleft()
-            writer.append(tokenized)
-            state.source, state.blocks = position.source, position.blocks
             if position.blocks == 1:
-                state.formats[position.format] = state.formats.get(position.format, 0) + 1
+                writer.begin_source(position.source)
+            writer.append(tokenized)
+            writer.note(position.format, tokenized.notes)
+            writer.note(position.format, position.notes, position.skipped)
+            state.blocks = position.blocks
             writer.commit_if_due()
             show(position.fraction, f"{state.documents:,} documents, {state.tokens:,} tokens")
 

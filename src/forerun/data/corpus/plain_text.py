@@ -23,9 +23,15 @@ _DOCUMENT_BREAKS = {
     "wrapped": re.compile(r"\n(?:[^\S\n]*\n){3,}"),
     "documents": re.compile(r"\n"),
 }
-_SENTENCE_END = re.compile(r"[.!?。！？…][\"'”’)\]」』]*$")
+_SENTENCE_END = re.compile(r"[.!?。！？…।؟][\"'”’)\]」』]*$")
 _INNER_SENTENCE_END = re.compile(r"\w\w[.!?][\"'”’)]? +[\"“]?[^\W\d]|[。！？][^”’」』]")
+# Indented lines, bullets, headings, rules, comments and settings are what a corpus's lines lack.
+_STRUCTURE = re.compile(r"(\t|  )\s*\S|\s*([-*+•] |#|//|<|\.[A-Za-z]|\[.*\]$|[\w.-]+ ?=)")
+_RULE = re.compile(r"\s*([-=~*_^#])\1{3,}\s*")
 _WIDEST_WRAP = 132
+_WIDEST_TYPED_LINE = 100
+_FEW_LINES = 10
+_LONGEST_NOTE = 1 << 16  # characters
 _LONG_PARAGRAPH = 1500  # characters; where most are longer, they are whole texts
 _SAMPLE_LINES = 2000
 
@@ -60,10 +66,30 @@ def _is_wrapped(lines: list[str], *, has_paragraphs: bool) -> bool:
         and not _SENTENCE_END.search(line)
         for line, following in inner
     )
-    # Unpunctuated sentences of like length have full lines too, but none that ends anywhere.
-    runs_on = any(_INNER_SENTENCE_END.search(line) for line, _ in inner)
+    # Unpunctuated sentences of like length, such as headlines, have full lines too. But they each
+    # start with a capital or, in a script without capitals, hardly any sentence ends within one.
+    if sum(following[0].isupper() for _, following in inner) > 0.8 * len(inner):
+        return False
+    runs_on = sum(bool(_INNER_SENTENCE_END.search(line)) for line, _ in inner) > len(inner) / 12
     runs_on = runs_on or (has_paragraphs and any(map(_SENTENCE_END.search, lines)))
     return runs_on and broken > len(inner) / 2
+
+
+def is_one_document(head: str, layout: str) -> bool:
+    """Tell whether a file is a manual, a note or a script, which `layout` would cut into scraps."""
+    lines = head.strip("\n").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+    filled = [line for line in lines if line.strip()]
+    if layout == "paragraphs" or not filled:
+        return False
+    structured = sum(bool(_STRUCTURE.match(line)) for line in filled)
+    rules = sum(bool(_RULE.fullmatch(line)) for line in filled)
+    if structured + 10 * rules > 0.15 * len(filled):
+        return True
+    # Someone typed it: it has paragraphs of short lines, most of which end in mid-sentence.
+    is_narrow = sum(len(line) > _WIDEST_TYPED_LINE for line in filled) <= len(filled) / 50
+    ended = sum(bool(_SENTENCE_END.search(line.rstrip())) for line in filled)
+    is_short = len(head) < _LONGEST_NOTE if layout == "sentences" else len(lines) <= _FEW_LINES
+    return is_short and is_narrow and 0 < ended <= len(filled) / 2
 
 
 def cut_blocks(chunks: Iterable[str], layout: str, size: int) -> Iterator[tuple[str, bool]]:
@@ -84,6 +110,22 @@ def cut_blocks(chunks: Iterable[str], layout: str, size: int) -> Iterator[tuple[
             yield text[:end], inside_document
             text = text[end:]
     if text or inside_document:
+        yield text, False
+
+
+def cut_document(chunks: Iterable[str], size: int) -> Iterator[tuple[str, bool]]:
+    """Yield a file that is one document as `cut_blocks` does, but with all its whitespace."""
+    text = ""
+    for chunk in chunks:
+        text += chunk
+        start = 0
+        while len(text) - start > size:
+            end = cut_point(text, start, start + size)
+            end = start + len(text[start:end].rstrip()) if text[start:end].strip() else end
+            yield text[start:end], True
+            start = end
+        text = text[start:]
+    if text:
         yield text, False
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from forerun.data.corpus import store as store_files
 from forerun.data.corpus.blocks import FORMAT_NAMES
 from forerun.data.corpus.build import TrainedVocabulary, build_store, known_digests
-from forerun.data.corpus.sources import Source, find_sources
+from forerun.data.corpus.contents import describe_sources, summarize_sources, warn_of_sources
+from forerun.data.corpus.sources import ExcludedGlobs, Source, find_sources
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.vocabulary import (
     UNK,
@@ -57,12 +58,15 @@ def with_cached_model(settings: AnySettings) -> AnySettings:
 
 
 def sources_for(
-    folder: Path, patterns: tuple[str, ...], exclude: Collection[Path] = ()
+    folder: Path,
+    patterns: tuple[str, ...],
+    exclude: Collection[Path] = (),
+    globs: ExcludedGlobs | None = None,
 ) -> list[Source]:
     """Find the files for the store in `folder`, which may itself lie among them."""
     own_files = [folder / name for name in (*store_files.ENTRIES, store_files.BUILDING)]
     return find_sources(
-        patterns, exclude=[*own_files, *exclude], known_digests=known_digests(folder)
+        patterns, exclude=[*own_files, *exclude], known_digests=known_digests(folder), globs=globs
     )
 
 
@@ -75,6 +79,7 @@ def prepare_store(
     store, reused = build_store(folder, sources, vocabulary, settings)
     if reused:
         logger.info("%s is up to date.", folder)
+    warn_of_sources(store)
     check_vocabulary_fit(store)
     return store, reused
 
@@ -95,6 +100,7 @@ def summarize(store: TokenStore) -> dict[str, Any]:
         "vocab_size": manifest["vocab_size"],
         "do_lower_case": store.vocabulary.lower_case,
         "formats": manifest["formats"],
+        **summarize_sources(store),
     }
 
 
@@ -104,11 +110,12 @@ def describe(summary: dict[str, Any]) -> str:
         for kind, count in summary["formats"].items()
     )
     case = "lower-cased" if summary["do_lower_case"] else "cased"
-    return (
+    totals = (
         f"{summary['documents']:,} documents and {summary['tokens']:,} tokens from {formats}; "
         f"{summary['duplicates']:,} duplicates dropped; {summary['unk_share']:.3%} {UNK} "
         f"with {summary['vocab_size']:,} {case} word pieces."
     )
+    return "\n".join([totals, *describe_sources(summary)])
 
 
 def check_vocabulary_fit(store: TokenStore) -> None:

@@ -14,7 +14,7 @@ from forerun.files.arrays import cached_array, map_array
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "store.json"
 LOCK = ".store.lock"  # not a run's, since the two may share a folder
 TOKENS, WORDS, SENTENCES, DOCUMENTS = "tokens.bin", "words.bin", "sentences.bin", "documents.bin"
@@ -54,6 +54,20 @@ class TokenStore:
     def document(self, index: int) -> NDArray[Any]:
         index = range(len(self))[index]
         return self.tokens[self.document_starts[index] : self.document_starts[index + 1]]
+
+    def source_of(self, index: int) -> str | None:
+        """Return the path of the file that a document came from. Format version 1 did not record
+        that, so there it is known only if there was one file."""
+        sources = self.manifest.get("sources", ())
+        if len(sources) == 1:
+            return str(sources[0]["path"])
+        place = int(np.searchsorted(self._source_ends, range(len(self))[index], "right"))
+        return str(sources[place]["path"]) if place < len(sources) else None
+
+    @cached_property
+    def _source_ends(self) -> NDArray[np.int64]:
+        counts = [each.get("documents", 0) for each in self.manifest.get("sources", ())]
+        return np.cumsum(counts, dtype=np.int64)
 
     def starts_word(self, offsets: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Tell whether the tokens at these offsets each begin a word."""

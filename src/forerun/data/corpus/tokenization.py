@@ -16,6 +16,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun.data.corpus.blocks import BLOCK_CHARACTERS, TextBlock, group_by_size
+from forerun.data.corpus.near_duplicates import Signatures, signatures_of
+from forerun.data.corpus.records import Notes
 from forerun.data.corpus.sentences import Document
 from forerun.data.corpus.text_encoder import TextEncoder
 from forerun.data.corpus.vocabulary import Vocabulary
@@ -33,6 +35,9 @@ class Tokenized:
     sentences_per_document: NDArray[np.int64]
     digests: list[bytes]
     continues: bool
+    notes: Notes
+    signatures: Signatures | None
+    """These are made only if near-duplicates are to be dropped."""
 
 
 class TextTokenizer(TextEncoder):
@@ -42,11 +47,11 @@ class TextTokenizer(TextEncoder):
         super().__init__(vocabulary)
         self._text_column = text_column
 
-    def tokenize_all(self, blocks: list[TextBlock]) -> list[Tokenized]:
-        return [self._tokenize(block) for block in blocks]
+    def tokenize_all(self, blocks: list[TextBlock], with_signatures: bool) -> list[Tokenized]:
+        return [self._tokenize(block, with_signatures) for block in blocks]
 
-    def _tokenize(self, block: TextBlock) -> Tokenized:
-        documents = block.documents(self._text_column)
+    def _tokenize(self, block: TextBlock, with_signatures: bool) -> Tokenized:
+        documents = block.documents(self._text_column, notes := Notes())
         if not block.resumes:  # Whitespace alone is no document, but it may be part of one.
             documents = [Document("", []) if each.text.isspace() else each for each in documents]
         tokens, lengths = self.encode_documents(documents)
@@ -56,6 +61,8 @@ class TextTokenizer(TextEncoder):
             np.array([len(document.breaks) + 1 for document in documents], np.int64),
             [xxhash.xxh3_128_digest(document.text.encode()) for document in documents],
             block.continues,
+            notes,
+            signatures_of([each.text for each in documents]) if with_signatures else None,
         )
 
 
@@ -64,6 +71,8 @@ def tokenize_blocks(
     vocabulary: Vocabulary,
     text_column: str | None,
     workers: int | None,
+    *,
+    with_signatures: bool = False,
 ) -> Iterator[Tokenized]:
     """nanotoken releases the GIL, so with it threads serve for text that is already in sentences.
     All other work holds the GIL, and gets processes once there is enough of it."""
@@ -90,10 +99,12 @@ def tokenize_blocks(
                     # A signal lands in the main thread, and would leave the pool half started.
                     sender = pools.enter_context(ThreadPoolExecutor(1))
                 if is_slow and processes:
-                    sent = sender.submit(processes.submit, _tokenize_in_worker, batch)
+                    sent = sender.submit(
+                        processes.submit, _tokenize_in_worker, batch, with_signatures
+                    )
                     pending.append(sent.result())
                 else:
-                    pending.append(threads.submit(tokenizer.tokenize_all, batch))
+                    pending.append(threads.submit(tokenizer.tokenize_all, batch, with_signatures))
                 if len(pending) > 2 * workers:
                     yield from pending.popleft().result()
             while pending:
@@ -121,5 +132,5 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _tokenize_in_worker(batch: list[TextBlock]) -> list[Tokenized]:
-    return _worker_tokenizer.tokenize_all(batch)
+def _tokenize_in_worker(batch: list[TextBlock], with_signatures: bool) -> list[Tokenized]:
+    return _worker_tokenizer.tokenize_all(batch, with_signatures)

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from forerun.console.messages import warnings_muted
 from forerun.data.corpus.build import source_digests
 from forerun.data.corpus.prepare import sources_for
-from forerun.data.corpus.sources import Source, expand, without_eval_files
+from forerun.data.corpus.sources import ExcludedGlobs, Source, expand, without_eval_files
 from forerun.data.corpus.store import ENTRIES, MANIFEST, TokenStore
 from forerun.distributed.file_sync import broadcast_prepared
 from forerun.distributed.host_collectives import HostCommunicator
@@ -39,15 +40,18 @@ class Input:
         patterns: tuple[str, ...],
         record_folder: Path | None = None,
         exclude: Collection[Path] = (),
+        globs: ExcludedGlobs | None = None,
     ) -> Self:
         if record_folder:
             return cls(folder, record_paths=records_in(record_folder))
         excluded = {path.resolve() for path in exclude}
-        first = expand(patterns[0], excluded)[0][0] if patterns else None
+        with warnings_muted():  # They are given again below.
+            found = expand(patterns[0], excluded, globs) if patterns else []
+        first = found[0][0] if found else None
         if first and first.is_file() and (first.suffix in _RECORD_SUFFIXES or is_tfrecord(first)):
-            paths = [path for pattern in patterns for path, _ in expand(pattern, excluded)]
+            paths = [path for pattern in patterns for path, _ in expand(pattern, excluded, globs)]
             return cls(folder, record_paths=paths)
-        return cls(folder, sources_for(folder, patterns, exclude))
+        return cls(folder, sources_for(folder, patterns, exclude, globs))
 
     @property
     def paths(self) -> list[Path]:
@@ -101,7 +105,11 @@ class Inputs(NamedTuple):
         )
         if evaluation.paths and not settings.do_train:
             return cls(Input(folder), evaluation)
-        training = Input.find(folder, settings.text_files, settings.train_tfrecord_dir, outputs)
+        globs = ExcludedGlobs(settings.exclude)
+        training = Input.find(
+            folder, settings.text_files, settings.train_tfrecord_dir, outputs, globs
+        )
+        globs.report()
         if training.record_paths and settings.input_file and not evaluation.paths:
             return cls(training, training)  # Google's script does the same.
         kept = without_eval_files(training.paths, evaluation.paths)

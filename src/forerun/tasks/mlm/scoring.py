@@ -106,4 +106,6 @@ def _with_recorded_reading(request: RunRequest[TrainSettings], inputs: Inputs) -
         cause = f"was trained on other text ({changes[0]}); give the text to score as --eval_files"
         raise UserError(cause, request.run.path)
     flags = [name for name, flag in declarations(ReadingSettings).items() if flag.resume == "fixed"]
-    return settings.replace(**{name: manifest.settings[name] for name in flags})
+    return settings.replace(
+        **{name: manifest.settings[name] for name in flags if name in manifest.settings}
+    )
