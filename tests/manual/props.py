@@ -30,6 +30,17 @@ def text_folder(path):
     text(path / "one.txt")
 
 
+def other_text_folder(path):
+    path.mkdir()
+    samples.write_documents(path / "one.txt", samples.make_documents(30, seed=path.name))
+
+
+def shards(path):
+    for number in range(2):
+        text = samples.write_documents(Path("shard.txt"), samples.make_documents(30, number))
+        samples.prepare(text, path / str(number), vocab_file=_sources()["vocab_file"])
+
+
 def crawl(path):
     lines = (json.dumps({"text": " ".join(each)}) for each in samples.make_documents(9, seed=1))
     Path("crawl/a").mkdir(parents=True)
@@ -116,6 +127,8 @@ MAKERS = {
     r"runs/\w+/.*": in_a_run,
     r"corpus|books": text_folder,
     r"crawl/.*": crawl,
+    r"code|papers": other_text_folder,
+    r"data/shards": shards,
     r"vocab\.txt": samples.write_vocabulary,
     r"criteo/.*|clicks\.tsv": criteo,
     r"(clicks|new)\.csv": clicks.write_small_log,

@@ -76,7 +76,9 @@ def _print_run(summary: dict[str, Any], as_json: bool, unit: str, metrics: Itera
 
 def _train(settings: "forerun.TrainSettings", as_json: bool) -> None:
     """Prepare text, train a BERT on it, evaluate and export it. Run again, it resumes."""
-    _print_run(forerun.train(settings), as_json, "tokens", _MLM_METRICS)
+    summary = forerun.train(settings)
+    by_input = [name for name in summary if name.startswith("masked_lm_loss/")]
+    _print_run(summary, as_json, "tokens", [*_MLM_METRICS, *by_input])
 
 
 def _finetune(settings: "forerun.FinetuneSettings", as_json: bool) -> None:
@@ -94,6 +96,10 @@ def _prepare(settings: "forerun.PrepareSettings", as_json: bool) -> None:
     from forerun.data.corpus.prepare import describe
 
     summary = forerun.prepare(settings)
+    if "inputs" in summary:  # Each input has been described as it was prepared.
+        held = f"{summary['tokens']:,} tokens in {summary['stores']:,} token stores"
+        _print_result(summary, as_json, f"{held}; train with --data_dir {summary['data_dir']}")
+        return
     lines = [describe(summary)]
     if summary["data_dir"]:
         lines.append(f"The token store is in {summary['data_dir']}")

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from forerun.console.messages import show_messages
+from forerun.data.corpus.build import TrainedVocabulary
+from forerun.data.corpus.mixture import Mixture
 from forerun.data.corpus.prepare import (
     given_vocabulary,
     prepare_store,
@@ -16,6 +18,8 @@ from forerun.data.corpus.prepare import (
     with_cached_model,
 )
 from forerun.data.corpus.sources import ExcludedGlobs
+from forerun.data.corpus.store import TokenStore
+from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.errors import UserError
 from forerun.settings.commands import PrepareSettings
 from forerun.settings.unused_flags import warn_of_unused_in_prepare
@@ -30,14 +34,21 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
     settings = with_cached_model(settings)
     with ExitStack() as stack:
         folder = settings.data_dir or _scratch_folder(stack, settings.record_paths[0].parent)
-        globs = ExcludedGlobs(settings.exclude)
-        sources = sources_for(folder, settings.text_files, settings.record_paths, globs)
+        globs, outputs = ExcludedGlobs(settings.exclude), settings.record_paths
+        patterns = settings.text_files
+        mixture = Mixture.find(folder, patterns, settings.input_weights, outputs, globs)
+        if mixture and outputs:
+            cause = "is a token store, but TFRecords are written from text"
+            raise UserError(cause, mixture.paths[-1])
+        sources = [] if mixture else sources_for(folder, patterns, outputs, globs)
         globs.report()
         vocabulary = given_vocabulary(settings.init_checkpoint, settings)
         if settings.init_checkpoint and not vocabulary:
             cause = "has no vocabulary beside it; give --vocab_file"
             raise UserError(cause, settings.init_checkpoint)
         requested = vocabulary or vocabulary_to_train(settings)
+        if mixture:
+            return _prepare_mixture(mixture, requested, settings)
         store, reused = prepare_store(folder, sources, requested, settings)
         summary = {**summarize(store), "reused": reused, "recipe": settings.recipe}
         if settings.record_paths:
@@ -45,6 +56,30 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
 
             summary |= write_records(store, settings)
     return summary if settings.data_dir else summary | {"data_dir": None}
+
+
+def _prepare_mixture(
+    mixture: Mixture, requested: Vocabulary | TrainedVocabulary, settings: PrepareSettings
+) -> dict[str, Any]:
+    groups, reused = mixture.prepare(requested, settings, "Corpus")
+
+    def totals(stores: Sequence[TokenStore]) -> dict[str, Any]:
+        counted = "documents", "sentences", "tokens", "duplicates", "unknown_tokens"
+        sums = {key: sum(store.manifest[key] for store in stores) for key in counted}
+        unknown = sums.pop("unknown_tokens")
+        return sums | {"unk_share": unknown / sums["tokens"], "stores": len(stores)}
+
+    return {
+        "data_dir": str(mixture.folder),
+        **totals([store for stores in groups for store in stores]),
+        "vocab_size": len(groups[0][0].vocabulary),
+        "inputs": [
+            {"name": each.name, "weight": each.weight, **totals(stores)}
+            for each, stores in zip(mixture.components, groups, strict=True)
+        ],
+        "reused": reused,
+        "recipe": settings.recipe,
+    }
 
 
 def _refuse_to_overwrite_other_files(paths: Sequence[Path]) -> None:

@@ -70,6 +70,12 @@ class BertSettings(
         super().validate()
         if self.input_file and self.input_files:
             raise UserError("--input_file and --input_files both name the input; give one")
+        weights, inputs = len(self.input_weights or ()), len(self.text_files)
+        if weights and inputs and weights != inputs:
+            raise UserError(
+                f"--input_weights needs a weight for each of the inputs, but has {weights} for "
+                f"{inputs}; a folder or a glob in quotes is one input"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +113,8 @@ class PrepareSettings(BertSettings):
         super().validate()
         if not self.text_files:
             raise UserError("--input_files is required: the text to prepare")
+        if self.input_weights and self.record_paths:
+            raise UserError("--input_weights is not for TFRecords, which hold all the text alike")
         if not (self.data_dir or self.record_paths):
             raise UserError("give --data_dir for a token store, or --output_tfrecord_dir")
         if not (self.data_dir or self.vocab_file or self.init_checkpoint):
@@ -156,6 +164,10 @@ class TrainSettings(BertSettings):
             raise UserError("give --input_files, the text to train on, or a prepared --data_dir")
         if self.input_file and self.train_tfrecord_dir:
             raise UserError("--input_file and --train_tfrecord_dir both say what to train on")
+        if self.input_weights and self.train_tfrecord_dir:
+            raise UserError(
+                "--input_weights is for text and token stores, not --train_tfrecord_dir"
+            )
         if self.eval_files and self.eval_tfrecord_dir:
             raise UserError("--eval_files and --eval_tfrecord_dir both say what to evaluate on")
         if self.model_size and self.bert_config_file:

@@ -70,7 +70,8 @@ class CorpusSettings(Settings):
 
     input_files: tuple[str, ...] = setting(
         (),
-        "files, folders or globs of text, documents, code or records, compressed or not",
+        "files, folders or globs of text, documents, code or records, compressed or not, or of "
+        "prepared token stores",
         common=True,
         resume="content",
         inherit="path",
@@ -81,6 +82,13 @@ class CorpusSettings(Settings):
         "globs of files or folders to leave out of --input_files, as in a .gitignore",
         resume="content",
         inherit="never",
+    )
+    input_weights: tuple[float, ...] | None = setting(
+        None,
+        "a weight for each of --input_files, in proportion to which it supplies the tokens; by "
+        "default an epoch has all the text once",
+        at_least=0,
+        at_most=1e18,
     )
     data_dir: Path | None = setting(
         None,
@@ -118,6 +126,8 @@ class CorpusSettings(Settings):
 
     def validate(self) -> None:
         super().validate()
+        if self.input_weights and not any(self.input_weights):
+            raise UserError("--input_weights: at least one must be above 0")
         if self.vocab_size and (self.vocab_file or self.init_checkpoint):
             source = "--vocab_file" if self.vocab_file else "--init_checkpoint"
             raise UserError(f"--vocab_size is for a trained vocabulary, but {source} gives one")

@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     WEIGHTS = 5
     PAIRS = 6
     WORD_SAMPLE = 7
+    MIXTURE = 8
     SAMPLING = 16
     TOKEN_DROPPING = 17
 

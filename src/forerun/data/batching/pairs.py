@@ -222,7 +222,11 @@ def _trim(row: Ints, room: int, key: Key) -> None:
             row[longer + 1] -= 1
 
 
-def text_examples(store: TokenStore, masker: Masker, settings: BertSettings) -> TextExamples:
-    """Training and the TFRecord writer both get their examples here."""
+def text_examples(
+    store: TokenStore, masker: Masker, settings: BertSettings, index: int = 0
+) -> TextExamples:
+    """Training and the TFRecord writer both get their examples here. `index` numbers the stores
+    of one corpus, so that each has its own order and masks."""
+    seed = int(make_key(settings.seed, Purpose.MIXTURE, index)) if index else settings.seed
     kind = PairExamples if settings.has_pairs else SpanExamples
-    return kind(store, settings.max_seq_length, masker, settings.seed, settings)
+    return kind(store, settings.max_seq_length, masker, seed, settings)

@@ -97,6 +97,21 @@ class MaskedBatch(PackedBatch):
             pair_labels=None if self.pair_labels is None else self.pair_labels[first:last],
         )
 
+    def take(self, order: Ints) -> "MaskedBatch":
+        """Return the sequences in this order."""
+        lengths, counts = np.diff(self.offsets)[order], self.prediction_counts
+        offsets, tokens = offsets_of(lengths), ranges(self.offsets[order], lengths)
+        masked = ranges(offsets_of(counts)[order], counts[order])
+        shifts = np.repeat(offsets[:-1] - self.offsets[order], counts[order])
+        return MaskedBatch(
+            self.input_ids[tokens],
+            self.segment_ids[tokens],
+            offsets,
+            self.masked_positions[masked] + shifts,
+            self.masked_labels[masked],
+            None if self.pair_labels is None else self.pair_labels[order],
+        )
+
     @staticmethod
     def join(batches: Sequence["MaskedBatch"]) -> "MaskedBatch":
         if len(batches) == 1:

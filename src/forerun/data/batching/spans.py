@@ -92,8 +92,8 @@ class Selection:
 
 
 def held_out_tokens(store: TokenStore) -> tuple[Selection, bool]:
-    """Choose the tokens to evaluate on, from the store alone, and say whether they are whole
-    documents. They are not if every document is too large to spare, as in a single book."""
+    """Choose the tokens to evaluate on as the first release did, for the runs that it started,
+    and say whether they are whole documents. Newer runs are split in `held_out.py`."""
     total = len(store.tokens)
     target = min(MAX_HELD_OUT_TOKENS, HELD_OUT_SHARE * total)
     candidates = np.arange(min(len(store), MAX_HELD_OUT_DOCUMENTS))

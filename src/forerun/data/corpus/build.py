@@ -62,7 +62,7 @@ def build_store(
     settings: ReadingSettings,
 ) -> tuple[TokenStore, bool]:
     """Return the store of these sources, and whether it was there already."""
-    fingerprint = _fingerprint(sources, vocabulary, settings)
+    fingerprint = fingerprint_of(sources, vocabulary, settings)
     if existing := _intact_store(folder, fingerprint):
         return existing, True
     _refuse_foreign_files(folder)
@@ -84,7 +84,7 @@ def build_store(
         raise UserError(f"{error}; mend that and run the same command again", folder) from error
 
 
-def _fingerprint(
+def fingerprint_of(
     sources: Sequence[Source], vocabulary: Vocabulary | TrainedVocabulary, settings: ReadingSettings
 ) -> str:
     inputs: list[object] = [
@@ -144,7 +144,9 @@ def _write(
     if (building / store.TOKENIZER).is_dir():
         vocabulary = load_vocabulary(building / store.TOKENIZER)
     else:
-        vocabulary = wanted if isinstance(wanted, Vocabulary) else _train(sources, wanted, settings)
+        vocabulary = (
+            wanted if isinstance(wanted, Vocabulary) else train_on(sources, wanted, settings)
+        )
         with atomic_folder(building / store.TOKENIZER) as staging:
             vocabulary.save(staging)
     with StoreWriter(
@@ -163,7 +165,7 @@ def _write(
         "format_version": store.FORMAT_VERSION,
         **statistics,
         # Asking for a vocabulary to be trained, or for the one that was, finds the same store.
-        "fingerprints": sorted({fingerprint, _fingerprint(sources, vocabulary, settings)}),
+        "fingerprints": sorted({fingerprint, fingerprint_of(sources, vocabulary, settings)}),
         "sources": [
             {"path": source.path, "stamp": source.stamp, "digest": source.digest, **report}
             for source, report in zip(sources, reports, strict=True)
@@ -191,7 +193,7 @@ def _require_text(sources: Sequence[Source], reports: Sequence[Mapping[str, Any]
         raise UserError("the corpus holds no text", source.path)
 
 
-def _train(
+def train_on(
     sources: Sequence[Source], wanted: TrainedVocabulary, settings: ReadingSettings
 ) -> Vocabulary:
     def blocks() -> Iterator[TextBlock]:

@@ -77,11 +77,34 @@ def prepare_store(
     settings: ReadingSettings,
 ) -> tuple[TokenStore, bool]:
     store, reused = build_store(folder, sources, vocabulary, settings)
+    if (folder / store_files.MIXTURE).exists():
+        (folder / store_files.MIXTURE).unlink()  # It would hide the store that replaces it.
     if reused:
         logger.info("%s is up to date.", folder)
     warn_of_sources(store)
     check_vocabulary_fit(store)
     return store, reused
+
+
+def require_vocabulary(
+    store: TokenStore, requested: Vocabulary | TrainedVocabulary, settings: CorpusSettings
+) -> None:
+    """Refuse a prepared store whose vocabulary is not the one that the settings ask for."""
+    stored = store.vocabulary
+    if isinstance(requested, Vocabulary):
+        fits = stored.tokens == requested.tokens and stored.lower_case == requested.lower_case
+    else:
+        fits = len(stored) <= (settings.vocab_size or len(stored))
+        fits = fits and settings.do_lower_case in (None, stored.lower_case)
+    if not fits:
+        cause = (
+            "was prepared with another vocabulary or letter case than this run's; "
+            "give its text as --input_files to prepare it again"
+        )
+        raise UserError(cause, store.folder)
+    if len(stored) < (settings.vocab_size or 0):  # A small corpus may fill fewer entries.
+        message = "--vocab_size %d has no effect: %s was prepared with %d entries"
+        logger.warning(message, settings.vocab_size, store.folder, len(stored))
 
 
 def log_contents(title: str, store: TokenStore) -> None:

@@ -17,7 +17,11 @@ from forerun.files.errors import UserError, reporting_os_errors
 
 logger = logging.getLogger(__name__)
 
-_FORERUN_FOLDER_MARKS = (("run.json", "metrics.jsonl"), ("store.json", "tokens.bin"))
+_FORERUN_FOLDER_MARKS = (
+    ("run.json", "metrics.jsonl"),
+    ("store.json", "tokens.bin"),
+    ("mixture.json", "inputs"),
+)
 _SPARK_MARK = "_SUCCESS"
 _SHARD_NUMBER = re.compile(r"(.*-)(\d{5})(-of-(\d{5}))[^.]*(\..*|)")
 _MAX_WARNINGS = 10
@@ -104,7 +108,7 @@ def find_sources(
     excluded = {path.resolve() for path in exclude}
     sources: list[Source] = []
     for pattern in patterns:
-        root = _root(pattern)
+        root = root_of(pattern)
         for path, named in expand(pattern, excluded, globs):
             folders = path.relative_to(root).parts[:-1]
             sources.append(_describe(path, named, folders, known_digests or {}))
@@ -137,14 +141,14 @@ def expand(
             files.setdefault(match, match is path)
         else:
             files.update(dict.fromkeys(_walk(match, excluded, set(), not_files), False))
-    root = _root(pattern)
+    root = root_of(pattern)
     _warn_of_not_files([each for each in not_files if not (globs and globs.leaves_out(each, root))])
     if not files:
         raise UserError("holds no files" if matches else "matches no files", pattern)
     return [each for each in files.items() if not (globs and globs.leaves_out(each[0], root))]
 
 
-def _root(pattern: str) -> Path:
+def root_of(pattern: str) -> Path:
     """Return the folder that a pattern names, or that holds what it names."""
     path = Path(pattern).expanduser()
     if os.path.lexists(path):

@@ -16,6 +16,7 @@ from forerun.files.structured import read_versioned_json
 
 FORMAT_VERSION = 2
 MANIFEST = "store.json"
+MIXTURE = "mixture.json"  # A folder with this file stands for the stores that it lists.
 LOCK = ".store.lock"  # not a run's, since the two may share a folder
 TOKENS, WORDS, SENTENCES, DOCUMENTS = "tokens.bin", "words.bin", "sentences.bin", "documents.bin"
 COUNTS, TOKENIZER, DERIVED, BUILDING = "counts.bin", "tokenizer", "derived", ".building"
@@ -32,6 +33,8 @@ class TokenStore:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         if not (self.folder / MANIFEST).is_file():
+            if (self.folder / MIXTURE).exists():
+                raise UserError(f"holds several token stores, which {MIXTURE} lists", folder)
             if (self.folder / BUILDING).exists():
                 raise UserError("is only partly prepared; run `forerun prepare` again", folder)
             cause = "is not a token store" if self.folder.exists() else "no such folder"

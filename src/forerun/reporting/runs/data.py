@@ -61,6 +61,8 @@ class RunData:
     """Where the peak of the MFU comes from. Only a finished run records it."""
     passages: Sequence[Sequence[str | Blank]]
     passages_step: int
+    inputs: Mapping[str, Figures]
+    """The `share`, `tokens` and `repeats` of each input of a mixture."""
 
     @property
     def kind(self) -> RunKind:
@@ -155,7 +157,15 @@ def _read(run: RunFolder, name: str) -> RunData:
         peak_source=summary.get("peak_source"),
         passages=passages,
         passages_step=passages_step,
+        inputs=_inputs(record),
     )
+
+
+def _inputs(record: Mapping[str, Any]) -> dict[str, Figures]:
+    try:
+        return {str(each["name"]): numbers_in(each) for each in record["data"]["inputs"]}
+    except (KeyError, TypeError):
+        return {}
 
 
 def _timed(run: RunFolder, attempts: Sequence[Attempt]) -> Figures:

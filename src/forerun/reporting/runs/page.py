@@ -64,6 +64,7 @@ def runs_page(runs: Sequence[RunData]) -> Page:
     settings = Section("Settings", list(_settings(runs[0]) if is_alone else _differences(runs)))
     sections = [
         Section("", [_headline(runs[0]) if is_alone else _comparison(runs), *curves.quality()]),
+        Section("Inputs", list(_inputs(runs))),
         Section("Filled-in masks", list(_passages(runs))),
         Section("Speed", [*curves.throughput(), *_phases(runs), *_predictions(runs)]),
         Section("Schedules", list(curves.schedules())),
@@ -140,6 +141,18 @@ def _comparison(runs: Sequence[RunData]) -> Table:
         rows.append(row)
     header = ["Run", "State", *map(title_of, keys), "Time", "Steps", "Trained on", "Speed", "MFU"]
     return Table("", header, rows, "<<>")
+
+
+def _inputs(runs: Sequence[RunData]) -> Iterator[Table]:
+    header = "Input", "Share of the tokens", "Its tokens", "Repeats in an epoch", "Held-out loss"
+    for run in filter(lambda run: run.inputs, runs):
+        rows = []
+        for name, each in run.inputs.items():
+            share, tokens, repeats = (each.get(key, 0) for key in ("share", "tokens", "repeats"))
+            loss = run.scores.get(f"masked_lm_loss/{name}")
+            shown = "" if loss is None else _score("loss", loss)
+            rows.append([name, f"{share:.1%}", short(tokens), f"{repeats:,.2f}", shown])
+        yield Table(run.name if len(runs) > 1 else "", header, rows, "<>")
 
 
 def _passages(runs: Sequence[RunData]) -> Iterator[Passages]:
@@ -249,6 +262,9 @@ def _speed(run: RunData) -> float:
 
 
 def title_of(key: str) -> str:
+    metric, _, input_name = key.partition("/")
+    if input_name:
+        return f"{title_of(metric)} on {input_name}"
     words = key.replace("_", " ").replace(".", ": ")
     return _TITLES.get(key, words[:1].upper() + words[1:])
 

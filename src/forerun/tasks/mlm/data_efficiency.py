@@ -16,6 +16,7 @@ from forerun.data.batching.curriculum_sampler import (
     packing_sampler,
 )
 from forerun.data.batching.examples import TextExamples
+from forerun.data.batching.mixing import JoinedExamples
 from forerun.data.batching.packing import PackRules
 from forerun.data.batching.ragged import Ints
 from forerun.data.batching.sampling import Cursor, FixedSizeSampler, TokenBudgetSampler
@@ -68,7 +69,7 @@ class DataEfficiency:
             layers=config.num_hidden_layers,
         )
         examples = data.examples
-        if efficiency.selects_examples and isinstance(examples, TextExamples):
+        if efficiency.selects_examples and isinstance(examples, TextExamples | JoinedExamples):
             examples.fix_cuts()
         analyzer = DifficultyAnalyzer(
             examples.count(0),
@@ -170,7 +171,8 @@ class DataEfficiency:
             ranking = build()
             yield from (ranking.order, ranking.ranks, ranking.values)
 
-        if store and source in BUILT_IN.values():
+        is_one_store = isinstance(self._data.examples, TextExamples)
+        if store and is_one_store and source in BUILT_IN.values():
             return Ranking(*np.split(store.derived(name, parts), 3))
         return Ranking(*np.split(cached_array(self._folder / f"{name}.bin", parts), 3))
 

@@ -1,21 +1,35 @@
 """The examples that a run trains and evaluates on."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from forerun.data.batching.examples import EVALUATION_MASKS, FixedExamples, evaluation_examples
+from forerun.data.batching.examples import (
+    EVALUATION_MASKS,
+    FixedExamples,
+    TextExamples,
+    evaluation_examples,
+)
+from forerun.data.batching.held_out import HELD_OUT_VERSION, hold_out
 from forerun.data.batching.masking import Masker
+from forerun.data.batching.mixing import MixedExamples, joined
 from forerun.data.batching.pairs import evaluation_pairs, text_examples
 from forerun.data.batching.spans import Selection, held_out_tokens
 from forerun.data.batching.tfrecords import RecordExamples
 from forerun.data.corpus.build import TrainedVocabulary, source_digests
-from forerun.data.corpus.prepare import check_vocabulary_fit, log_contents, prepare_store
+from forerun.data.corpus.prepare import (
+    check_vocabulary_fit,
+    log_contents,
+    prepare_store,
+    require_vocabulary,
+)
 from forerun.data.corpus.store import TOKENIZER, TokenStore
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.files.errors import UserError
@@ -25,6 +39,18 @@ from forerun.tasks.mlm.evaluation import Evaluation
 from forerun.tasks.mlm.inputs import Input, Inputs
 
 logger = logging.getLogger(__name__)
+
+_MAX_USEFUL_PASSES = 40
+
+
+class InputShare(NamedTuple):
+    name: str
+    share: float
+    """The share of the training tokens that this input supplies."""
+    tokens: int
+    """The size of its text, without what is held out."""
+    repeats: float
+    """How often an epoch of the mixture goes through it."""
 
 
 @dataclass(frozen=True)
@@ -37,38 +63,57 @@ class TrainingData:
     identity: dict[str, Any]
     """A fingerprint of the examples' text, which a resumed run must match."""
     store: TokenStore | None = None
+    """The first token store, unless the examples are TFRecords."""
+    inputs: Sequence[InputShare] = ()
+    """The inputs of a mixture."""
+
+
+class _Corpus(NamedTuple):
+    """Some token stores, split into what is trained on and what is held out."""
+
+    examples: FixedExamples
+    token_counts: NDArray[np.int64]
+    evaluation: Evaluation | None
 
 
 def load_training_data(
-    inputs: Inputs, requested: Vocabulary | TrainedVocabulary, settings: TrainSettings
+    inputs: Inputs,
+    requested: Vocabulary | TrainedVocabulary,
+    settings: TrainSettings,
+    recorded: Mapping[str, Any] | None = None,
 ) -> TrainingData:
+    """`recorded` is the `data` of the manifest that this run goes on from, if any."""
     if inputs.training.record_paths:
         return _from_records(
             inputs, requested if isinstance(requested, Vocabulary) else None, settings
         )
-    if inputs.training.sources:
-        requested = _reuse_vocabulary(inputs.training, requested, settings)
-        store = _tokenize(inputs.training, requested, settings, "Corpus")
+    mixture = inputs.training.mixture
+    weights = mixture.weights if mixture else []
+    if weights and settings.efficiency.selects_examples:
+        raise UserError(
+            "--input_weights cannot go with curriculum learning or dynamic batching, which "
+            "choose the examples themselves"
+        )
+    groups = _training_stores(inputs.training, requested, settings)
+    first, holds_out = groups[0][0], bool(weights) or not inputs.evaluation
+    identity = _identity(groups, weights, holds_out, recorded or {})
+    masker, indices = Masker(first.vocabulary, settings), count()
+    names = [each.name for each in mixture.components] if mixture and weights else [""]
+    corpora = {}
+    for name, stores in zip(names, groups, strict=True):
+        parts = [text_examples(store, masker, settings, next(indices)) for store in stores]
+        corpora[name] = _split(name, stores, parts, _held_out(stores, identity), settings)
+
+    shares: Sequence[InputShare] = ()
+    if weights:
+        (examples, counts, evaluation), shares = _mix(corpora, weights)
     else:
-        store = _prepared_store(inputs.training.folder, requested, settings)
-    examples = text_examples(store, Masker(store.vocabulary, settings), settings)
-    counts = np.array(store.token_counts)
+        examples, counts, evaluation = corpora[""]
     if inputs.evaluation:
-        evaluation = load_evaluation(
-            inputs.evaluation, store.vocabulary, settings, settings.has_pairs
-        )
-    else:
-        held_out = _hold_out(store)
-        examples.leave_out(held_out)
-        evaluation = _text_evaluation(store, settings, settings.has_pairs, held_out)
-        counts -= np.bincount(
-            store.tokens[held_out[np.arange(len(held_out))]], minlength=len(counts)
-        )
-    if not examples.count(0):
-        raise UserError("the corpus is too small to train on and hold some out; give more text")
-    identity = {"store": store.digest, "holds_out": not inputs.evaluation}
+        given = load_evaluation(inputs.evaluation, first.vocabulary, settings, settings.has_pairs)
+        evaluation = replace(given, by_input=evaluation.by_input) if evaluation else given
     return TrainingData(
-        store.vocabulary, examples, settings.has_pairs, evaluation, counts, identity, store
+        first.vocabulary, examples, settings.has_pairs, evaluation, counts, identity, first, shares
     )
 
 
@@ -80,11 +125,14 @@ def load_evaluation(
         pairs = examples if with_pairs and source.records.summary.layout.has_pairs else None
         return Evaluation(examples, pairs, settings.eval_batch_size, settings.max_eval_steps)
     if source.is_prepared:
-        return _text_evaluation(TokenStore(source.folder), settings, with_pairs)
-    if vocabulary is None:
+        stores = [TokenStore(source.folder)]
+    elif vocabulary is None:
         raise UserError("text needs a vocabulary; give --vocab_file", source.paths[0])
-    store = _tokenize(source, vocabulary, settings, "Evaluation text")
-    return _text_evaluation(store, settings, with_pairs)
+    elif source.mixture:
+        (stores,), _ = source.mixture.prepare(vocabulary, settings, "Evaluation text")
+    else:
+        stores = [_tokenize(source, vocabulary, settings, "Evaluation text")]
+    return _text_evaluation([(store, None) for store in stores], settings, with_pairs)
 
 
 def check_records_fit(source: Input, config: EncoderConfig) -> None:
@@ -141,18 +189,105 @@ def _from_records(
     return TrainingData(vocabulary, examples, has_pairs, evaluation, counts, identity)
 
 
+def _training_stores(
+    source: Input, requested: Vocabulary | TrainedVocabulary, settings: TrainSettings
+) -> list[list[TokenStore]]:
+    """Return the stores of each weighted input. Without weights there is one list of them."""
+    if source.mixture:
+        return source.mixture.prepare(requested, settings, "Corpus")[0]
+    if source.sources:
+        requested = _reuse_vocabulary(source, requested, settings)
+        return [[_tokenize(source, requested, settings, "Corpus")]]
+    store = TokenStore(source.folder)
+    require_vocabulary(store, requested, settings)
+    check_vocabulary_fit(store)
+    _log_and_check(store, "Corpus", source.folder)
+    return [[store]]
+
+
+def _identity(
+    groups: Sequence[Sequence[TokenStore]],
+    weights: Sequence[float],
+    holds_out: bool,
+    recorded: Mapping[str, Any],
+) -> dict[str, Any]:
+    """A run that records no `held_out_version` keeps its split, and so does a branch on its text,
+    which would otherwise be scored on text that it has been trained on."""
+    digests = [[store.digest for store in stores] for stores in groups]
+    is_one_store = not weights and len(groups[0]) == 1
+    digest = digests[0][0] if is_one_store else xxhash.xxh3_128_hexdigest(repr(digests).encode())
+    identity: dict[str, Any] = {"store": digest, "holds_out": holds_out}
+    is_same_split = all(recorded.get(key) == value for key, value in identity.items())
+    if holds_out and ("held_out_version" in recorded or not is_same_split):
+        identity["held_out_version"] = HELD_OUT_VERSION
+    return identity | ({"weights": list(weights)} if weights else {})
+
+
+def _held_out(stores: Sequence[TokenStore], identity: Mapping[str, Any]) -> list[Selection | None]:
+    if not identity["holds_out"]:
+        return [None] * len(stores)
+    return hold_out(stores) if "held_out_version" in identity else [held_out_tokens(stores[0])[0]]
+
+
+def _split(
+    name: str,
+    stores: Sequence[TokenStore],
+    parts: Sequence[TextExamples],
+    held_out: Sequence[Selection | None],
+    settings: TrainSettings,
+) -> _Corpus:
+    counts, evaluated = np.zeros(len(stores[0].token_counts), np.int64), []
+    for store, part, held in zip(stores, parts, held_out, strict=True):
+        counts += store.token_counts
+        if held is not None:
+            part.leave_out(held)
+            counts -= np.bincount(store.tokens[held[np.arange(len(held))]], minlength=len(counts))
+            evaluated.append((store, held))
+    evaluation, examples = None, joined(parts)
+    if evaluated:
+        _log_held_out(name, evaluated)
+        evaluation = _text_evaluation(evaluated, settings, settings.has_pairs)
+    if not examples.count(0):
+        what = f"the input {name}" if name else "the corpus"
+        raise UserError(f"{what} is too small to train on and hold some out; give more text")
+    return _Corpus(examples, counts, evaluation)
+
+
+def _mix(
+    corpora: Mapping[str, _Corpus], weights: Sequence[float]
+) -> tuple[_Corpus, list[InputShare]]:
+    shares = [weight / sum(weights) for weight in weights]
+    examples = MixedExamples([corpus.examples for corpus in corpora.values()], shares)
+    inputs, counts = [], []
+    for (name, corpus), share, repeats in zip(
+        corpora.items(), shares, examples.repeats, strict=True
+    ):
+        inputs.append(InputShare(name, share, int(corpus.token_counts.sum()), repeats))
+        counts.append(np.ceil(corpus.token_counts * repeats).astype(np.int64))
+    by_input = {name: each.evaluation for name, each in corpora.items() if each.evaluation}
+    # The passages that a report shows come from the examples of the largest share.
+    largest = by_input[max(inputs, key=lambda each: each.share).name]
+    evaluation = replace(largest, by_input=by_input, shares=dict(zip(corpora, shares, strict=True)))
+    return _Corpus(examples, np.sum(counts, axis=0), evaluation), inputs
+
+
 def _text_evaluation(
-    store: TokenStore, settings: TrainSettings, with_pairs: bool, held_out: Selection | None = None
+    texts: Sequence[tuple[TokenStore, Selection | None]], settings: TrainSettings, with_pairs: bool
 ) -> Evaluation:
+    """Evaluate on the selected tokens of each store, or on all of them."""
     length, random_next = settings.max_seq_length, settings.random_next_sentence
-    masked = evaluation_examples(store, length)
-    pairs = evaluation_pairs(store, length, random_next=random_next) if with_pairs else None
-    if held_out is not None:
-        for examples in filter(None, (masked, pairs)):
-            examples.keep(held_out)
-    if pairs and not pairs.count(0):  # Counting also detects a lone document before training does.
-        pairs = None
-    return Evaluation(masked, pairs, settings.eval_batch_size, settings.max_eval_steps)
+    masked, paired = [], []
+    for store, held_out in texts:
+        spans = evaluation_examples(store, length)
+        pairs = evaluation_pairs(store, length, random_next=random_next) if with_pairs else None
+        if held_out is not None:
+            for examples in filter(None, (spans, pairs)):
+                examples.keep(held_out)
+        masked.append(spans)
+        if pairs and pairs.count(0):  # Counting also detects a lone document before training does.
+            paired.append(pairs)
+    limits = settings.eval_batch_size, settings.max_eval_steps
+    return Evaluation(joined(masked), joined(paired) if paired else None, *limits)
 
 
 def _reuse_vocabulary(
@@ -182,43 +317,35 @@ def _log_and_check(store: TokenStore, title: str, path: Path) -> None:
         raise UserError("every token is [UNK]: the vocabulary does not fit this text", path)
 
 
-def _prepared_store(
-    folder: Path, requested: Vocabulary | TrainedVocabulary, settings: TrainSettings
-) -> TokenStore:
-    store = TokenStore(folder)
-    stored = store.vocabulary
-    if isinstance(requested, Vocabulary):
-        fits = stored.tokens == requested.tokens and stored.lower_case == requested.lower_case
-    else:
-        fits = len(stored) <= (settings.vocab_size or len(stored))
-        fits = fits and settings.do_lower_case in (None, stored.lower_case)
-    if not fits:
-        cause = (
-            "was prepared with another vocabulary or letter case than this run's; "
-            "give --input_files to prepare it again"
-        )
-        raise UserError(cause, folder)
-    if len(stored) < (settings.vocab_size or 0):  # A small corpus may fill fewer entries.
-        message = "--vocab_size %d has no effect: %s was prepared with %d entries"
-        logger.warning(message, settings.vocab_size, folder, len(stored))
-    check_vocabulary_fit(store)
-    _log_and_check(store, "Corpus", folder)
-    return store
-
-
-def _hold_out(store: TokenStore) -> Selection:
-    held_out, whole_documents = held_out_tokens(store)
-    tokens = f"{len(held_out):,}"
-    if whole_documents:
-        logger.info(
-            "Held out to evaluate on: %s tokens, in %d of the documents.",
-            tokens,
-            len(held_out.starts),
-        )
-    else:
+def _log_held_out(name: str, held_out: Sequence[tuple[TokenStore, Selection]]) -> None:
+    tokens, documents, whole = 0, 0, 0
+    for store, held in held_out:
+        starts = store.document_starts
+        tokens, documents = tokens + len(held), documents + len(held.starts)
+        whole += int((starts[np.searchsorted(starts, held.starts)] == held.starts).sum())
+    places = [f"{whole:,} of the documents"] if whole else []
+    places += [f"the ends of {documents - whole:,} too large to spare"] if documents > whole else []
+    origin = f" of {name}" if name else ""
+    logger.info(f"Held out{origin} to evaluate on: {tokens:,} tokens, in {' and '.join(places)}.")
+    if not (whole or name):
         logger.warning(
-            "no document is small enough to hold out, so the last %s tokens are; "
-            "--eval_files gives a more reliable score",
-            tokens,
+            "no document is small enough to hold out; --eval_files gives a more reliable score"
         )
-    return held_out
+
+
+def log_shares(
+    data: TrainingData, settings: TrainSettings, sequences: int, *, counts_examples: bool
+) -> None:
+    """Say how often a run of so many sequences goes through each input of a mixture."""
+    if not isinstance(data.examples, MixedExamples):
+        return
+    length = None if counts_examples else settings.max_seq_length
+    epochs = data.examples.epochs_in(sequences, length)
+    for each in data.inputs:
+        passes = each.repeats * epochs * (settings.dupe_factor or 1)
+        logger.info(
+            f"Input {each.name} supplies {each.share:.1%} of the tokens. It has {each.tokens:,}, "
+            f"and this run goes through them about {passes:,.{2 if passes < 10 else 0}f} times."
+        )
+        if passes > _MAX_USEFUL_PASSES and each.repeats > 1:
+            logger.warning("the model may memorize %s; a lower weight repeats it less", each.name)

@@ -1,8 +1,8 @@
 """An encoder's loss and accuracy on masked tokens and on pairs."""
 
 import statistics
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 import torch
@@ -30,13 +30,18 @@ class Evaluation:
     """Made from text, these differ from `masked`, so every recipe has the same masked-LM loss."""
     batch_rows: int | None = None
     max_batches: int | None = None
+    by_input: Mapping[str, "Evaluation"] = field(default_factory=dict)
+    """The held-out text of each input of a mixture, by name."""
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """If these are given, the metrics are the means of the inputs', weighted by them."""
 
     @property
     def rows(self) -> int:
         """Roughly how many sequences an evaluation runs."""
         limit = (self.max_batches or 0) * (self.batch_rows or _COUNTED_BATCH_SIZE)
         counts = (each.count(0) for each in {self.masked, self.pairs} if each)
-        return sum(min(count, limit or count) for count in counts)
+        own = 0 if self.shares else sum(min(count, limit or count) for count in counts)
+        return own + sum(each.rows for each in self.by_input.values())
 
 
 @dataclass
@@ -52,13 +57,35 @@ class _Tally:
         self.count += int((labels != NO_LABEL).sum())
 
 
-@torch.no_grad()
 def evaluate(
     model: PretrainingModel,
     evaluation: Evaluation,
     execution: Execution,
     token_counts: NDArray[np.int64] | None = None,
     comm: HostCommunicator | None = None,
+) -> dict[str, float]:
+    """Score the model. Each input of a mixture adds its own `masked_lm_loss/NAME`."""
+
+    def score(text: Evaluation) -> dict[str, float]:
+        return _evaluate(model, text, execution, token_counts, comm)
+
+    by_input = {name: score(each) for name, each in evaluation.by_input.items()}
+    weighted = [(share, by_input[name]) for name, share in evaluation.shares.items() if share]
+    metrics = {} if weighted else score(evaluation)
+    for key in dict.fromkeys(key for _, scores in weighted for key in scores):
+        shares, values = zip(*((s, each[key]) for s, each in weighted if key in each), strict=True)
+        metrics[key] = statistics.fmean(values, shares)
+    losses = {f"masked_lm_loss/{name}": each["masked_lm_loss"] for name, each in by_input.items()}
+    return metrics | losses
+
+
+@torch.no_grad()
+def _evaluate(
+    model: PretrainingModel,
+    evaluation: Evaluation,
+    execution: Execution,
+    token_counts: NDArray[np.int64] | None,
+    comm: HostCommunicator | None,
 ) -> dict[str, float]:
     """Return the means over all predictions and all pairs; `loss`, the mean of the batches'
     losses, as the classic scripts report it; and, given `token_counts`, a unigram model's loss.

@@ -37,7 +37,12 @@ from forerun.tasks.mlm.choices import (
     sequence_tokens,
 )
 from forerun.tasks.mlm.data_efficiency import RANKINGS, DataEfficiency
-from forerun.tasks.mlm.dataset import TrainingData, check_records_fit, load_training_data
+from forerun.tasks.mlm.dataset import (
+    TrainingData,
+    check_records_fit,
+    load_training_data,
+    log_shares,
+)
 from forerun.tasks.mlm.fill_mask import fill_masks
 from forerun.tasks.mlm.inputs import Inputs
 from forerun.tasks.mlm.model_init import StartingPoint
@@ -62,7 +67,7 @@ _VOCABULARY = "vocabulary"  # The other ranks get it through this folder of the 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedPretraining(Resolved):
     choices: PretrainingChoices
-    tfrecords: list[list[str] | None]
+    inputs: list[Any]
     """The result of `Inputs.to_json`."""
     rankings: dict[str, str]
     has_vocabulary: bool
@@ -132,7 +137,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         start = StartingPoint.find(settings, request.checkpoint, inputs)
         if start.config:  # A model that is too large is refused before the corpus is tokenized.
             check_model_fits(start.config, settings, context)
-        data = load_training_data(inputs, start.vocabulary, settings)
+        data = load_training_data(inputs, start.vocabulary, settings, resume.recorded_data(request))
         scale = Scale.of(settings, data, context.device, context.nranks)
         model_config = start.final_config(data, scale.model_size())
         check_model_fits(model_config, settings, context)
@@ -157,6 +162,9 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         self._loaded = Loaded(inputs, data, efficiency, model)
         scheduler = self._loaded.batch_scheduler(choices)
         scheduler.log_summary(state.cursor)
+        steps = (choices.last_step or choices.expected_steps) - choices.first_step
+        sequences = steps * choices.global_batch_size
+        log_shares(data, settings, sequences, counts_examples=choices.counts_examples)
         efficiency.warn_of_lengths()
         if choices.deadline_seconds is None:  # Otherwise the last step is known only at the end.
             efficiency.warn_of_ending(scheduler, choices.expected_steps)
@@ -168,10 +176,10 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         files, paths = self.fingerprint(settings, inputs), resume.resolved_paths(settings, inputs)
         return ResolvedPretraining(
             choices=choices,
-            data={**identity, "files": files, "paths": paths},
+            data={**identity, "files": files, "paths": paths, **resume.recorded_inputs(data)},
             model=asdict(model_config),
             inferred={} if settings.init_checkpoint or settings.bert_config_file else inferred,
-            tfrecords=inputs.to_json(),
+            inputs=inputs.to_json(),
             rankings=efficiency.sources,
             has_vocabulary=data.vocabulary is not None,
             heads=model.heads,
@@ -239,7 +247,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         copy_entries(comm, run.stores, [_VOCABULARY, RANKINGS])
         is_rank0 = comm.rank == 0
         inputs = (
-            self._loaded.inputs if is_rank0 else Inputs.from_json(resolved.tfrecords, settings, run)
+            self._loaded.inputs if is_rank0 else Inputs.from_json(resolved.inputs, settings, run)
         )
         inputs = inputs.with_stores_from_rank0(run, comm)
 
@@ -248,7 +256,8 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             vocabulary = (
                 load_vocabulary(run.stores / _VOCABULARY) if resolved.has_vocabulary else None
             )
-            data = load_training_data(inputs, vocabulary or TrainedVocabulary(None, True), settings)
+            requested = vocabulary or TrainedVocabulary(None, True)
+            data = load_training_data(inputs, requested, settings, resolved.data)
             if any(resolved.data[key] != value for key, value in data.identity.items()):
                 cause = "holds other examples here than on rank 0's node"
                 raise UserError(cause, inputs.training.name)
@@ -274,7 +283,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         if not finished and run.writes and run.checkpoint(step).exists():
             _write_filled_masks(run, step, task)
         if not (batching := config.settings.efficiency.dynamic_batching):
-            return {}
+            return resume.recorded_inputs(self._loaded.data)
         drawn = "the examples that this run has drawn"
         warn_of_left_out(batching, cursor.too_long, cursor.in_small_packs, drawn)
         return {"left_out_examples": cursor.too_long + cursor.in_small_packs}

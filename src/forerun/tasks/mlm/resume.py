@@ -13,7 +13,9 @@ from forerun.settings.batching import ExampleSettings
 from forerun.settings.blocks import leaves
 from forerun.settings.commands import TrainSettings
 from forerun.settings.deepspeed import BLOCKS
+from forerun.tasks.mlm.dataset import TrainingData
 from forerun.tasks.mlm.inputs import Inputs
+from forerun.training.job import RunRequest
 from forerun.training.manifest import (
     Digests,
     Manifest,
@@ -39,6 +41,8 @@ def inherit(settings: TrainSettings, parent: Parent) -> TrainSettings:
     also = {"recipe": recorded["recipe"]} | {flag: path for flag, path in paths.items() if path}
     if "data_dir" in also:
         also["data_dir"] = parent.run.path / also["data_dir"]
+    if weights := parent.manifest.data.get("weights"):
+        also["input_weights"] = weights  # They may have come from a prepared mixture.
     if not recorded["train_batch_size"]:
         also["global_batch_size"] = recorded["global_batch_size"]
     if not settings.gives("limit"):  # An automatic learning rate suits one length of run.
@@ -46,6 +50,8 @@ def inherit(settings: TrainSettings, parent: Parent) -> TrainSettings:
 
     # A new DeepSpeed config, or a new way to give the batch size, replaces what the parent had.
     without = {*settings.from_deepspeed, *(BLOCKS if settings.deepspeed_config else ())}
+    if settings.gives("training_data"):
+        without.add("input_weights")
     if settings.gradient_accumulation_steps:
         without.add("micro_batch_size")
     if "global_batch_size" in without or settings.batch_size_is_a_product:
@@ -53,6 +59,17 @@ def inherit(settings: TrainSettings, parent: Parent) -> TrainSettings:
     if settings.asked_for.get("optimizer", recorded["optimizer"]) != recorded["optimizer"]:
         without.add("learning_rate")
     return parent.manifest.inherit(settings, also, without)
+
+
+def recorded_data(request: RunRequest[TrainSettings]) -> Mapping[str, Any]:
+    """Return what the run that this command goes on from has recorded of its data."""
+    manifest = request.parent.manifest if request.parent else request.manifest
+    return manifest.data if manifest else {}
+
+
+def recorded_inputs(data: TrainingData) -> dict[str, Any]:
+    """Describe a mixture's inputs, for the manifest and the summary."""
+    return {"inputs": [each._asdict() for each in data.inputs]} if data.inputs else {}
 
 
 def fingerprint(settings: TrainSettings, inputs: Inputs) -> dict[str, Digests]:
@@ -104,6 +121,8 @@ def changed_examples(manifest: Manifest, identity: Mapping[str, Any], store: Pat
     recorded = manifest.data
     if any(recorded[key] != identity[key] for key in ("store", "holds_out")):
         return [f"the token store {store} holds other text"]
+    if (old := recorded.get("weights")) != (new := identity.get("weights")):
+        return [describe_change(f"--input_weights, as {store} records it,", old, new)]
     return [
         f"{what} has changed"
         for what, digest in identity["difficulties"].items()
@@ -123,7 +142,10 @@ def branch_cursor(
             raise UserError(cause, settings.data_dir)
         return cursor.at_epoch(0)
     has_same_order = _order(parent.manifest.settings) == _order(settings.recorded_values())
-    if recorded["holds_out"] == identity["holds_out"] and has_same_order:
+    if (
+        all(recorded.get(key) == identity.get(key) for key in ("holds_out", "weights"))
+        and has_same_order
+    ):
         return cursor
     return cursor.at_epoch(cursor.epoch + 1)
 

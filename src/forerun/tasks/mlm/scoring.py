@@ -19,6 +19,7 @@ from forerun.tasks.mlm.choices import make_execution
 from forerun.tasks.mlm.dataset import check_records_fit, load_evaluation, load_training_data
 from forerun.tasks.mlm.evaluation import Evaluation, evaluate
 from forerun.tasks.mlm.inputs import Inputs
+from forerun.tasks.mlm.resume import recorded_data
 from forerun.training import hardware
 from forerun.training.checkpoint.manager import read_state
 from forerun.training.job import RunRequest
@@ -42,7 +43,8 @@ def evaluate_run(request: RunRequest[TrainSettings], inputs: Inputs) -> dict[str
         cause = "holds no checkpoint to evaluate, and there is no --init_checkpoint"
         raise UserError(cause, run.path)
     logger.info("Recipe %s: evaluating %s, without training.", settings.recipe, source.files.name)
-    metrics = score_model(source, vocabulary, settings, inputs, request.context.device)
+    device, recorded = request.context.device, recorded_data(request)
+    metrics = score_model(source, vocabulary, settings, inputs, device, recorded)
     write_results(run, metrics, step, settings.recipe)
     return {**metrics, "step": step}
 
@@ -64,6 +66,7 @@ def score_model(
     settings: TrainSettings,
     inputs: Inputs,
     device: torch.device,
+    recorded: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
     config = source.config
     if "max_seq_length" not in settings.given and settings.recipe == "fast":
@@ -83,7 +86,7 @@ def score_model(
         requested = vocabulary or vocabulary_to_train(settings)
         if not with_pairs:
             settings = settings.replace(sentence_order_prediction=False, random_next_sentence=False)
-        evaluation = load_training_data(inputs, requested, settings).evaluation
+        evaluation = load_training_data(inputs, requested, settings, recorded).evaluation
     if evaluation is None:
         raise UserError("there is nothing to evaluate on; give --eval_tfrecord_dir or --eval_files")
 
@@ -100,7 +103,8 @@ def _with_recorded_reading(request: RunRequest[TrainSettings], inputs: Inputs) -
     """To score a run on the text that it held out, read that text as the run did. Other flags
     would rebuild the run's token store."""
     settings, manifest = request.settings, request.manifest
-    if not manifest or inputs.evaluation.paths or not inputs.training.sources:
+    text = (inputs.training.mixture or inputs.training).sources
+    if not manifest or inputs.evaluation.paths or not text:
         return settings
     if changes := manifest.changed_files({"input_files": inputs.training.digests()}):
         cause = f"was trained on other text ({changes[0]}); give the text to score as --eval_files"
