@@ -8,7 +8,12 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
+import pytest
 import torch
+
+from forerun.models.attention import VariableLengthLayout
+from forerun.tasks import execution
+from forerun.training import hardware
 
 
 class Call(NamedTuple):
@@ -80,6 +85,20 @@ def reference_kernel(fault=lambda left, right: (left, right)):
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
         yield calls
+
+
+@contextmanager
+def as_on_cuda(backend="aot_eager", **kernel):
+    """Make runs on the CPU take the paths of CUDA, and yield the kernel's calls."""
+    with pytest.MonkeyPatch.context() as patch, reference_kernel(**kernel) as calls:
+        patch.setattr(VariableLengthLayout, "works", lambda *_: True)
+        patch.setattr(hardware, "reads_late", lambda device: True)
+        patch.setattr(hardware, "why_not_compile", lambda device: None)
+        patch.setattr(execution, "_COMPILE_BACKEND", backend)
+        try:
+            yield calls
+        finally:
+            torch.compiler.reset()
 
 
 @contextmanager

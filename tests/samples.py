@@ -30,6 +30,7 @@ SMALL_BERT = {
     "intermediate_size": 48,
     "max_position_embeddings": 64,
 }
+SMALL_MODERNBERT = SMALL_BERT | {"model_type": "modernbert", "local_attention": 8}
 
 
 def make_documents(count, seed=0, most_sentences=12):

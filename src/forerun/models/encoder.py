@@ -107,7 +107,7 @@ class Encoder(nn.Module):
 
     def _run(self, layer: nn.Module, *arguments: Any) -> Tensor:
         result: Tensor
-        if self.recompute_activations and self.training:
+        if self.recompute_activations and torch.is_grad_enabled():
             result = checkpoint(
                 layer, *arguments, use_reentrant=False, **_mps_dropout(arguments[0])
             )

@@ -17,7 +17,6 @@ _TIMES_THE_PLAIN_ERROR = 3
 _ALWAYS_TOLERATED = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2}
 _SMALLEST_GRADIENT_SHARE = 1e-2
 _PASSES_UNTIL_REPLAY = 3  # A CUDA graph is warmed up, recorded, and only then replayed.
-_FP16_LOSS_SCALE = 16.0  # The loss is a sum, so little more is needed to keep gradients in range.
 
 
 class Agreement(NamedTuple):
@@ -72,20 +71,18 @@ def compare_with_plain(model: nn.Module, execution: Execution, collate: Collate)
 
 
 def loss_and_gradients(model: nn.Module, execution: Execution, collate: Collate) -> Results:
-    """Run a forward and a backward pass as a step would, and return the results on the host."""
+    """Run a forward and a backward pass as a step would, and return the results on the host.
+    The loss is a sum and not a mean, so fp16 needs no loss scale."""
     execution.place(model)
     parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    scale = _FP16_LOSS_SCALE if execution.precision == "fp16" else 1.0
 
     def run(inputs: Any, targets: Any) -> Results:
         execution.start_micro_batch(seed=0)
         with execution.autocast():
             losses = model(inputs, targets)
         loss = losses[0] + losses[1] if isinstance(losses, tuple) else losses
-        gradients = torch.autograd.grad(
-            scale * loss, [*parameters.values()], materialize_grads=True
-        )
-        on_host = (gradient.cpu() / scale for gradient in gradients)
+        gradients = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
+        on_host = (gradient.cpu() for gradient in gradients)
         return Results(loss.item(), dict(zip(parameters, on_host, strict=True)))
 
     arguments = collate(execution)

@@ -32,8 +32,8 @@ from forerun.training import hardware, xla
 _COMPILED_SIZES_PER_DOUBLING = 8
 _MAX_COMPILED_SIZES = 128
 _COMPILE_BACKEND = "inductor"
-# This is about twice the time that the host takes to launch a compiled layer's kernels.
-_LAUNCH_BOUND_LAYER_SECONDS = 2e-3
+# A compiled layer is guessed to launch 40 kernels, and a CUDA graph pays until twice that time.
+_LAUNCH_BOUND_LAYER_SECONDS = 2 * 40 * hardware.LAUNCH_SECONDS
 # Past these a larger micro-batch is no faster, and on a CPU it falls out of the cache.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16384, "cuda": 131072, "xla": 131072}
 BatchT = TypeVar("BatchT", bound=PackedBatch)
@@ -110,8 +110,10 @@ class Execution:
         return self.cuda_graphs and is_whole and self._micro_batches == 1
 
     def place(self, model: nn.Module) -> None:
-        """Move an encoder, or a model around one, and compile it or undo an earlier compiling."""
-        model.to(self.device)
+        self.compile_model(model.to(self.device))
+
+    def compile_model(self, model: nn.Module) -> None:
+        """Compile an encoder, or a model around one, or else undo an earlier compiling."""
         for module in model.modules():
             module._compiled_call_impl = None
         encoder = encoder_of(model)
@@ -119,10 +121,10 @@ class Execution:
             return
         # Every layer shares one compiled function for each padded size.
         torch._dynamo.config.recompile_limit = _MAX_COMPILED_SIZES
+        # DDP would cut the graphs at its buckets, except those compiled ahead of the first step.
+        torch._dynamo.config.optimize_ddp = False
         options: dict[str, Any] = {"backend": _COMPILE_BACKEND, "dynamic": False}
         if graph == "model":
-            # DDP would cut the graph, though only for the shapes that it is the first to meet.
-            torch._dynamo.config.optimize_ddp = False
             mode = "reduce-overhead" if self.replays_graphs(encoder.config) else None
             model.compile(fullgraph=True, mode=mode, **options)
             return

@@ -10,7 +10,7 @@ import shutil
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -158,15 +158,23 @@ def should_compile(requested: bool | None, device: torch.device, *, pays_off: bo
     return (pays_off and not obstacle) if requested is None else requested
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return "out of memory" in str(error) or "allocate memory" in str(error)
+
+
+def is_compile_failure(error: Exception) -> bool:
+    return type(error).__module__.startswith(("torch._inductor", "torch._dynamo"))
+
+
 @contextmanager
 def failures_explained(out_of_memory_hint: str) -> Iterator[None]:
     """Turn running out of memory and a failed compilation into errors that name a flag."""
     try:
         yield
     except RuntimeError as error:
-        if "out of memory" in str(error) or "allocate memory" in str(error):
+        if is_out_of_memory(error):
             cause = f"out of memory; {out_of_memory_hint}"
-        elif type(error).__module__.startswith(("torch._inductor", "torch._dynamo")):
+        elif is_compile_failure(error):
             cause = f"torch.compile failed ({str(error).splitlines()[0]}); use --compile false"
         else:
             raise
@@ -183,6 +191,26 @@ def tune_process(device: torch.device, *, deterministic: bool = False) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def reads_late(device: torch.device) -> bool:
+    """Whether the host queues a step ahead of the device, and so reads its results a step late."""
+    return device.type == "cuda"
+
+
+def read_later(scalar: torch.Tensor) -> Callable[[], float]:
+    """Start a copy to the host, and return a function that waits for that copy alone. `item` would
+    also wait for all that is queued after it, and leave the GPU with nothing to do."""
+    if not scalar.is_cuda:
+        return scalar.item
+    on_host = scalar.to("cpu", non_blocking=True)  # torch pins the memory of such a copy.
+    copied = torch.cuda.current_stream(scalar.device).record_event()
+
+    def read() -> float:
+        copied.synchronize()
+        return on_host.item()
+
+    return read
 
 
 def now(device: torch.device) -> float:

@@ -1,6 +1,6 @@
 """When a run evaluates, saves and stops."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from forerun.settings.training import RunSettings
 from forerun.training.optim.step_budget import StepBudget
@@ -24,15 +24,16 @@ class Intervals:
         )
         self.after_save()
 
-    def after_step(self, *, updated: bool) -> None:
-        """Nothing is saved after a skipped step, so that divergence keeps the good checkpoints."""
+    def after_step(self, *, was_applied: Callable[[], bool]) -> None:
+        """Nothing is saved after a skipped step, so that divergence keeps the good checkpoints.
+        `was_applied` may wait for the device, so it is called only when a checkpoint is near."""
         settings, state = self._settings, self._state
         epoch_ended, self._epoch = state.cursor.epoch > self._epoch, state.cursor.epoch
         on_step = state.step % settings.save_checkpoints_steps == 0
         at_interval = epoch_ended if settings.save_checkpoints_per_epoch else on_step
         is_overdue = state.seconds - self._saved_seconds >= 60 * settings.save_checkpoints_minutes
-        self._at_save_interval = updated and at_interval
-        self.checkpoint_is_due = updated and (at_interval or is_overdue)
+        self.checkpoint_is_due = (at_interval or is_overdue) and was_applied()
+        self._at_save_interval = self.checkpoint_is_due and at_interval
 
     def after_evaluation(self, metrics: Mapping[str, float]) -> None:
         state = self._state

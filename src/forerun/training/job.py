@@ -3,6 +3,7 @@ which builds the `Task` that the loop trains."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -13,6 +14,7 @@ from forerun.data.batching.sampling import Cursor
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.shards import RowShard
 from forerun.files.errors import UserError
+from forerun.training.fallbacks import Fallbacks
 from forerun.training.manifest import Digests, Manifest, Parent, Resolved, SettingsT
 from forerun.training.optim.lr_scheduler import LRScheduler
 from forerun.training.optim.step_budget import StepBudget
@@ -122,6 +124,13 @@ class Task(ABC, Generic[MicroBatch]):
     @abstractmethod
     def save_config(self, folder: Path) -> None:
         """Write the config and tokenizer that make a checkpoint usable as a model."""
+
+    def check_fast_paths(self, cursor: Cursor, fallbacks: Fallbacks) -> None:
+        """Try the batch at `cursor` ahead of the first step, and fall back alike on every rank."""
+
+    def recovering(self) -> AbstractContextManager[object]:
+        """Wrap a step's passes. After an error that a fallback cures, raise `RetryStep`."""
+        return nullcontext()
 
 
 class JobSpec(ABC, Generic[SettingsT, InputsT, ResolvedT]):

@@ -2,8 +2,9 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +17,17 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.timing import Phase
 from forerun.files.errors import UserError
 from forerun.settings.training import RunSettings
+from forerun.training import hardware
 from forerun.training.checkpoint.manager import are_healthy
 from forerun.training.checkpoint.replication import RunStorage
 from forerun.training.checkpoint.writer import CheckpointWriter
-from forerun.training.hardware import flushed_to_zero
+from forerun.training.fallbacks import Fallbacks, RetryStep
 from forerun.training.intervals import Intervals
 from forerun.training.job import StepBatch, Task
 from forerun.training.metrics import MetricsLogger, StepTimes
 from forerun.training.optim.lr_scheduler import LRScheduler
 from forerun.training.optim.step_budget import StepBudget
-from forerun.training.optim.updater import Outcome, Updater
+from forerun.training.optim.updater import LateOutcome, Outcome, Updater
 from forerun.training.signals import Interrupted, StopRequest
 from forerun.training.state import TrainingState
 from forerun.training.step_sync import StepSync
@@ -42,18 +44,19 @@ def train_step(
     learning_rate: float,
     dropout_key: Key,
     span: Callable[[Phase], AbstractContextManager[object]] = nullcontext,
-) -> tuple[Tensor, Outcome]:
+) -> tuple[Tensor, LateOutcome]:
     """Take one optimizer step on a global batch, and return this rank's share of the loss."""
     losses = []
     for index, micro_batch in enumerate(batch.micro_batches):
-        with updater.accumulating(no_sync=index + 1 < len(batch.micro_batches)):
+        with task.recovering(), updater.accumulating(no_sync=index + 1 < len(batch.micro_batches)):
             with span("forward"):
                 loss = task.loss(micro_batch, int(fold_in(dropout_key, index)))
             with span("backward"):
                 updater.backward(loss)
         losses.append(loss.detach())
     with span("update"):
-        return torch.stack(losses).sum(), updater.step(learning_rate)
+        loss, outcome = torch.stack(losses).sum(), updater.step(learning_rate)
+    return loss, outcome if callable(outcome) else lambda: outcome
 
 
 @dataclass
@@ -73,6 +76,8 @@ class Loop:
     def __post_init__(self) -> None:
         self._span = self.context.timer.during
         self._intervals = Intervals(self.settings, self.budget, self.state, self.task.target_metric)
+        self._reads_late = hardware.reads_late(self.context.device)
+        self._unread_outcomes: deque[tuple[int, LateOutcome]] = deque()
         self.step_times = StepTimes(self.settings.predicted_step_seconds)
 
     def rewind_logs(self) -> None:
@@ -83,8 +88,8 @@ class Loop:
     def train(self) -> dict[str, float] | None:
         """Train to the end and return the last evaluation, or None after `--stop_after_step`."""
         with self.context.timer.running(self.state.phase_seconds):
-            with self._resources() as batches:
-                signal_number = self._take_steps(batches)
+            with self._resources():
+                signal_number = self._take_steps()
             if signal_number:
                 raise Interrupted(signal_number, self.state.step)
             if self._intervals.stopped_early:
@@ -92,19 +97,23 @@ class Loop:
                 return self.state.best_metrics
             return self._evaluate() if self._intervals.finished else None
 
-    def _take_steps(self, batches: Iterator[StepBatch[Any]]) -> int | None:
+    def _take_steps(self) -> int | None:
         """Step until the end, a pause or a signal, and save. Return the signal, if any."""
         state, intervals, signal_number = self.state, self._intervals, None
         while not (intervals.finished or intervals.paused or signal_number):
             started_at = time.monotonic()
             with self._span("data"):
-                batch = next(batches)
+                batch = next(self._batches)
 
             lr = self.lr_scheduler(state.step, batch.cursor.layer_tokens) * batch.lr_factor
             key = make_key(self.settings.seed, Purpose.DROPOUT, state.step, self.context.rank)
-            local_loss, outcome = train_step(self.task, self.updater, batch, lr, key, self._span)
+            try:
+                loss, outcome = train_step(self.task, self.updater, batch, lr, key, self._span)
+            except RetryStep:
+                self._reopen_batches()
+                continue
             # The loss is read later, and the clock is that of rank 0.
-            read_loss, clock = self._sync.after_step(local_loss, time.monotonic() - started_at)
+            read_loss, clock = self._sync.after_step(loss, started_at)
 
             step_seconds, state.seconds, signal_number = clock
             state.step, state.cursor = state.step + 1, batch.cursor
@@ -112,11 +121,9 @@ class Loop:
             self.budget.observe(state.step, step_seconds, state.seconds)
             self.step_times.after_step(batch.tokens, batch.flops)
             self._metrics.log_step(read_loss, lr, batch.tokens, batch.log_fields)
-            intervals.after_step(updated=outcome is Outcome.APPLIED)
 
             self._writer.raise_any_failure()
-            if outcome is Outcome.NOT_FINITE:
-                self._count_skipped_step()
+            self._after_update(outcome)
             if intervals.evaluation_is_due:
                 self._evaluate()
             if intervals.checkpoint_is_due:
@@ -129,7 +136,7 @@ class Loop:
         return self._sync.now().signal_number
 
     @contextmanager
-    def _resources(self) -> Iterator[Iterator[StepBatch[Any]]]:
+    def _resources(self) -> Iterator[None]:
         """Open the signal handlers, the progress bar, the checkpoint writer and the batches."""
         task, state, settings = self.task, self.state, self.settings
         self._writer = CheckpointWriter(
@@ -139,13 +146,17 @@ class Loop:
             in_background=task.saves_in_background,
         )
         with (
-            flushed_to_zero(),
+            hardware.flushed_to_zero(),
             StopRequest() as stop,
             progress("Training") as show,
             self._writer,
-            closing(task.batches(state.cursor)) as batches,
         ):
-            self._sync = StepSync(self.context.comm, stop, state.seconds)
+            self._sync = StepSync(
+                self.context.comm, stop, state.seconds, reads_late=self._reads_late
+            )
+            fallbacks = Fallbacks(self.storage.run, self.context.device.type)
+            if not self._intervals.finished:
+                task.check_fast_paths(state.cursor, fallbacks)
             state.seconds = self._sync.now().seconds
             self._intervals.after_save()  # Every rank counts the next interval from this moment.
             self._metrics = MetricsLogger(
@@ -158,12 +169,23 @@ class Loop:
                 lag=self._sync.lag,
                 unit=task.unit,
             )
-            yield batches
+            self._batches = task.batches(state.cursor)
+            try:
+                yield
+            finally:
+                self._batches.close()
+
+    def _reopen_batches(self) -> None:
+        """Those that were made ahead are cut and laid out as before the task fell back."""
+        self.context.timer.enter("other")
+        self._batches.close()
+        self._batches = self.task.batches(self.state.cursor)
 
     def _flush(self) -> None:
         """Finish the updates and log lines that were put off, before the weights are read."""
         self.updater.flush()
         self._metrics.flush()
+        self._read_outcomes()
         self.step_times.skip_next()
 
     def _evaluate(self) -> dict[str, float]:
@@ -180,24 +202,35 @@ class Loop:
         with self._span("saving"):
             weights = self.task.state_dict()
             if self.context.comm.sum([not are_healthy(weights)])[0]:
-                raise self._diverged("the weights have blown up")
+                raise self._diverged("the weights have blown up", self.state.step)
             self.state.seconds = self._sync.now().seconds
             self._writer.save(weights, self.updater.state(), self.state, self.task.save_config)
         self._intervals.after_save()
 
-    def _count_skipped_step(self) -> None:
-        step, skipped = self.state.step, self.state.skipped_steps
+    def _after_update(self, outcome: LateOutcome) -> None:
+        self._intervals.after_step(was_applied=lambda: outcome() is Outcome.APPLIED)
+        self._unread_outcomes.append((self.state.step, outcome))
+        self._read_outcomes(except_last=self._reads_late)
+
+    def _read_outcomes(self, except_last: int = 0) -> None:
+        while len(self._unread_outcomes) > except_last:
+            step, outcome = self._unread_outcomes.popleft()
+            if outcome() is Outcome.NOT_FINITE:
+                self._count_skipped_step(step)
+
+    def _count_skipped_step(self, step: int) -> None:
+        skipped = self.state.skipped_steps
         skipped.append(step)
         logger.warning("step %d was skipped: its gradient is not finite", step)
         recent = sum(earlier > step - SKIP_WINDOW_STEPS for earlier in skipped)
         if recent > MAX_SKIPPED_STEPS:
-            raise self._diverged(f"{recent} recent steps had gradients that are not finite")
+            raise self._diverged(f"{recent} recent steps had gradients that are not finite", step)
 
-    def _diverged(self, symptom: str) -> UserError:
+    def _diverged(self, symptom: str, step: int) -> UserError:
         self._writer.wait()
         checkpoint = self.storage.run.newest_checkpoint()
         retry = f"--resume_from {checkpoint} in a new folder," if checkpoint else "again"
-        cause = f"diverged at step {self.state.step}: {symptom}"
+        cause = f"diverged at step {step}: {symptom}"
         return UserError(
             f"{cause}. Try {retry} with a lower --learning_rate", self.storage.run.path
         )

@@ -34,7 +34,7 @@ from forerun.training.manifest import Choices, Digests, Manifest, Parent, Resolv
 from forerun.training.optim.lr_scheduler import WARMUP_SHARE, LRScheduler, Trapezoid
 from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.step_budget import StepBudget, choose_budget
-from forerun.training.optim.updater import DenseUpdater
+from forerun.training.optim.updater import DenseUpdater, updater_class
 from forerun.training.ranks import describe_ranks
 from forerun.training.state import TrainingState
 
@@ -192,7 +192,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs | None, Resolved]):
             compile=hardware.should_compile(settings.compile, device, pays_off=False),
         ).for_run(encoder.config, settings, context.nranks, choices.global_batch_size)
         encoder.recompute_activations = settings.gradient_checkpointing
-        execution.place(model.train())
+        execution.compile_model(model.train())
         task = Classification(
             model=model,
             parallel=parallelize(
@@ -218,7 +218,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, LabelledInputs | None, Resolved]):
             optimizer="adamw", adam_beta2=0.999, weight_decay=settings.weight_decay
         )
         roles = {each: ParameterRole() for each in model.parameters() if each.requires_grad}
-        return task, DenseUpdater(
+        return task, updater_class(device)(
             model,
             make_optimizers(roles, adamw, execution.precision),
             max_grad_norm=adamw.max_grad_norm,

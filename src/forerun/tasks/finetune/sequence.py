@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +14,14 @@ from forerun.data.batching.labelled import LabelledExamples
 from forerun.data.batching.ragged import Ints
 from forerun.data.batching.sampling import Cursor, FixedSizeSampler, prefetched, shard_for_rank
 from forerun.data.corpus.vocabulary import Vocabulary
-from forerun.distributed.host_collectives import HostCommunicator
-from forerun.distributed.parallelize import DataParallel
 from forerun.distributed.shards import RowShard, local_shard
 from forerun.models.classifier import Classifier
 from forerun.models.heads import ClassificationHead, ClassificationTargets
 from forerun.models.inputs import EncoderInputs
 from forerun.models.losses import NO_LABEL
+from forerun.tasks.encoder_task import EncoderTask
 from forerun.tasks.execution import Execution
-from forerun.training.job import StepBatch, Task
+from forerun.training.job import StepBatch
 
 
 class Dataset(NamedTuple):
@@ -38,23 +37,22 @@ class LabelledMicroBatch(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Classification(Task[LabelledMicroBatch]):
+class Classification(EncoderTask[LabelledMicroBatch]):
     model: Classifier
-    parallel: DataParallel
-    comm: HostCommunicator
     training: Dataset
     evaluation: Dataset
     sampler: FixedSizeSampler
-    execution: Execution
     vocabulary: Vocabulary
     max_seq_length: int
 
-    @property
-    def precision(self) -> str:
-        return self.execution.precision
-
     def batches(self, cursor: Cursor) -> Generator[StepBatch[LabelledMicroBatch], None, None]:
         return prefetched(self._steps(cursor), self.execution.prefetch)
+
+    def first_inputs(
+        self, cursor: Cursor, execution: Execution
+    ) -> tuple[EncoderInputs, ClassificationTargets]:
+        first = next(replace(self, execution=execution)._steps(cursor)).micro_batches[0]
+        return first.inputs, first.targets
 
     def _steps(self, cursor: Cursor) -> Iterator[StepBatch[LabelledMicroBatch]]:
         examples, comm, execution = self.training.examples, self.comm, self.execution

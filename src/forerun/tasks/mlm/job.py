@@ -54,7 +54,7 @@ from forerun.training.manifest import Resolved
 from forerun.training.optim.lr_scheduler import LRScheduler, make_lr_scheduler
 from forerun.training.optim.optimizers import make_optimizers
 from forerun.training.optim.step_budget import StepBudget
-from forerun.training.optim.updater import DenseUpdater, Updater
+from forerun.training.optim.updater import Updater, updater_class
 from forerun.training.ranks import describe_ranks
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 from forerun.training.xla import XlaUpdater
@@ -205,7 +205,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             compile=choices.compile,
         ).for_run(model.config, settings, context.nranks, choices.global_batch_size)
         model.recompute_activations = settings.gradient_checkpointing
-        execution.place(model.train())
+        execution.compile_model(model.train())
         negative_sampler = None
         if choices.sampled_words:
             negative_sampler = NegativeSampler(
@@ -236,7 +236,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
                 model, optimizers, max_grad_norm=max_norm, read_interval=interval
             )
         scale_loss = choices.precision == "fp16"
-        return task, DenseUpdater(
+        return task, updater_class(context.device)(
             model, optimizers, max_grad_norm=max_norm, scale_loss=scale_loss, parallel=task.parallel
         )
 

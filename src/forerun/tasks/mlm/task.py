@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -26,17 +26,16 @@ from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.token_dropping import KeptTokens, choose_kept, cut_batch, dropping_keys
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.data.curriculum.step_plan import StepPlan
-from forerun.distributed.host_collectives import HostCommunicator
-from forerun.distributed.parallelize import DataParallel
 from forerun.distributed.shards import RowShard, local_shard
 from forerun.models.attention import to_device
 from forerun.models.heads import MaskedLMTargets, PretrainingModel, collate_masked
 from forerun.models.inputs import EncoderInputs
 from forerun.models.losses import NegativeSamples
 from forerun.models.pretrained import write_description
+from forerun.tasks.encoder_task import EncoderTask
 from forerun.tasks.execution import Execution
 from forerun.tasks.mlm.evaluation import Evaluation, evaluate
-from forerun.training.job import StepBatch, Task
+from forerun.training.job import StepBatch
 from forerun.training.optim.optimizers import ParameterRole
 
 
@@ -60,10 +59,8 @@ class _LocalBatch(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class MaskedLM(Task[MicroBatch]):
+class MaskedLM(EncoderTask[MicroBatch]):
     model: PretrainingModel
-    parallel: DataParallel
-    comm: HostCommunicator = field(default_factory=HostCommunicator)
     vocabulary: Vocabulary | None
     """TFRecords can be trained on without one."""
     examples: Examples
@@ -76,12 +73,7 @@ class MaskedLM(Task[MicroBatch]):
     """[vocabulary] occurrences in the training text."""
     max_seq_length: int
     global_batch_size: int
-    execution: Execution
     target_metric: str = "masked_lm_accuracy"
-
-    @property
-    def precision(self) -> str:
-        return self.execution.precision
 
     def parameter_roles(self) -> dict[nn.Parameter, ParameterRole]:
         return {
@@ -119,6 +111,12 @@ class MaskedLM(Task[MicroBatch]):
         outputs = self.negative_sampler.size if self.negative_sampler else 0
         kept_share = step.work.layer_tokens / step.work.undropped_layer_tokens
         return kept_share * self.model.config.training_flops(lengths, predictions, outputs)
+
+    def first_inputs(
+        self, cursor: Cursor, execution: Execution
+    ) -> tuple[EncoderInputs, MaskedLMTargets]:
+        local = next(replace(self, execution=execution)._local_batches(cursor))
+        return (local.inputs or local.fillers)[0]
 
     def _local_batches(self, cursor: Cursor) -> Iterator[_LocalBatch]:
         collate = self.execution.collator(self.model, training=True)

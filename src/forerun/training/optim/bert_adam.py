@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.distributed.shards import local_rows, sum_over_shards, to_local
+from forerun.training.optim.skipping import SkippableOptimizer
 
 
-class BertAdam(torch.optim.Optimizer):
+class BertAdam(SkippableOptimizer):
     """In a group with `lamb`, each of a parameter's `parts` moves in proportion to its own norm."""
 
     def __init__(
@@ -36,7 +37,7 @@ class BertAdam(torch.optim.Optimizer):
                 torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
             if group["lamb"]:
                 updates = _lamb_scaled(parameters, updates, group["parts"])
-            torch._foreach_mul_(updates, group["lr"])
+            self.multiply(updates, group["lr"], if_skipped=0.0)
             torch._foreach_sub_(weights, updates)
 
     def _directions(self, weights: list[Any]) -> list[Tensor]:
@@ -50,13 +51,16 @@ class BertAdam(torch.optim.Optimizer):
         steps = [to_local(state["step"]) for state in states]
         gradients = [to_local(weight.grad) for weight in weights]
         beta1, beta2 = self._betas
+        self.zero_if_skipped(gradients)
+        self.update_averages(means, gradients, beta1)
+        self.multiply(squares, beta2, if_skipped=1.0)
         torch._foreach_add_(steps, 1)
-        torch._foreach_lerp_(means, gradients, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
         if self._bias_correction:
             means = [mean / (1 - beta1**step) for mean, step in zip(means, steps, strict=True)]
             squares = [sq / (1 - beta2**step) for sq, step in zip(squares, steps, strict=True)]
+        if self.found_inf is not None:
+            torch._foreach_sub_(steps, [self.found_inf] * len(steps))
         roots = torch._foreach_sqrt(squares)
         torch._foreach_add_(roots, self._eps)
         return list(torch._foreach_div(means, roots))

@@ -14,13 +14,14 @@ from torch import Tensor
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.owners import MatrixOwners
 from forerun.distributed.shards import to_local
+from forerun.training.optim.skipping import SkippableOptimizer
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_UPDATE_RMS = 0.2  # Matching it lets Muon and AdamW share a learning rate.
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(SkippableOptimizer):
     """A group's `parts` is how many matrices each of its parameters stacks along its rows. With a
     `context`, each of its ranks orthogonalizes only a share of the parameters."""
 
@@ -53,7 +54,7 @@ class Muon(torch.optim.Optimizer):
         updates = self._orthogonalized(owners.collect(directions), [parts[i] for i in owners.owned])
         torch._foreach_copy_(directions, owners.distribute(updates))
         for group in groups:
-            _apply(group)
+            self._apply(group)
 
     def _nesterov(self, group: dict[str, Any]) -> list[Tensor]:
         """Update the momenta, and return this rank's rows of each parameter's direction."""
@@ -62,8 +63,11 @@ class Muon(torch.optim.Optimizer):
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
         momenta = [to_local(self.state[each]["momentum"]) for each in group["params"]]
         gradients = [to_local(each.grad) for each in group["params"]]
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        self.zero_if_skipped(gradients)
+        self.update_averages(momenta, gradients, group["momentum"])
         torch._foreach_lerp_(gradients, momenta, group["momentum"])
+        if self.found_inf is not None:  # A direction of zeros is orthogonalized to zeros.
+            self.multiply(gradients, 1.0, if_skipped=0.0)
         return gradients
 
     def _orthogonalized(self, directions: list[Tensor], parts: list[int]) -> list[Tensor]:
@@ -78,18 +82,17 @@ class Muon(torch.optim.Optimizer):
             updates.update(zip(indices, result.reshape(stack.shape), strict=True))
         return [updates[index] for index in range(len(directions))]
 
-
-def _apply(group: dict[str, Any]) -> None:
-    """Decay the group's weights, and subtract the updates that their gradients now hold."""
-    by_side: dict[int, list[Tensor]] = defaultdict(list)
-    for parameter in group["params"]:
-        by_side[max(len(parameter) // group["parts"], parameter.shape[1])].append(parameter)
-    for side, parameters in by_side.items():
-        weights = list(map(to_local, parameters))
-        updates = [to_local(each.grad) for each in parameters]
-        scale = _ADAMW_UPDATE_RMS * side**0.5
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(weights, updates, alpha=-group["lr"] * scale)
+    def _apply(self, group: dict[str, Any]) -> None:
+        """Decay the group's weights, and subtract the updates that their gradients now hold."""
+        by_side: dict[int, list[Tensor]] = defaultdict(list)
+        for parameter in group["params"]:
+            by_side[max(len(parameter) // group["parts"], parameter.shape[1])].append(parameter)
+        for side, parameters in by_side.items():
+            weights = list(map(to_local, parameters))
+            updates = [to_local(each.grad) for each in parameters]
+            scale = _ADAMW_UPDATE_RMS * side**0.5
+            self.multiply(weights, 1 - group["lr"] * group["weight_decay"], if_skipped=1.0)
+            torch._foreach_add_(weights, updates, alpha=-group["lr"] * scale)
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,10 +1,10 @@
 """From a loss to updated weights: backward, clipping, loss scaling and the optimizers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from forerun.distributed.parallelize import DataParallel
 from forerun.distributed.shards import RowShard, full_tensor, local_rows, local_shard, to_local
 from forerun.models.tensor_files import StoredTensors
+from forerun.training import hardware
 
 _LOSS_SCALE, _GROWTH_TRACKER = "loss_scale", "loss_scale_calm_steps"
 _FIRST_LOSS_SCALE = 2.0**16
@@ -26,6 +27,10 @@ class Outcome(Enum):
     """An fp16 gradient overflowed, which is how the loss scale is found and is no fault."""
 
 
+LateOutcome = Callable[[], Outcome]
+"""The device has decided, and calling this waits until it has come that far."""
+
+
 class Updater(Protocol):
     """An updater owns the backward pass and the optimizers."""
 
@@ -35,7 +40,7 @@ class Updater(Protocol):
     def backward(self, loss: Tensor) -> None:
         """Add a micro-batch's gradients."""
 
-    def step(self, learning_rate: float) -> Outcome:
+    def step(self, learning_rate: float) -> Outcome | LateOutcome:
         """Apply the gradients, or start to, unless they are not finite; then drop them."""
 
     def flush(self) -> None:
@@ -75,7 +80,7 @@ class DenseUpdater:
         self._parallel.backward(loss * self._loss_scale)
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> Outcome:
+    def step(self, learning_rate: float) -> Outcome | LateOutcome:
         gradients = self._gradients()
         norm = full_tensor(nn.utils.get_total_norm(gradients)).item() / self._loss_scale
         if math.isfinite(norm):
@@ -139,6 +144,58 @@ class DenseUpdater:
                 float(state[_LOSS_SCALE]),
                 int(state[_GROWTH_TRACKER]),
             )
+
+
+class DeviceUpdater(DenseUpdater):
+    """Clips, skips and scales the loss as `DenseUpdater` does, but on the device, so that the host
+    never waits. Each optimizer must honour `found_inf`, as torch's fused ones do."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], **options: Any) -> None:
+        super().__init__(model, optimizers, **options)
+        self._move_scale_to_device()
+
+    def backward(self, loss: Tensor) -> None:
+        self._parallel.backward(loss * self._scale if self._scale_loss else loss)
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> LateOutcome:
+        gradients = self._gradients()
+        norm = full_tensor(nn.utils.get_total_norm(gradients)) / self._scale
+        divisor = (norm / self._max_grad_norm).clamp(min=1) * self._scale
+        torch._foreach_mul_(list(map(to_local, gradients)), divisor.reciprocal())
+        is_skipped = ~norm.isfinite()
+        found_inf = is_skipped.float()
+        for optimizer in self._optimizers:
+            optimizer.found_inf = found_inf  # type: ignore[attr-defined]
+        self._apply(learning_rate)
+        self._drop_gradients()
+
+        code = torch.where(is_skipped, Outcome.NOT_FINITE.value, Outcome.APPLIED.value)
+        if self._scale_loss:
+            overflowed = is_skipped & (self._scale > 1)
+            self._calm_steps = (self._calm_steps + 1).masked_fill(overflowed, 0)
+            growth = torch.where(self._calm_steps % _STEPS_BEFORE_DOUBLING == 0, 2.0, 1.0)
+            self._scale = self._scale * growth.masked_fill(overflowed, 0.5)
+            code = code.masked_fill(overflowed, Outcome.RESCALED.value)
+        read_code = hardware.read_later(code)
+        return lambda: Outcome(read_code())
+
+    def state(self) -> dict[str, Tensor | RowShard]:
+        self._loss_scale, self._growth_tracker = float(self._scale), int(self._calm_steps)
+        return super().state()
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        super().load_state(state)
+        self._move_scale_to_device()
+
+    def _move_scale_to_device(self) -> None:
+        device = next(iter(self._names)).device
+        self._scale = torch.full((), self._loss_scale, device=device)
+        self._calm_steps = torch.full((), self._growth_tracker, device=device)
+
+
+def updater_class(device: torch.device) -> type[DenseUpdater]:
+    return DeviceUpdater if hardware.reads_late(device) else DenseUpdater
 
 
 @torch.no_grad()
