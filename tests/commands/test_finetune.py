@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from samples import SMALL_BERT, TOKENS, read_lines, same_weights, write_vocabulary
 
 import forerun
-from forerun.tasks.finetune.sequence import Classification, scores
+from forerun.tasks.finetune.sequence import scores
+from forerun.tasks.finetune.task import FinetuneTask
 
 WORDS = [token for token in TOKENS if token.isalpha()][:6]
 
@@ -149,13 +150,13 @@ def test_how_a_step_is_computed_leaves_its_loss_alone(tmp_path, vocab_file, kind
 
 
 def test_the_flags_for_memory_and_speed_reach_the_model(tmp_path, vocab_file, monkeypatch):
-    seen, compiled, loss = [], [], Classification.loss
+    seen, compiled, loss = [], [], FinetuneTask.loss
 
     def spy(task, micro_batch, seed):
         seen.append((len(micro_batch.targets.labels), task.model.encoder.recompute_activations))
         return loss(task, micro_batch, seed)
 
-    monkeypatch.setattr(Classification, "loss", spy)
+    monkeypatch.setattr(FinetuneTask, "loss", spy)
     monkeypatch.setattr(torch.nn.Module, "compile", lambda module, **_: compiled.append(module))
     monkeypatch.setattr("forerun.training.hardware.why_not_compile", lambda device: None)
     flags = {"micro_batch_size": 5, "gradient_checkpointing": True, "compile": True}

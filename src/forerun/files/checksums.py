@@ -25,6 +25,17 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
+def content_digest(path: Path) -> str:
+    """Digest a file, or the names and contents of a folder's files that are not hidden."""
+    if not path.is_dir():
+        return file_digest(path)
+    names = sorted(each.relative_to(path) for each in path.rglob("*") if each.is_file())
+    shown = (name for name in names if not any(part.startswith(".") for part in name.parts))
+    return xxhash.xxh3_128_hexdigest(
+        repr([(str(n), file_digest(path / n)) for n in shown]).encode()
+    )
+
+
 def stamp_of(path: Path) -> str:
     """A stamp changes whenever the content may have: ctime, unlike mtime, cannot be set back."""
     status = path.stat()

@@ -82,15 +82,23 @@ class FinetuneSettings(
     do_lower_case: bool | None = setting(
         None, "by default as the vocabulary needs", inherit="locked"
     )
-    max_seq_length: int = setting(
-        128, "longer examples are cut, the longer text first", at_least=5, at_most=MAX_SEQ_LENGTH
+    max_seq_length: int | None = setting(
+        None,
+        "longer examples are cut, the longer text first; by default 128",
+        at_least=5,
+        at_most=MAX_SEQ_LENGTH,
     )
-    max_epochs: float = setting(3.0, "a limit in epochs", above=0, at_most=1e6)
+    max_epochs: float | None = setting(
+        None, "a limit in epochs; by default 3", above=0, at_most=1e6
+    )
     max_minutes: float | None = setting(
         None, "a time limit too; the learning rate decays by then", above=0
     )
-    global_batch_size: int = setting(
-        32, "examples in a step, on all ranks together", at_least=1, aliases=("train_batch_size",)
+    global_batch_size: int | None = setting(
+        None,
+        "examples in a step, on all ranks together; by default 32",
+        at_least=1,
+        aliases=("train_batch_size",),
     )
     micro_batch_size: int | None = setting(
         None, "examples in one forward pass; by default as many as fit", at_least=1, resume="warn"

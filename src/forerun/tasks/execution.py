@@ -80,7 +80,7 @@ class Execution:
         }
         run = replace(
             self,
-            length=settings.max_seq_length,
+            length=_length(settings),
             pack_tokens=batching.max_tokens if batching else None,
             ranks=ranks,
             global_batch_size=global_batch_size,
@@ -238,9 +238,14 @@ def max_micro_batch_size(
 def fitting_micro_batch_size(
     config: EncoderConfig, settings: TrainSettings | FinetuneSettings, context: ParallelContext
 ) -> int:
-    length, recompute = settings.max_seq_length, settings.gradient_checkpointing
+    length, recompute = _length(settings), settings.gradient_checkpointing
     shards = _shards(settings, context)
     return max_micro_batch_size(config, length, context.device, recompute=recompute, shards=shards)
+
+
+def _length(settings: TrainSettings | FinetuneSettings) -> int:
+    assert settings.max_seq_length, "a job fills in the length before it builds its task"
+    return settings.max_seq_length
 
 
 def training_bytes(config: EncoderConfig, shards: int = 1) -> int:

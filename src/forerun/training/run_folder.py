@@ -25,6 +25,7 @@ class RunFolder:
         self.manifest_file = path / "run.json"
         self.metrics_file = path / "metrics.jsonl"
         self.evaluations_file = path / "evaluations.jsonl"
+        self.evaluation_file = path / "evaluation.json"
         self.clock_file = path / "clock.json"
         self.summary_file = path / "summary.json"
         self.results_file = path / "eval_results.txt"
@@ -44,7 +45,8 @@ class RunFolder:
         """Every path that training writes."""
         logs = self.metrics_file, self.evaluations_file, self.clock_file, self.summary_file
         shown = self.attempts_file, self.guesses_file, self.report_file, self.trackers
-        return [*logs, *shown, self.trace_file, self.workload_file, self.checkpoints, self.model]
+        traced = self.trace_file, self.workload_file
+        return [*logs, *shown, *traced, self.evaluation_file, self.checkpoints, self.model]
 
     @property
     def is_finished(self) -> bool:

@@ -1,117 +1,71 @@
-"""Fine-tuning: a class or a number for each sentence or pair."""
+"""Classification and regression: a class or a number for each sentence or pair."""
 
 import math
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.data.batching.labelled import LabelledExamples
-from forerun.data.batching.ragged import Ints
-from forerun.data.batching.sampling import Cursor, FixedSizeSampler, prefetched, shard_for_rank
-from forerun.data.corpus.vocabulary import Vocabulary
-from forerun.distributed.shards import RowShard, local_shard
+from forerun.data.batching.labelled import ShuffledExamples, TokenizedSequences
+from forerun.data.labelled import read_labelled
+from forerun.files.errors import UserError
 from forerun.models.classifier import Classifier
-from forerun.models.heads import ClassificationHead, ClassificationTargets
-from forerun.models.inputs import EncoderInputs
+from forerun.models.heads import ClassificationHead, ClassificationTargets, PretrainingModel
+from forerun.models.inputs import Collator, EncoderInputs
 from forerun.models.losses import NO_LABEL
-from forerun.tasks.encoder_task import EncoderTask
-from forerun.tasks.execution import Execution
-from forerun.training.job import StepBatch
+from forerun.tasks.finetune.inference import Inference
+from forerun.tasks.finetune.problem import Evaluation, Problem, Share
 
 
-class Dataset(NamedTuple):
-    examples: LabelledExamples
-    targets: Tensor
-    """Class numbers, or a regression's values."""
+class SequenceProblem(Problem):
+    def read(self) -> None:
+        settings, saved = self.settings, self.base.description
+        training = read_labelled(settings.train_file, settings)
+        evaluation = read_labelled(settings.eval_file, settings)
+        if len(training.texts[0]) != len(evaluation.texts[0]):
+            cause = "one of it and the training file has pairs, and one not"
+            raise UserError(cause, evaluation.path)
+        if not self.base.is_checkpoint:
+            self._classes = training.classes(settings.problem)
+        elif saved["problem_type"] == "regression":
+            self._classes = None
+        else:
+            self._classes = list(saved["id2label"].values())
+        self.name = "classification" if self._classes else "regression"
+        self.target_metric = "accuracy" if self._classes else "pearson"
+        self._files = training, evaluation
+        dtype = np.int64 if self._classes else np.float32
+        self._targets = [np.array(file.targets(self._classes), dtype) for file in self._files]
 
+    def default_length(self) -> int:
+        return min(128, self.base.config.max_length)
 
-class LabelledMicroBatch(NamedTuple):
-    inputs: EncoderInputs
-    targets: ClassificationTargets
-    weight: float
-
-
-@dataclass(kw_only=True)
-class Classification(EncoderTask[LabelledMicroBatch]):
-    model: Classifier
-    training: Dataset
-    evaluation: Dataset
-    sampler: FixedSizeSampler
-    vocabulary: Vocabulary
-    max_seq_length: int
-
-    def batches(self, cursor: Cursor) -> Generator[StepBatch[LabelledMicroBatch], None, None]:
-        return prefetched(self._steps(cursor), self.execution.prefetch)
-
-    def first_inputs(
-        self, cursor: Cursor, execution: Execution
-    ) -> tuple[EncoderInputs, ClassificationTargets]:
-        first = next(replace(self, execution=execution)._steps(cursor)).micro_batches[0]
-        return first.inputs, first.targets
-
-    def _steps(self, cursor: Cursor) -> Iterator[StepBatch[LabelledMicroBatch]]:
-        examples, comm, execution = self.training.examples, self.comm, self.execution
-        for indices, after in self.sampler.sample(examples, cursor):
-            ((epoch, numbers),) = indices
-            lengths = examples.lengths(epoch, numbers)
-            shards = [
-                shard_for_rank(indices, lengths, rank, comm.size) for rank in range(comm.size)
-            ]
-            micro_batches = []
-            if shard := shards[comm.rank]:
-                micro_batches = self._micro_batches(shard[0][1], weight=1 / len(numbers))
-            # Every rank must join every collective, so one with less to do runs weightless fillers.
-            largest = max(len(shard[0][1]) for shard in shards if shard)
-            if missing := execution.micro_batch_count(largest) - len(micro_batches):
-                micro_batches += self._micro_batches(numbers[:1], weight=0.0) * missing
-            flops = self.model.encoder.config.training_flops(lengths, len(lengths), outputs=1)
-            yield StepBatch(micro_batches, int(lengths.sum()), after, flops=flops)
-
-    def _micro_batches(self, numbers: Ints, weight: float) -> list[LabelledMicroBatch]:
-        (examples, targets), execution = self.training, self.execution
-        collate = execution.collator(self.model.encoder, training=True)
-        parts = execution.split(examples.pack(numbers), len(numbers))
-        labels = targets[numbers].split([len(part) for part in parts])
-        padding = math.nan if targets.is_floating_point() else NO_LABEL
-        return [
-            LabelledMicroBatch(
-                collate(part, part.offsets[:-1]),
-                ClassificationTargets(collate.per_sequence(part_labels.numpy(), padding)),
-                weight,
-            )
-            for part, part_labels in zip(parts, labels, strict=True)
+    def tokenize(self, length: int) -> None:
+        vocabulary, has_segments = self.base.vocabulary, self.base.config.has_segments
+        self._sequences = [
+            TokenizedSequences.of_texts(file.texts, vocabulary, length, has_segments=has_segments)
+            for file in self._files
         ]
+        self.training = ShuffledExamples(self._sequences[0].lengths, self.settings.seed)
+        self.evaluation_size = len(self._sequences[1])
 
-    def loss(self, micro_batch: LabelledMicroBatch, seed: int) -> Tensor:
-        self.execution.start_micro_batch(seed)
-        with self.execution.autocast():
-            loss: Tensor = self.parallel(micro_batch.inputs, micro_batch.targets)
-        return loss * micro_batch.weight
+    def describe(self) -> str:
+        outputs = f"{len(self._classes)} classes" if self._classes else "a regression"
+        return f"{self.training.count(0):,} examples, {outputs}"
 
-    @torch.no_grad()
-    def evaluate(self) -> dict[str, float]:
-        (examples, targets), comm, execution = self.evaluation, self.comm, self.execution
-        collate = execution.collator(self.model.encoder, training=False)
-        model, size, local = self.parallel.full_model(), execution.micro_batch_size, {}
-        with execution.evaluating(model):
-            for first in range(0, len(targets), size)[comm.rank :: comm.size]:
-                batch = examples.pack(np.arange(first, min(first + size, len(targets))))
-                logits = model.logits(collate(batch, batch.offsets[:-1]))
-                local[first] = logits[: len(batch)].tolist()
-        gathered = sorted(item for items in comm.gather(list(local.items())) for item in items)
-        outputs = torch.tensor([row for _, rows in gathered for row in rows])
-        return scores(outputs, targets)
+    def model(self, encoder: PretrainingModel, generator: torch.Generator) -> Classifier:
+        return Classifier(encoder, self._classes, generator)
 
-    def state_dict(self) -> dict[str, Tensor | RowShard]:
-        return {name: local_shard(each) for name, each in self.model.weights().items()}
+    def collate(
+        self, share: Share, collator: Collator
+    ) -> tuple[EncoderInputs, ClassificationTargets]:
+        batch, labels = self._sequences[0].pack(share.numbers), self._targets[0][share.numbers]
+        labels_on_device = collator.per_sequence(labels, NO_LABEL if self._classes else math.nan)
+        return collator(batch, batch.offsets[:-1]), ClassificationTargets(labels_on_device)
 
-    def save_config(self, folder: Path) -> None:
-        self.model.describe(folder, self.vocabulary, self.max_seq_length)
+    def evaluate(self, inference: Inference) -> Evaluation:
+        outputs = torch.from_numpy(inference.per_sequence(self._sequences[1]))
+        return Evaluation(scores(outputs, torch.from_numpy(self._targets[1])), {})
 
 
 def scores(outputs: Tensor, targets: Tensor) -> dict[str, float]:
