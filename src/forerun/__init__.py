@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from forerun.distributed.strategy import ParallelStrategy as ParallelStrategy
     from forerun.files.errors import PeerFailure as PeerFailure
     from forerun.files.errors import UserError as UserError
+    from forerun.files.texts import Texts as Texts
     from forerun.models.token_dropper import TokenDropper as TokenDropper
     from forerun.planning.plans import Plan as Plan
     from forerun.settings.cluster import DiscoverySettings as DiscoverySettings
@@ -66,6 +67,7 @@ _EXPORTS = {
     "models.token_dropper": ["TokenDropper"],
     "settings.cluster": ["DiscoverySettings", "LaunchSettings"],
     "files.errors": ["PeerFailure", "UserError"],
+    "files.texts": ["Texts"],
     "distributed.context": ["ParallelContext"],
     "distributed.strategy": ["ParallelStrategy"],
     "settings.commands": [

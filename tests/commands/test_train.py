@@ -183,10 +183,10 @@ def test_bad_input_is_refused_before_the_corpus_is_read(job, tmp_path, config, c
     assert not (job["output_dir"] / "stores").exists()
 
 
-@pytest.mark.parametrize("name", ["output_dir", "input_files"])
-def test_a_remote_address_is_not_taken_for_a_local_path(job, name):
+@pytest.mark.parametrize(("name", "scheme"), [("output_dir", "gs"), ("input_files", "hdfs")])
+def test_a_remote_address_is_not_taken_for_a_local_path(job, name, scheme):
     with pytest.raises(UserError, match="remote address"):
-        train(job, **{name: "gs://bucket/a"})
+        train(job, **{name: f"{scheme}://bucket/a"})
 
 
 def test_a_users_model_folder_is_not_overwritten(job):

@@ -54,7 +54,7 @@ def test_the_commands_run(block, tmp_path, monkeypatch):
         assert main(words + shortening) == 0, shlex.join(words)
 
 
-@pytest.mark.parametrize("page", ["python.md", "dlrm.md", "cluster.md"])
+@pytest.mark.parametrize("page", ["python.md", "dlrm.md", "cluster.md", "remote.md"])
 def test_the_python_runs(page, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     train = forerun.train

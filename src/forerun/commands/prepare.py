@@ -19,8 +19,10 @@ from forerun.data.corpus.prepare import (
 )
 from forerun.data.corpus.sources import ExcludedGlobs
 from forerun.data.corpus.store import TokenStore
+from forerun.data.corpus.store_finding import input_names
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.errors import UserError
+from forerun.files.remote import localized
 from forerun.settings.commands import PrepareSettings
 from forerun.settings.unused_flags import warn_of_unused_in_prepare
 
@@ -35,8 +37,8 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
     with ExitStack() as stack:
         folder = settings.data_dir or _scratch_folder(stack, settings.record_paths[0].parent)
         globs, outputs = ExcludedGlobs(settings.exclude), settings.record_paths
-        patterns = settings.text_files
-        mixture = Mixture.find(folder, patterns, settings.input_weights, outputs, globs)
+        patterns, names = localized(settings.text_files, folder), input_names(settings.text_files)
+        mixture = Mixture.find(folder, patterns, settings.input_weights, names, outputs, globs)
         if mixture and outputs:
             cause = "is a token store, but TFRecords are written from text"
             raise UserError(cause, mixture.paths[-1])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from forerun.console.progress import progress
 from forerun.console.quantities import duration, format_memory
+from forerun.files.addresses import redacted
 from forerun.files.errors import UserError
 from forerun.planning import failures
 from forerun.planning.device_costs import DeviceCosts
@@ -326,4 +327,4 @@ def _text(name: str, value: Any) -> str:
         return ",".join(f"{key}={function}" for key, function in value.items())
     if isinstance(value, Mapping):
         return json.dumps(value)
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    return str(value).lower() if value is None or isinstance(value, bool) else redacted(str(value))

@@ -16,7 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from forerun.files.addresses import redacted
 from forerun.files.errors import UserError, suggestion
+from forerun.files.texts import with_iterables_as_texts
 from forerun.settings.values import command_words, convert, expand_count
 
 REQUIRED: Any = object()
@@ -31,6 +33,7 @@ class Declaration:
     positional: bool = False
     verbatim: bool = False  # the rest of the command line, word for word
     abbreviated: bool = False  # a count that may be written as 300M
+    takes_texts: bool = False  # documents in memory, in place of a path
     common: bool = False  # one of the few that a newcomer needs, listed first
     above: float | None = None
     at_least: float | None = None
@@ -60,6 +63,7 @@ class Declaration:
         """`value` as this setting's type; text is read as on a command line."""
         try:
             value = expand_count(value) if self.abbreviated else value
+            value = with_iterables_as_texts(value) if self.takes_texts else value
             value = command_words(value) if self.verbatim else convert(value, self.type)
             for item in value if isinstance(value, tuple) else (value,):
                 if isinstance(item, int | float):
@@ -145,14 +149,14 @@ class Settings:
         return any(declared[name].one_of == one_of for name in self.given)
 
     def recorded_values(self) -> dict[str, Any]:
-        """Every value, in the form that `run.json` holds."""
+        """Every value, in the form that `run.json` holds, which is without credentials."""
         return {name: _as_json(value) for name, value in self.to_dict().items()}
 
 
 def _as_json(value: object) -> object:
     if isinstance(value, tuple):
         return [_as_json(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
+    return redacted(str(value)) if isinstance(value, str | Path) else value
 
 
 def declarations(settings: type[Settings]) -> dict[str, Declaration]:

@@ -190,7 +190,7 @@ class EvalSettings(DeviceSettings, ReadingSettings):
         REQUIRED, "a run, a checkpoint, a model's folder or a name on the hub", positional=True
     )
     eval_files: tuple[str, ...] = setting(
-        REQUIRED, "the text or TFRecords to score it on", common=True
+        REQUIRED, "the text or TFRecords to score it on", common=True, takes_texts=True
     )
     bert_config_file: Path | None = setting(None, "a config, for a model that has none beside it")
     vocab_file: str | None = setting(

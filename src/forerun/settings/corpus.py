@@ -71,7 +71,8 @@ class CorpusSettings(Settings):
     input_files: tuple[str, ...] = setting(
         (),
         "files, folders or globs of text, documents, code or records, compressed or not, or of "
-        "prepared token stores",
+        "prepared token stores; local, or at s3://, gs://, hf:// or https:// addresses",
+        takes_texts=True,
         common=True,
         resume="content",
         inherit="path",

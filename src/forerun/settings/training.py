@@ -242,6 +242,7 @@ class EvaluationSettings(Settings):
     eval_files: tuple[str, ...] = setting(
         (),
         "text or TFRecords to evaluate on; by default some documents are held out",
+        takes_texts=True,
         resume="content",
         inherit="path",
         one_of="evaluation_data",

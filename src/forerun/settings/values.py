@@ -12,6 +12,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
+from forerun.files.addresses import is_address, redacted, split_list
+
 BOOLEAN_WORDS = {
     **dict.fromkeys(("true", "yes", "t", "y", "1"), True),
     **dict.fromkeys(("false", "no", "f", "n", "0"), False),
@@ -45,8 +47,8 @@ def convert(value: object, kind: Any) -> Any:
     if plain in (int, float):
         return _number(value, plain)
     if isinstance(value, str | os.PathLike) and (text := os.fspath(value)):
-        if plain is Path and re.match(r"\w\w+://", text):
-            raise ValueError(f"{text} is a remote address, and only local paths are supported")
+        if plain is Path and is_address(text):
+            raise ValueError(f"{redacted(text)} is a remote address, and this must be a local path")
         return Path(os.path.expanduser(text)) if plain is Path else text  # noqa: PTH111
     if plain is str and isinstance(value, numbers.Real):
         return str(value)
@@ -86,7 +88,7 @@ def _items(value: object) -> list[object]:
     items: list[object] = []
     for part in value if isinstance(value, list | tuple) else [value]:
         if isinstance(part, str) and not os.path.lexists(part):  # A file's name may hold a comma.
-            items += filter(None, map(str.strip, part.split(",")))
+            items += filter(None, map(str.strip, split_list(part)))
         else:
             items.append(part)
     return items

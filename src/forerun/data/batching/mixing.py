@@ -158,7 +158,8 @@ class MixedExamples(_CombinedExamples):
     def _starts_up_to(self, index: int, place: int) -> Ints:
         """Return where a part's epochs start in its stream. Those of pairs differ in size. The
         array is replaced whole, since the prefetching thread reads it too."""
-        starts, more = self._epoch_starts[index], []
+        starts = self._epoch_starts[index]
+        more: list[int] = []
         end = int(starts[-1])
         while end <= place:
             end += self._parts[index].count(len(starts) - 1 + len(more))

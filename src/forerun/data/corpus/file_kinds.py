@@ -68,8 +68,8 @@ _FORMATS = _by_suffix(
     rst="rst rest",
     file="adoc asciidoc org pod rdoc tex texi texinfo textile eml",
     code="""
-        ada adb asm awk bash bat bazel bzl c cc cfg cjs clj cljs cmake cmd cnf cocci conf cpp csh css
-        cu cuh cxx dart diff dockerfile dtd elm erl ex exs f f03 f77 f90 f95 fish fs glsl go
+        ada adb asm awk bash bat bazel bzl c cc cfg cjs clj cljs cmake cmd cnf cocci conf cpp csh
+        css cu cuh cxx dart diff dockerfile dtd elm erl ex exs f f03 f77 f90 f95 fish fs glsl go
         gradle graphql groovy h hcl hh hpp hrl hs hxx ini ipp j2 java jinja jl js jsx ksh kt kts
         less lisp lua m m4 mak mjs mli mm nim nix pas patch perl php pm properties proto ps1 pxd
         py pyi pyx r rb rkt rs s sass scala scm scss sed sh sol sql svelte swift tcl tf thrift

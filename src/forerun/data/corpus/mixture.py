@@ -6,7 +6,7 @@ given as `--data_dir`. docs/mixtures.md has the rules, and docs/formats.md the f
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,10 +23,11 @@ from forerun.data.corpus.prepare import (
 )
 from forerun.data.corpus.sources import ExcludedGlobs, Source
 from forerun.data.corpus.store import MANIFEST, MIXTURE, TOKENIZER, TokenStore
-from forerun.data.corpus.store_finding import find_stores, input_names
+from forerun.data.corpus.store_finding import find_stores
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.files.atomic import write_json
 from forerun.files.errors import UserError
+from forerun.files.remote import identity_of
 from forerun.files.structured import read_versioned_json
 from forerun.settings.commands import BertSettings, TrainSettings
 
@@ -68,6 +69,7 @@ class Mixture:
         folder: Path,
         patterns: Sequence[str],
         weights: Sequence[float] | None,
+        names: Sequence[str],
         exclude: Collection[Path] = (),
         globs: ExcludedGlobs | None = None,
     ) -> Self | None:
@@ -87,7 +89,7 @@ class Mixture:
 
         if not weights:
             return cls(folder, [component(_UNWEIGHTED, None, patterns)])
-        inputs = zip(input_names(patterns), weights, patterns, strict=True)
+        inputs = zip(names, weights, patterns, strict=True)
         return cls(folder, [component(name, weight, [each]) for name, weight, each in inputs])
 
     @classmethod
@@ -236,10 +238,10 @@ class Mixture:
 
     def _refuse_overlap(self) -> None:
         """One input would otherwise train on the text that another holds out."""
-        owners: dict[Path, str] = {}
+        owners: dict[Hashable, str] = {}
         for each in self.components:
             for source in each.sources:
-                if (owner := owners.setdefault(source.path.resolve(), each.name)) != each.name:
+                if (owner := owners.setdefault(identity_of(source.path), each.name)) != each.name:
                     cause = f"is in two inputs, {owner} and {each.name}; a file can have one weight"
                     raise UserError(cause, source.path)
 

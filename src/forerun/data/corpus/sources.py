@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -14,6 +15,7 @@ from pathspec import GitIgnoreSpec
 from forerun.files.checksums import digest_at, file_digest, stamp_of
 from forerun.files.compression import COMPRESSION_SUFFIXES
 from forerun.files.errors import UserError, reporting_os_errors
+from forerun.files.remote import identity_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ _FORERUN_FOLDER_MARKS = (
 )
 _SPARK_MARK = "_SUCCESS"
 _SHARD_NUMBER = re.compile(r"(.*-)(\d{5})(-of-(\d{5}))[^.]*(\..*|)")
+_SENTENCE = re.compile(r"(?:[^\s/*\[]+\s+){3,}[^\s/*\[]*[.!?]")
 _MAX_WARNINGS = 10
 
 
@@ -127,6 +130,9 @@ def expand(
     path = Path(pattern).expanduser()
     if os.path.lexists(path):
         matches = [path]
+    elif _SENTENCE.fullmatch(pattern):
+        cause = "no such file or directory; in Python, text itself goes in forerun.Texts"
+        raise UserError(cause, textwrap.shorten(pattern, 60))
     elif not glob.has_magic(pattern):
         raise UserError("no such file or directory", path)
     else:
@@ -185,8 +191,8 @@ def _warn_of_missing_shards(paths: Sequence[Path]) -> None:
 
 def without_eval_files(training: Sequence[Path], evaluation: Sequence[Path]) -> set[Path]:
     """`--input_files corpus/ --eval_files corpus/test.txt` does not mean to train on the test."""
-    held_out = {path.resolve() for path in evaluation}
-    kept = {path for path in training if path.resolve() not in held_out}
+    held_out = set(map(identity_of, evaluation))
+    kept = {path for path in training if identity_of(path) not in held_out}
     if training and not kept:
         logger.warning("the files to evaluate on are those to train on; the metrics will flatter")
     return kept or {*training}

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from forerun.data.corpus.sources import ExcludedGlobs, root_of
 from forerun.data.corpus.store import BUILDING, LOCK, MANIFEST, MIXTURE, TOKENS
+from forerun.files.addresses import redacted
 from forerun.files.errors import UserError
+from forerun.files.remote import DOWNLOADS
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +82,7 @@ def _stores_and_files(
 def _is_store(folder: Path) -> bool:
     """One that a job has begun counts too, so that it is reported and not passed over."""
     is_complete = (folder / MANIFEST).is_file() and (folder / TOKENS).exists()
-    return is_complete or any((folder / name).exists() for name in (BUILDING, LOCK))
+    return is_complete or any((folder / name).exists() for name in (BUILDING, LOCK, DOWNLOADS))
 
 
 def input_names(patterns: Sequence[str]) -> list[str]:
@@ -95,9 +97,10 @@ def input_names(patterns: Sequence[str]) -> list[str]:
 
 def _name_parts(pattern: str) -> list[str]:
     """`data/web-*.jsonl` gives `data` and `web`, and `books/*.txt` gives `books`."""
+    pattern = redacted(pattern).replace("***@", "").removesuffix("?***")
     stem = "".join(takewhile(lambda character: character not in "*?[", pattern))
     parts = list(Path(stem).parts)
-    if parts and Path(pattern).is_file():
+    if parts and stem == pattern and not (pattern.endswith("/") or Path(pattern).is_dir()):
         parts[-1] = parts[-1].partition(".")[0]
     names = (re.sub(r"[\s./\\:]+", "_", part).strip("_-")[:60] for part in parts)
     return [name for name in names if name] or ["input"]

@@ -12,9 +12,11 @@ from forerun.data.corpus.mixture import Mixture
 from forerun.data.corpus.prepare import sources_for
 from forerun.data.corpus.sources import ExcludedGlobs, Source, expand, without_eval_files
 from forerun.data.corpus.store import ENTRIES, MANIFEST, MIXTURE, TokenStore
+from forerun.data.corpus.store_finding import input_names
 from forerun.distributed.file_sync import broadcast_prepared
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.errors import UserError
+from forerun.files.remote import localized
 from forerun.formats.tfrecord import PretrainingRecords, is_tfrecord
 from forerun.settings.commands import TrainSettings
 from forerun.training.run_folder import RunFolder
@@ -48,7 +50,8 @@ class Input:
     ) -> Self:
         if record_folder:
             return cls(folder, record_paths=records_in(record_folder))
-        if patterns and (mixture := Mixture.find(folder, patterns, weights, exclude, globs)):
+        patterns, names = localized(patterns, folder), input_names(patterns)
+        if patterns and (mixture := Mixture.find(folder, patterns, weights, names, exclude, globs)):
             firsts = (each.sources[0].path for each in mixture.components if each.sources)
             if records := next(filter(_holds_records, firsts), None):
                 cause = "is a TFRecord file, which cannot go with --input_weights or token stores"

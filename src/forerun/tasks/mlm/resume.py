@@ -1,20 +1,21 @@
 """What is particular to resuming or branching a pre-training run: its corpus, its vocabulary and
 its DeepSpeed blocks. The plain flags are handled by `Manifest`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from forerun.data.batching.sampling import Cursor
 from forerun.files.errors import UserError
+from forerun.files.texts import is_temporary
 from forerun.settings.base import names_in
 from forerun.settings.batching import ExampleSettings
 from forerun.settings.blocks import leaves
 from forerun.settings.commands import TrainSettings
 from forerun.settings.deepspeed import BLOCKS
 from forerun.tasks.mlm.dataset import TrainingData
-from forerun.tasks.mlm.inputs import Inputs
+from forerun.tasks.mlm.inputs import Input, Inputs
 from forerun.training.job import RunRequest
 from forerun.training.manifest import (
     Digests,
@@ -90,9 +91,16 @@ def resolved_paths(settings: TrainSettings, inputs: Inputs) -> dict[str, Any]:
     return {
         "data_dir": None if inputs.training.record_paths else store,
         "input_files": [path.resolve() for path in inputs.training.record_paths],
-        "eval_files": [path.resolve() for path in inputs.evaluation.paths],
+        "eval_files": [path.resolve() for path in _lasting_paths(inputs.evaluation)],
         "stop_words_file": settings.stop_words_file and settings.stop_words_file.resolve(),
     }
+
+
+def _lasting_paths(source: Input) -> Sequence[Path]:
+    """Text that was given in memory outlasts the program only as its token store."""
+    if not any(map(is_temporary, source.paths)):
+        return source.paths
+    return source.mixture.components[0].stores if source.mixture else [source.folder]
 
 
 def changed_inputs(manifest: Manifest, settings: TrainSettings, inputs: Inputs) -> list[str]:
