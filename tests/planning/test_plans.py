@@ -222,7 +222,12 @@ def test_a_plan_sends_what_the_traced_run_sends(way, job, click_job, profile, tm
     if "fsdp" not in way:
         assert sent == pytest.approx(best.sent_bytes, rel=0.02)
     settings = forerun.SimulateSettings(workload=summary["workload"], ranks=8, bandwidth="1Gbit/s")
-    assert forerun.simulate(settings).exposed_comm_ns > 0
+    as_text = forerun.simulate(settings)
+    assert as_text.exposed_comm_ns > 0
+    settings = forerun.SimulateSettings(workload=summary["chakra_trace"], bandwidth="1Gbit/s")
+    as_chakra = forerun.simulate(settings)
+    assert as_chakra.compute_ns == pytest.approx(as_text.compute_ns, abs=1000)
+    assert as_chakra.exposed_comm_ns > 0
 
 
 def test_a_trace_changes_no_weight_and_may_be_added_to_a_resumed_run(job, tmp_path):

@@ -18,6 +18,7 @@ from forerun.settings.planning import (
     PlanSettings,
     TrainPlanSettings,
 )
+from forerun.simulator.chakra.files import files_behind
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ Candidates = Callable[[int], Iterable[Candidate]]
 def plan(settings: PlanSettings) -> list[Plan]:
     """Return every configuration that fits in memory and within the limits, best first."""
     show_messages()
-    outputs, inputs = [settings.timeline, settings.report], [Path(settings.profile)]
+    outputs, inputs = [*files_behind(settings.timeline), settings.report], [Path(settings.profile)]
     check_outputs(outputs, overwrite=settings.overwrite, inputs=inputs)
     target = Target.of(settings)
     if isinstance(settings, GptPlanSettings):

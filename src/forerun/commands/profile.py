@@ -8,7 +8,7 @@ from forerun.console.messages import show_messages
 from forerun.files.atomic import check_outputs
 from forerun.files.errors import UserError
 from forerun.planning import hardware
-from forerun.planning.nccl_tests import read_tests, with_tests
+from forerun.planning.nccl_tests import GPUS_PER_NODE, read_tests, with_tests
 from forerun.planning.profile import Profile, to_json, write_profile
 from forerun.settings.planning import ProfileSettings
 
@@ -60,4 +60,10 @@ def _from_data_sheet(settings: ProfileSettings) -> Profile:
         raise UserError(cause, settings.nccl_tests[0])
     for test in tests:
         logger.info("%s: %s on %d ranks of %d nodes.", test.path, test.kind, test.ranks, test.nodes)
+        if not (test.hosts or test.logged_nodes):
+            logger.warning(
+                "%s has no `Rank` lines, so its %d ranks follow from the bus bandwidth and are "
+                "taken to be on %d node(s) of up to %d GPUs; if not, give the whole output",
+                *(test.path, test.ranks, test.nodes, GPUS_PER_NODE),
+            )
     return with_tests(hardware.described(gpu), tests)

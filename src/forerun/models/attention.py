@@ -121,9 +121,14 @@ class GroupedLayout:
         return joined.index_select(0, self._results)
 
 
+def block_size(radius: int) -> int:
+    """Under a window, the queries of so many positions attend together."""
+    return max(2 * radius, _SHORTEST_BLOCK)
+
+
 def _blocks(query_runs: _Runs, key_runs: _Runs, window: Window) -> tuple[_Runs, _Runs]:
     """Return the queries of each block of positions, and the keys within their window."""
-    size = max(2 * window.radius, _SHORTEST_BLOCK)
+    size = block_size(window.radius)
     # Sequences are set so far apart on one line that no window spans two.
     gap = (int(window.key_positions.max()) // size + 2) * size
     queries, keys = (

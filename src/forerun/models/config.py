@@ -52,8 +52,7 @@ class EncoderConfig:
     """Whether it can be pre-trained on next-sentence or sentence-order prediction."""
     supports_tpu: ClassVar[bool] = True
     has_position_embeddings: ClassVar[bool] = True
-    planning_caveat: ClassVar[str | None] = None
-    """What a plan admits when the planner's cost model only approximates this family."""
+    has_gated_feed_forward: ClassVar[bool] = False
     renamed_keys: ClassVar[Mapping[str, str]] = {}
     """The key in `config.json` of each field that has another name there."""
     unwritten_fields: ClassVar[tuple[str, ...]] = ("first_position",)
@@ -108,6 +107,16 @@ class EncoderConfig:
     def has_segments(self) -> bool:
         """Whether the second text of a pair gets segment id 1."""
         return False
+
+    def is_local(self, layer: int) -> bool:
+        """Tell whether this layer attends only within `rotary_window`."""
+        return False
+
+    def layer_tensors(self, layer: int) -> list[int]:
+        """List the sizes of a layer's parameters, in the order in which they are declared."""
+        width, inner = self.hidden_size, self.intermediate_size
+        attention = [3 * width**2, 3 * width, width**2, width, width, width]
+        return [*attention, width * inner, inner, inner * width, width, width, width]
 
     @property
     def layer_parameters(self) -> int:

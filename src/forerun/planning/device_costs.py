@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.planning.kernels import KERNELS, Kernel
+from forerun.planning.kernels import KERNELS, Kernel, Work
 from forerun.planning.profile import KernelSample, Profile, Rates
 
 Floats = NDArray[np.float64]
@@ -71,8 +71,13 @@ def _non_negative_fit(rows: Floats) -> Floats:
 
 
 def from_rates(kernel: Kernel, shape: Sequence[float], rates: Rates, *, fp32: bool) -> Seconds:
-    """Time a kernel from a data sheet. The device works while the host starts the next call."""
-    calls, flops, activation_bytes, weight_bytes = kernel.work(*shape)
+    """Time a kernel from a data sheet."""
+    return _work_seconds(kernel, kernel.work(*shape), rates, fp32=fp32)
+
+
+def _work_seconds(kernel: Kernel, work: Work, rates: Rates, *, fp32: bool) -> Seconds:
+    """The device works while the host starts the next call."""
+    calls, flops, activation_bytes, weight_bytes = work
     fp32 = fp32 or kernel.is_fp32
     arithmetic = flops / (rates.fp32_flops_per_second if fp32 else rates.flops_per_second)
     traffic = (activation_bytes / (1 if fp32 else 2) + weight_bytes) / rates.bytes_per_second
@@ -87,7 +92,7 @@ class DeviceCosts:
         self.profile, self.nodes, self.ranks_per_node = profile, nodes, ranks_per_node
         self._device, self._fp32 = profile.device, precision == "fp32"
         self._fits: dict[str, _Fit] = {}
-        self._cache: dict[tuple[str, tuple[float, ...]], Seconds] = {}
+        self._cache: dict[tuple[str, tuple[float, ...], float], Seconds] = {}
         self._scale = 1.0
         self.beyond: set[str] = set()
         """The kernels that were asked about at shapes far larger than any that was timed."""
@@ -106,10 +111,12 @@ class DeviceCosts:
             # All wait for the slowest, and the slowest of n lies about √(log n) out.
             self._scale *= 1 + timings[0].lag * math.log(nodes * ranks_per_node, timed) ** 0.5
 
-    def __call__(self, name: str, *shape: float) -> Seconds:
-        if (name, shape) not in self._cache:
-            self._cache[name, shape] = self._estimate(name, shape)
-        return self._cache[name, shape]
+    def __call__(self, name: str, *shape: float, launches: float = 1.0) -> Seconds:
+        """`launches` is the share of the host's calls that are left once the code is compiled."""
+        if (key := (name, shape, launches)) not in self._cache:
+            work = KERNELS[name].work(*shape)
+            self._cache[key] = self._estimate(name, work._replace(calls=launches * work.calls))
+        return self._cache[key]
 
     def stream(self, size_bytes: float) -> float:
         """The time to read and write so many bytes in one operation."""
@@ -127,14 +134,14 @@ class DeviceCosts:
         flops = [6 * size**3 / self(name, size, size, size).both for name in ("linear", "dense")]
         return Rates(flops[0], flops[1], large / self.stream(large), self.calls(1))
 
-    def _estimate(self, name: str, shape: tuple[float, ...]) -> Seconds:
+    def _estimate(self, name: str, work: Work) -> Seconds:
         kernel = KERNELS[name]
         if not self._device.timings:
             assert self._device.rates
-            return from_rates(kernel, shape, self._device.rates, fp32=self._fp32)
+            return _work_seconds(kernel, work, self._device.rates, fp32=self._fp32)
         if name not in self._fits:
             self._fits[name] = _Fit(kernel, self._timings.kernels[name])
-        seconds = self._fits[name](kernel.work(*shape))
+        seconds = self._fits[name](work)
         if seconds.both > _MAX_EXTRAPOLATION * self._fits[name].longest:
             self.beyond.add(name)
         return Seconds(seconds.forward * self._scale, seconds.backward * self._scale)

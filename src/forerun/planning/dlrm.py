@@ -15,9 +15,11 @@ from forerun.data.clicks.batches import RowSet
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement
 from forerun.models.dlrm.model import DlrmConfig
+from forerun.planning import validation
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.link_costs import LinkCosts
-from forerun.planning.plans import Candidate, Plan, with_command, within_time_limit
+from forerun.planning.overheads import RunCosts, whole_run
+from forerun.planning.plans import Candidate, Plan, with_command
 from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.planning.target import Target
 from forerun.settings.planning import DlrmPlanSettings
@@ -32,6 +34,8 @@ _COUNTS_BYTES = 64
 _SLACK = 1.3  # The allocator wastes this much on a step's temporary tensors.
 _BATCHES_AHEAD = 3
 _RINGS = 4, 1, 2
+# These are about twice the largest whose plans were checked.
+_MAX_CHECKED_PARAMETERS, _MAX_CHECKED_BATCH_SIZE = 750_000, 12_000
 
 
 class DlrmFlags(NamedTuple):
@@ -73,6 +77,15 @@ class DlrmWorkload:
     def layer_names(self) -> list[str]:
         counts = {"bottom": len(self.config.bottom_mlp), "top": len(self.config.top_mlp)}
         return ["tables", *(f"{mlp}_{n}" for mlp, last in counts.items() for n in range(last + 1))]
+
+    def untried(self) -> list[str]:
+        """List what no DLRM had whose plan was checked."""
+        parameters = self.config.dense_parameters
+        found = {
+            f"{parameters:,} dense parameters": parameters > _MAX_CHECKED_PARAMETERS,
+            f"batches of {self.batch_size:,}": self.batch_size > _MAX_CHECKED_BATCH_SIZE,
+        }
+        return [name for name, is_untried in found.items() if is_untried]
 
     def table_groups(self) -> tuple[_TableGroup, _TableGroup]:
         """Return the busiest rank's sharded tables, and the tables that every rank replicates."""
@@ -177,6 +190,7 @@ class DlrmCandidates:
         logs.convert(settings)
         self._store = logs.stores[0]
         self._choices = choose(settings, len(self._store), TrainingState())
+        self._evaluated = len(logs.stores[1]) if logs.stores[1:] else self._choices.held_out_rows
         self._config = config_of(settings, self._store)
         self._distinct = _distinct_rows(self._store, self._choices.global_batch_size, settings.seed)
 
@@ -217,10 +231,18 @@ class DlrmCandidates:
         )
         chosen = flags._asdict() if job.ranks > 1 else {}
         memory = profile.device.resident_bytes + job.tensor_bytes()
-        plan = simulated_plan([simulate], costs, chosen, steps or 1, memory)
+        nearest = validation.DLRM_ACROSS_NODES if nodes > 1 else validation.ON_MEASURED_CPUS
+        accuracy = validation.accuracy_of(costs, nearest, job.untried())
+        plan = simulated_plan([simulate], costs, chosen, steps or 1, memory, accuracy)
         # Batches are made in parallel with the step, so the slower of the two sets the pace.
         plan = replace(plan, step_seconds=max(plan.step_seconds, step.batch_seconds()))
-        plan = within_time_limit(plan, self._settings.max_minutes, steps)
+        config = job.config
+        flops = config.training_flops_per_row * job.batch_size
+        plan = replace(plan, tokens_per_step=job.batch_size, flops_per_step=flops)
+        state_bytes = (
+            row_bytes(self._settings) * sum(config.table_rows) + 8 * config.dense_parameters
+        )
+        plan = whole_run(plan, self._settings, steps, RunCosts(self._evaluated, state_bytes), costs)
         if self._settings.optimizer == "sgd":
             plan = replace(plan, extrapolated=[*plan.extrapolated, "SGD, from Adagrad's timings"])
         limit = {"table_memory_gb": room / 1e9} if self._settings.memory_gb else {}

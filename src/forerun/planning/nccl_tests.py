@@ -14,6 +14,7 @@ from forerun.files.text import read_text
 from forerun.planning.profile import Links, Point, Profile
 
 LIMIT_CHARACTERS = 16 << 20
+GPUS_PER_NODE = 8
 
 _KINDS = {
     "allreduce": "all_reduce",
@@ -23,6 +24,7 @@ _KINDS = {
 }
 _PROGRAM = re.compile(r"\b([a-z_]{1,30})_perf\b")
 _RANK = re.compile(r"Rank\s+(\d{1,6})\s+(?:Group\s+(\d{1,6})\s+)?Pid\s+\d+\s+on\s+(\S+)(.*)")
+_COMMUNICATOR = re.compile(r"\bnRanks (\d{1,6}) nNodes (\d{1,6})\b")
 _LAUNCHERS_PREFIX = re.compile(r"^\s*(\[\d+,\d+\]<stdout>:|\d+:\s)")  # mpirun and srun add these.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)(?!\d{3}\b)")  # 1,234 is left, to be refused
@@ -37,6 +39,9 @@ class NcclTable:
     path: Path
     program: str = ""
     hosts: dict[int, str] = field(default_factory=dict)
+    logged_ranks: int = 0
+    """This and the nodes are what NCCL's own messages say, under `NCCL_DEBUG=INFO`."""
+    logged_nodes: int = 0
     device: str = ""
     columns: Sequence[str] = ()
     separator: str = ""
@@ -48,7 +53,8 @@ class NcclTable:
 
     @property
     def nodes(self) -> int:
-        return len(set(self.hosts.values())) or 1
+        """Without rank lines, NCCL's own messages may tell. Otherwise nodes are taken as full."""
+        return len(set(self.hosts.values())) or self.logged_nodes or -(-self.ranks // GPUS_PER_NODE)
 
     @property
     def kind(self) -> str:
@@ -61,8 +67,9 @@ class NcclTable:
         name = re.sub("[^a-z]", "", self.path.name.lower())
         if named := [kind for word, kind in _KINDS.items() if word in name]:
             return named[0]
-        ring_share = 1 - 1 / max(len(self.hosts), 2)  # an all-reduce goes round twice
-        if self.bus_factor and self.bus_factor > (1.5 * ring_share if self.hosts else 0.99):
+        ranks = len(self.hosts) or self.logged_ranks
+        ring_share = 1 - 1 / max(ranks, 2)  # an all-reduce goes round twice
+        if self.bus_factor and self.bus_factor > (1.5 * ring_share if ranks else 0.99):
             return "all_reduce"
         return "reduce_scatter" if self.reduces else "all_gather"
 
@@ -70,7 +77,7 @@ class NcclTable:
     def ranks(self) -> int:
         """Without a list of devices, the count follows from the bus bandwidth, which is
         (n - 1) / n of size over time, or twice that for an all-reduce."""
-        ranks = len(self.hosts)
+        ranks = len(self.hosts) or self.logged_ranks
         if not ranks and self.bus_factor:
             share = self.bus_factor / (2 if self.kind == "all_reduce" else 1)
             ranks = round(1 / (1 - share)) if share < 0.95 else 0
@@ -100,7 +107,7 @@ def parse_tests(text: str, path: Path) -> list[NcclTable]:
 
 
 def _tests(text: str, path: Path) -> Iterator[NcclTable]:
-    test = NcclTable(path)
+    test, logged = NcclTable(path), (0, 0)
     for number, line in enumerate(text.split("\n"), 1):
         line = _LAUNCHERS_PREFIX.sub("", _COLOUR.sub("", line[:1000]))
         separator = test.separator or next((mark for mark in ";\t" if mark in line), ",")
@@ -116,9 +123,12 @@ def _tests(text: str, path: Path) -> Iterator[NcclTable]:
             test.hosts[int(rank[1])], test.device = rank[3], rank[4].rpartition("]")[2].strip()
         elif is_header:
             test.columns, test.separator = words, separator
-        elif "NCCL INFO" in line:
-            continue  # A log line may have landed in the middle of a row.
+        elif "NCCL INFO" in line:  # It is no row, even if it has landed in the middle of one.
+            if communicator := _COMMUNICATOR.search(line):
+                logged = int(communicator[1]), int(communicator[2])
         elif _is_row(words, test.columns):
+            if not test.seconds:  # A message after the first row belongs to the next table.
+                (test.logged_ranks, test.logged_nodes), logged = logged, (0, 0)
             try:
                 _add_row(test, words)
             except (ValueError, IndexError, StopIteration, OverflowError):

@@ -238,10 +238,8 @@ def _why_none(
 
 
 # Nine in ten predictions were this close; docs/planning-results.md has the runs.
-ON_MEASURED_CPUS = Accuracy(0.17, "nine in ten runs on two virtual cores of unsteady speed")
 GPT_ON_ONE_NODE = Accuracy(0.16, "nine in ten published GPT runs on one node of A100s")
 GPT_ON_MANY_NODES = Accuracy(0.25, "nine in ten published GPT runs on 64 to 512 A100s")
-UNCHECKED = Accuracy(0.25, "published GPT runs; forerun's own were never timed on such a device")
 
 
 def evidence(costs: DeviceCosts) -> tuple[list[str], list[str]]:

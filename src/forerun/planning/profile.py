@@ -18,6 +18,8 @@ COMPRESSED = "all_reduce_bf16"
 CURVES = ("all_reduce", COMPRESSED, "all_gather", "reduce_scatter", "all_to_all")
 FORMAT_VERSION = 1
 LIMIT_CHARACTERS = 4 << 20
+STEADY_DRIFT = 0.1  # Up to this drift, the machine's speed counts as steady.
+_ADDED_LATER = ("drift",)  # Older profiles lack these keys.
 _LARGEST = 1e18
 _REMEDY = "`forerun profile` makes one"
 
@@ -46,6 +48,8 @@ class Timings:
     kernels: Mapping[str, Sequence[KernelSample]]
     lag: float = 0.0
     """The share by which the slowest rank trailed the mean."""
+    drift: float = 0.0
+    """The share by which the slowest stretch of the measuring took longer than the fastest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +132,7 @@ def _load(kind: Any, value: object, place: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
         given, types = _expect(dict, value, place), typing.get_type_hints(kind)
+        given = {name: getattr(kind, name) for name in _ADDED_LATER if name in types} | given
         places = {name: f"{place}.{name}".lstrip(".") for name in types}
         if missing := [places[name] for name in types if name not in given]:
             raise ValueError(f"{missing[0]} is missing")

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -27,6 +28,7 @@ from forerun.planning.probes import Probe, ProbeRun, Probes
 from forerun.planning.profile import (
     COMPRESSED,
     CURVES,
+    STEADY_DRIFT,
     Device,
     KernelSample,
     Links,
@@ -56,6 +58,7 @@ _SIZES_EXPECTED = 8
 _MIN_REPEATS, _MAX_REPEATS = 2, 40
 _SHORTEST_WINDOW_SECONDS = 4e-3  # a thread that waits for a core gets one within this
 _MAX_SLOWDOWN = 4.0
+_LAYER_BYTES, _LAYER_MULTIPLIES = 8 << 20, 32  # The bytes exceed a core's own caches.
 Start = Callable[[], Finish]
 
 
@@ -74,6 +77,7 @@ def measure_profile(settings: ProfileSettings, context: ParallelContext) -> Prof
     kernels.run_half("first")
     within, between = _time_links(context, nodes, link_seconds)
     kernels.run_half("second")
+    kernels.repeat_if_drifting()
     timings = kernels.timings()
     del kernels
     release_free_memory(device)  # What stays resident is code and the libraries' buffers.
@@ -107,9 +111,10 @@ class _KernelRounds:
         self._threads = torch.get_num_threads(), machine.usable_cores()
         self._together: list[Round] = []
         self._alone: list[Round] = []
+        self._halves: list[tuple[int, float]] = []  # Each has its rounds and a round's seconds.
 
     def run_half(self, which: str) -> None:
-        started, done = time.monotonic(), 0.0
+        started, done, first = time.monotonic(), 0.0, len(self._together)
         logger.info("Timing: kernels, %s half.", which)
         with progress(f"Kernels, {which} half") as show:
             while done < 1:
@@ -122,11 +127,36 @@ class _KernelRounds:
                 elapsed = (time.monotonic() - started) / (self._seconds / 2)
                 (done,) = self._comm.sum([elapsed if self._comm.rank == 0 else 0])
                 show(min(done, 1), "")
+        rounds = self._together[first:]
+        seconds = trimmed_mean([sum(map(sum, each)) for each in rounds])
+        self._halves.append((len(rounds), self._comm.sum([seconds])[0]))
+
+    def repeat_if_drifting(self) -> None:
+        """The times are sums over the ranks, so all ranks take the same decisions."""
+        if (drift := _drift(self._halves)) <= STEADY_DRIFT:
+            return
+        logger.info("The machine's speed changed by %.0f%%, so it is timed again.", 100 * drift)
+        self.run_half("extra")
+        if _drift(self._halves[1:]) <= STEADY_DRIFT:  # The first half was a passing state.
+            rounds, _ = self._halves.pop(0)
+            del self._together[:rounds], self._alone[:rounds]
+        elif self._comm.rank == 0:
+            logger.warning(
+                "the machine's speed drifted by %.0f%% while it was measured, so plans from this "
+                "profile give a wider range; measure again when it is otherwise idle",
+                100 * _drift(self._halves),
+            )
 
     def timings(self) -> list[Timings]:
         together = self._timer.timings(self._threads[0], self._comm.gather(self._together))
+        together = replace(together, drift=_drift(self._halves))
         alone = [self._timer.timings(self._threads[1], [self._alone])] if self._alone else []
         return [together, *alone]
+
+
+def _drift(halves: Sequence[tuple[int, float]]) -> float:
+    seconds = [each for _, each in halves]
+    return max(seconds) / min(seconds) - 1
 
 
 def _time_links(
@@ -245,6 +275,7 @@ class LinkTimer:
         self._group, self._comm, self._device = group, comm, device
         size = 128 if device.type == "cpu" else 2048
         self._square = torch.ones(size, size, device=device)
+        self._activations = torch.ones(_LAYER_BYTES // 4) if device.type == "cpu" else None
         self._tags = count()
 
     def links(self, seconds: float, show: ShowProgress) -> Links:
@@ -267,9 +298,12 @@ class LinkTimer:
         size = _SMALLEST_BYTES * self._group.size()
         while size <= _LARGEST_BYTES[self._device.type] or not points:
             start = self._collective(kind, size)
+            began = now(self._device)
             first = self._rank_mean(min(self._alone(start) for _ in range(2)))
+            turn = self._rank_mean(now(self._device) - began) / 2
             window = max(1.5 * first, _SHORTEST_WINDOW_SECONDS)
-            repeats = min(max(int(allowed / (first + window)), _MIN_REPEATS), _MAX_REPEATS)
+            both_timings = turn + (turn - first + window)
+            repeats = min(max(int(allowed / both_timings), _MIN_REPEATS), _MAX_REPEATS)
             seconds = self._rank_mean(trimmed_mean([self._alone(start) for _ in range(repeats)]))
             stolen = trimmed_mean([self._beside_compute(start, window)[0] for _ in range(repeats)])
             held = size // self._group.size() if kind == "all_gather" else size
@@ -289,7 +323,17 @@ class LinkTimer:
         progress = (point.seconds - left) / window
         return 1 / min(1.0, max(progress, 1 / _MAX_SLOWDOWN))
 
+    def _compute_a_layer(self) -> None:
+        """In a step, a collective follows compute: its threads sleep, its code has left the caches
+        and the ranks arrive apart. On CPUs that adds about a millisecond to what a tight loop of
+        collectives would show, and a DLRM's step has eight or more."""
+        if self._activations is not None:
+            self._activations.neg_()
+            for _ in range(_LAYER_MULTIPLIES):
+                torch.mm(self._square, self._square)
+
     def _alone(self, start: Start) -> float:
+        self._compute_a_layer()
         started = now(self._device)
         start()()
         return now(self._device) - started
@@ -300,6 +344,7 @@ class LinkTimer:
         The compute is many short ticks. Most go undisturbed, which tells what all would take.
         """
         self._comm.sum([0])
+        self._compute_a_layer()
         started = now(self._device)
         finish = start()
         ticks: list[float] = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from forerun.planning.device_costs import DeviceCosts
 from forerun.planning.hardware import peak_flops
 from forerun.planning.link_costs import LinkCosts, wire_bytes
-from forerun.planning.plans import ON_MEASURED_CPUS, UNCHECKED, Plan, evidence
+from forerun.planning.plans import Accuracy, Plan, evidence
 from forerun.simulator import Collective, Compute, Group, Idle, Issue, RankClass, Wait, Workload
 from forerun.simulator.engine import run
 from forerun.simulator.results import Span
@@ -94,6 +94,7 @@ def simulated_plan(
     flags: Mapping[str, Any],
     steps: int,
     memory_bytes: int,
+    accuracy: Accuracy,
 ) -> Plan:
     """Average the simulations, which are partials of `simulate_step`. The last one is drawn."""
     times = [simulate() for simulate in simulations]
@@ -111,7 +112,7 @@ def simulated_plan(
         sent_bytes=fmean(time.sent_bytes for time in times),
         memory_bytes=memory_bytes,
         peak_flops_per_second=peak_flops(costs.profile),
-        accuracy=ON_MEASURED_CPUS if costs.profile.device.kind == "cpu" else UNCHECKED,
+        accuracy=accuracy,
         measured=measured,
         extrapolated=extrapolated,
         timeline=lambda: simulations[-1](timeline=True).timeline,

@@ -13,8 +13,10 @@ from forerun.reporting.runs.page import runs_page
 from forerun.reporting.trace import write_trace
 from forerun.reporting.trackers.tracking import Tracking, check_installed
 from forerun.settings.training import RunSettings
+from forerun.simulator.chakra.writer import write_chakra
 from forerun.simulator.model import workload_text
 from forerun.simulator.results import Span
+from forerun.simulator.schedules import build_workload
 from forerun.training.attempt_log import AttemptStatus, best_effort
 from forerun.training.hardware import peak_bytes
 from forerun.training.loop import Loop
@@ -52,6 +54,7 @@ class RunMonitor:
             summary |= {
                 "trace": str(self._run.trace_file),
                 "workload": str(self._run.workload_file),
+                "chakra_trace": str(self._run.chakra_trace),
             }
         has_plan = settings.predicted_step_seconds or settings.predicted_memory_bytes
         if has_plan and loop.step_times.count:
@@ -79,7 +82,11 @@ class RunMonitor:
 
         def write() -> None:
             write_trace(self._run.trace_file, spans)
-            write_text(self._run.workload_file, workload_text(self._make_workload()))
+            model = self._make_workload()
+            write_text(self._run.workload_file, workload_text(model))
+            # One rank would send nothing, so its step is written as two would take it.
+            workload = build_workload(model, [max(2, context.nranks)], priority="FIFO")
+            write_chakra(self._run.chakra_trace / "step.et", workload)
 
         context.comm.run_and_sync(write, here=self._run.writes)
 

@@ -97,6 +97,7 @@ _SHORT_TITLES = {
     "nrings": "rings",
     "virtual_stages": "virtual",
     "shard_optimizer": "sharded",
+    "save_checkpoints_steps": "save every",
 }
 
 

@@ -141,6 +141,14 @@ class TrainSettings(BertSettings):
         )
         return self.do_eval or bool(periodically)
 
+    @property
+    def names_data(self) -> bool:
+        return any((self.text_files, self.data_dir, self.train_tfrecord_dir, self.resume_from))
+
+    @property
+    def needs_data(self) -> bool:
+        return self.do_train
+
     def recorded_values(self) -> dict[str, Any]:
         """A model in `--cache_dir` is recorded by its name on the hub, so the cache may move."""
         values = super().recorded_values()
@@ -159,8 +167,7 @@ class TrainSettings(BertSettings):
         super().validate()
         if not (self.do_train or self.do_eval):
             raise UserError("at least one of --do_train and --do_eval must be true")
-        sources = self.text_files, self.data_dir, self.train_tfrecord_dir, self.resume_from
-        if self.do_train and not any(sources):
+        if self.needs_data and not self.names_data:
             raise UserError("give --input_files, the text to train on, or a prepared --data_dir")
         if self.input_file and self.train_tfrecord_dir:
             raise UserError("--input_file and --train_tfrecord_dir both say what to train on")

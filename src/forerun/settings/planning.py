@@ -92,7 +92,9 @@ class PlanSettings(Settings):
         "interval and the expected time",
         at_least=1,
     )
-    timeline: Path | None = setting(None, "write the best plan's step here, as a Chrome trace")
+    timeline: Path | None = setting(
+        None, "write the best plan's step here, as a Chrome trace, or as Chakra's for a .et"
+    )
     report: Path | None = setting(None, "write a page here, with the ranking and that step")
     overwrite: bool = setting(False, "replace those files if they exist")
 
@@ -115,11 +117,20 @@ class TrainPlanSettings(PlanSettings, TrainSettings):
 
     output_dir: Path = setting(Path("runs/planned"), "the run's folder; a plan writes nothing")
 
+    @property
+    def needs_data(self) -> bool:
+        return False
+
     def validate(self) -> None:
         super().validate()
         _refuse_resuming(self)
         if self.use_tpu or not self.do_train:
             raise UserError("a plan is for training on CPUs or GPUs; drop --use_tpu and --do_eval")
+        if not (self.names_data or self.train_tokens):
+            raise UserError(
+                "give --input_files or a prepared --data_dir, or plan without a corpus "
+                "by --train_tokens, such as 100B"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -180,7 +180,7 @@ class MonitoringSettings(Settings):
         None, "also send the metrics to these trackers; each is an extra of its name"
     )
     trace: bool = runtime_setting(
-        False, "write a few steps' timeline to trace.json, and as an ASTRA-sim workload.txt"
+        False, "write a few steps' timeline to trace.json, and a step in ASTRA-sim's formats"
     )
     predicted_step_seconds: float | None = runtime_setting(
         None, "from `forerun plan`, to be shown beside what is measured", above=0

@@ -33,7 +33,7 @@ _COMPILED_SIZES_PER_DOUBLING = 8
 _MAX_COMPILED_SIZES = 128
 _COMPILE_BACKEND = "inductor"
 # A compiled layer is guessed to launch 40 kernels, and a CUDA graph pays until twice that time.
-_LAUNCH_BOUND_LAYER_SECONDS = 2 * 40 * hardware.LAUNCH_SECONDS
+LAUNCH_BOUND_LAYER_SECONDS = 2 * 40 * hardware.LAUNCH_SECONDS
 # Past these a larger micro-batch is no faster, and on a CPU it falls out of the cache.
 _MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "mps": 16384, "cuda": 131072, "xla": 131072}
 BatchT = TypeVar("BatchT", bound=PackedBatch)
@@ -194,7 +194,7 @@ class Execution:
             return False
         layer_flops = 6 * config.layer_parameters * self._micro_batch_tokens
         seconds = layer_flops / hardware.rough_flops_per_second(self.device)
-        return seconds < _LAUNCH_BOUND_LAYER_SECONDS
+        return seconds < LAUNCH_BOUND_LAYER_SECONDS
 
 
 def encoder_of(model: nn.Module) -> Encoder:

@@ -34,6 +34,7 @@ class RunFolder:
         self.report_file = path / "report.html"
         self.trace_file = path / "trace.json"
         self.workload_file = path / "workload.txt"
+        self.chakra_trace = path / "chakra_trace"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.stores = path / "stores"
@@ -45,7 +46,7 @@ class RunFolder:
         """Every path that training writes."""
         logs = self.metrics_file, self.evaluations_file, self.clock_file, self.summary_file
         shown = self.attempts_file, self.guesses_file, self.report_file, self.trackers
-        traced = self.trace_file, self.workload_file
+        traced = self.trace_file, self.workload_file, self.chakra_trace
         return [*logs, *shown, *traced, self.evaluation_file, self.checkpoints, self.model]
 
     @property

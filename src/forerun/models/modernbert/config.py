@@ -43,7 +43,7 @@ class ModernBertConfig(EncoderConfig):
 
     supports_tpu = False
     has_position_embeddings = False
-    planning_caveat = "ModernBERT, as a BERT with as many parameters and no local attention"
+    has_gated_feed_forward = True
     unwritten_fields = ("first_position", "type_vocab_size", "local_layers")
     renamed_keys: ClassVar[Mapping[str, str]] = {
         "hidden_act": "hidden_activation",
@@ -85,6 +85,25 @@ class ModernBertConfig(EncoderConfig):
     @property
     def rotary_window(self) -> int:
         return self.local_attention // 2
+
+    def is_local(self, layer: int) -> bool:
+        return self.local_layers[layer]
+
+    def layer_tensors(self, layer: int) -> list[int]:
+        width, inner = self.hidden_size, self.intermediate_size
+        norm = [width] * (1 + self.norm_bias)
+
+        def linear(inputs: int, outputs: int, has_bias: bool) -> list[int]:
+            return [inputs * outputs, outputs][: 1 + has_bias]
+
+        return [
+            *(norm if layer else ()),
+            *linear(width, 3 * width, self.attention_bias),
+            *linear(width, width, self.attention_bias),
+            *norm,
+            *linear(width, 2 * inner, self.mlp_bias),
+            *linear(inner, width, self.mlp_bias),
+        ]
 
     @property
     def layer_parameters(self) -> int:

@@ -1,5 +1,6 @@
 """Candidates for `plan train`, from the run's model and a sample of its own batches."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -9,10 +10,12 @@ import torch
 
 from forerun.data.corpus.prepare import with_cached_model
 from forerun.files.errors import UserError
+from forerun.planning.bert.assumed_data import assumed_data
 from forerun.planning.bert.job import BertJob
 from forerun.planning.bert.memory_check import bert_job, sample_steps
 from forerun.planning.bert.step import BertSearch, RunSample
 from forerun.planning.device_costs import DeviceCosts
+from forerun.planning.overheads import RunCosts, whole_run
 from forerun.planning.plans import Candidate, Plan, with_command, within_time_limit
 from forerun.planning.target import Target
 from forerun.settings.base import declarations
@@ -41,7 +44,10 @@ class TrainCandidates:
         self._inputs = inputs = Inputs.find(settings, run)
         self._settings = settings = inputs.with_record_length(settings)
         start = StartingPoint.find(settings, None, inputs)
-        self._data = load_training_data(inputs, start.vocabulary, settings)
+        if settings.names_data:
+            self._data = load_training_data(inputs, start.vocabulary, settings)
+        else:
+            self._data = assumed_data(settings, start)
         scale = Scale.of(
             settings, self._data, self._device, min(target.nodes) * target.ranks_per_node
         )
@@ -74,16 +80,18 @@ class TrainCandidates:
             found = BertSearch(job, sample, target.profile, nodes, target.ranks_per_node)
             return list(found.candidates(fixed, target.room_bytes))
 
-        length = steps or 1
+        length, job = steps or 1, replace(self._job, is_compiled=self._compiles(batch_size, steps))
         if settings.max_minutes and settings.efficiency:
             for _ in range(2):  # How far the schedules get depends on how fast the steps are.
-                first = search(self._job, length)[0].predict()
+                first = search(job, length)[0].predict()
                 length = within_time_limit(first, settings.max_minutes, steps).steps
-        found = search(self._job, length)
+        found = search(job, length)
         if "gradient_checkpointing" not in asked and not any(each.fits for each in found):
-            found = search(replace(self._job, recompute=True), length)
+            found = search(replace(job, recompute=True), length)
         for candidate in found:
-            yield candidate._replace(predict=partial(self._finished, candidate, batch_size, steps))
+            yield candidate._replace(
+                predict=partial(self._finished, candidate, job, batch_size, steps)
+            )
 
     def _sample(self, batch_size: int, counts_examples: bool, steps: int) -> RunSample:
         """Sample the middles of equal segments of the run. Without schedules, one is enough."""
@@ -98,15 +106,36 @@ class TrainCandidates:
         segments = [batches[first : first + per_segment] for first in range(0, count, per_segment)]
         return RunSample(steps, batch_size, segments, last)
 
-    def _finished(self, candidate: Candidate, batch_size: int, steps: int | None) -> Plan:
+    def _compiles(self, batch_size: int, steps: int | None) -> bool:
+        """Decide as the run would, which is by how long it is expected to take."""
         settings = self._settings
-        plan = within_time_limit(candidate.predict(), settings.max_minutes, steps)
-        may_compile = self._job.precision != "fp32" or self._device.type == "cuda"
-        if settings.compile or (settings.compile is None and may_compile):
-            plan = replace(plan, extrapolated=[*plan.extrapolated, "no gain from torch.compile"])
-        if note := self._job.config.planning_caveat:
-            plan = replace(plan, extrapolated=[*plan.extrapolated, note])
-        assumed = {"device": self._device.type, "precision": self._job.precision}
+        if settings.compile is not None:
+            return settings.compile
+        step_tokens = batch_size * choices.sequence_tokens(settings)
+        by_steps = (steps or math.inf) * self._scale.step_seconds(self._config, step_tokens)
+        seconds = min(by_steps, 60 * (settings.max_minutes or math.inf))
+        return choices.repays_compiling(self._device, self._job.precision, seconds)
+
+    def _finished(
+        self, candidate: Candidate, job: BertJob, batch_size: int, steps: int | None
+    ) -> Plan:
+        settings, target, plan = self._settings, self._target, candidate.predict()
+        evaluation = self._data.evaluation if settings.evaluates else None
+        run = RunCosts(
+            evaluated=evaluation.rows * settings.max_seq_length if evaluation else 0,
+            state_bytes=12 * self._config.parameter_count,
+            is_compiled=job.is_compiled,
+        )
+        costs = DeviceCosts(target.profile, plan.nodes, target.ranks_per_node, job.precision)
+        plan = whole_run(plan, self._asked, steps, run, costs)
+        notes = ["the gain from torch.compile, and its time"] if job.is_compiled else []
+        if not settings.names_data:
+            notes.append(
+                f"sequences of the full {settings.max_seq_length:,} tokens and a vocabulary of "
+                f"{self._config.vocab_size:,} (add the corpus to the command)"
+            )
+        plan = replace(plan, extrapolated=[*plan.extrapolated, *notes])
+        assumed = {"device": self._device.type, "precision": job.precision}
         chosen = self._chosen_by_scale(batch_size)
         return with_command(plan, "train", self._asked, **assumed, **chosen)
 

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.ragged import Ints, ranges
 from forerun.data.curriculum.step_plan import StepPlan
-from forerun.models.attention import length_classes
+from forerun.models.attention import block_size, length_classes
 from forerun.models.config import EncoderConfig
 from forerun.models.losses import most_logits
 
@@ -49,6 +49,7 @@ class BertJob:
     trains_positions: bool
     has_pairs: bool
     softmax_samples: int = 0  # This is 0 without a sampled softmax.
+    is_compiled: bool = False
 
     @property
     def softmax_size(self) -> int:
@@ -56,32 +57,39 @@ class BertJob:
 
     @property
     def pads_attention(self) -> bool:
-        dropout = self.config.attention_probs_dropout_prob
-        return self.device != "cuda" or self.precision == "fp32" or dropout > 0
+        """Whether sequences are padded in groups, as they are without FlashAttention."""
+        return self.device != "cuda" or self.precision == "fp32"
+
+    @property
+    def feed_forward_width(self) -> int:
+        """The outputs of the feed-forward block's first multiply, with any gates."""
+        return self.config.intermediate_size * (1 + self.config.has_gated_feed_forward)
 
     def tensors(self) -> list[list[int]]:
         """The trained parameters' sizes, as declared: the embeddings, each layer, the head."""
         config = self.config
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
         norm = [width, width]
 
         def linear(inputs: int, outputs: int) -> list[int]:
             return [inputs * outputs, outputs]
 
         positions = [config.max_position_embeddings * width] if self.trains_positions else []
-        embeddings = [config.vocab_size * width, *positions, config.type_vocab_size * width, *norm]
-        attention = linear(width, 3 * width) + linear(width, width) + norm
-        layer = attention + linear(width, inner) + linear(inner, width) + norm
+        segments = [config.type_vocab_size * width] if config.has_segments else []
+        embeddings = [config.vocab_size * width, *positions, *segments, *norm]
         head = [config.vocab_size, *linear(width, width), *norm]
         head += linear(width, width) + linear(width, 2) if self.has_pairs else []
-        return [embeddings, *[layer] * config.num_hidden_layers, head]
+        return [embeddings, *map(config.layer_tensors, range(config.num_hidden_layers)), head]
 
     def muon_stacks(self) -> list[tuple[int, int, int]]:
         """List the (count, rows, columns) of the matrices that Muon orthogonalizes at once."""
         config = self.config
         layers, width = config.num_hidden_layers, config.hidden_size
-        wide = layers, width, config.intermediate_size
-        stacks = [(3 * layers, width, width), (layers + 1, width, width), wide, wide]
+        up, down = (
+            (layers, width, self.feed_forward_width),
+            (layers, width, config.intermediate_size),
+        )
+        stacks = [(3 * layers, width, width), (layers + 1, width, width), up, down]
         return stacks if self.optimizer == "muon" else []
 
     def muon_matrices(self) -> list[MuonMatrix]:
@@ -118,6 +126,10 @@ class MicroBatchShape(NamedTuple):
     kept_attention: AttentionShape
     selected: float
     selected_attention: AttentionShape
+    local_attention: AttentionShape
+    """This and the next two are the same three attentions in a layer that has a window."""
+    local_kept_attention: AttentionShape
+    local_selected_attention: AttentionShape
 
 
 def attention_shape(queries: Ints, keys: Ints, *, padded: bool) -> AttentionShape:
@@ -137,25 +149,50 @@ def attention_shape(queries: Ints, keys: Ints, *, padded: bool) -> AttentionShap
     )
 
 
+def windowed_shape(
+    queries: Ints, keys: Ints, lengths: Ints, radius: int, *, padded: bool
+) -> AttentionShape:
+    """Each block of positions attends to the keys within `radius` of it. The queries and the keys
+    are spread evenly over their sequence."""
+    size = block_size(radius)
+    blocks = -(-lengths // size)
+    starts, length = size * ranges(0, blocks), np.repeat(lengths, blocks)
+    ends = np.minimum(starts + size, length)
+    near = np.minimum(ends + radius, length) - np.maximum(starts - radius, 0)
+    if not padded:  # The fused kernel runs over every position, and copies no keys.
+        tokens = int(lengths.sum())
+        return AttentionShape(1, tokens, tokens, int((ends - starts) @ near))
+    own_queries = -(-(ends - starts) * np.repeat(queries, blocks) // length)
+    return attention_shape(own_queries, -(-near * np.repeat(keys, blocks) // length), padded=True)
+
+
 def micro_batch_shapes(
-    step: SampledBatch, ranks: int, micro_batches: int, *, padded: bool
+    step: SampledBatch, ranks: int, micro_batches: int, job: BertJob
 ) -> tuple[int, list[MicroBatchShape]]:
     """Return how many micro-batches the busiest rank has, and the shapes of a few of them."""
     by_rank = _split(np.arange(len(step.lengths)), step, ranks)
     local = max(by_rank, key=lambda examples: step.lengths[examples].sum())
     parts = _split(local, step, micro_batches)
-    shapes = []
+    shapes, padded, radius = [], job.pads_attention, job.config.rotary_window
     for part in parts[:_MICRO_BATCHES_SAMPLED]:
         lengths, selected = step.lengths[part], step.selected[part]
         kept = step.plan.kept_counts(lengths)
+        sides = (lengths, lengths), (kept, kept), (selected, lengths)
+        full = windowed = [attention_shape(*each, padded=padded) for each in sides]
+        if radius is not None and lengths.max() > radius + 1:
+            windowed = [
+                windowed_shape(queries, keys, lengths, radius, padded=padded)
+                for queries, keys in sides
+            ]
         shapes.append(
             MicroBatchShape(
                 int(lengths.sum()),
-                attention_shape(lengths, lengths, padded=padded),
+                full[0],
                 int(kept.sum()),
-                attention_shape(kept, kept, padded=padded),
+                full[1],
                 max(1, int(selected.sum())),
-                attention_shape(selected, lengths, padded=padded),
+                full[2],
+                *windowed,
             )
         )
     # The sampled micro-batches stand for all, so they are brought to the mean size.
@@ -216,7 +253,7 @@ def tensor_bytes(
 def _activations(job: BertJob, shape: MicroBatchShape) -> float:
     """Count the bytes kept for the backward pass, and those that one layer needs while it runs."""
     config, itemsize = job.config, 4 if job.precision == "fp32" else 2
-    width, inner = config.hidden_size, config.intermediate_size
+    width, inner = config.hidden_size, job.feed_forward_width
 
     def layer(tokens: float, queries: float, scores: float) -> float:
         per_query = width * (8 + 4 * itemsize) + 2 * inner * itemsize
@@ -229,6 +266,8 @@ def _activations(job: BertJob, shape: MicroBatchShape) -> float:
     whole = layer(shape.attention.keys, shape.tokens, shape.attention.scores)
     last = layer(shape.attention.keys, shape.selected, shape.selected_attention.scores)
     inputs, layers = 4 * shape.tokens * width, config.num_hidden_layers
+    local = layer(shape.local_attention.keys, shape.tokens, shape.local_attention.scores)
+    earlier = sum(local if config.is_local(index) else whole for index in range(layers - 1))
     transient = itemsize * shape.tokens * (inner + 4 * width)
-    saved = layers * inputs + whole if job.recompute else (layers - 1) * whole + last
+    saved = layers * inputs + whole if job.recompute else earlier + last
     return 2 * inputs + transient + saved

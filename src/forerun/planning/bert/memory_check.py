@@ -4,7 +4,6 @@ import logging
 import math
 import socket
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -39,12 +38,10 @@ def bert_job(
     precision: str,
     sampled_words: int,
 ) -> BertJob:
-    """A gated encoder is taken for the BERT that has as many weights."""
-    inner = (config.layer_parameters // config.hidden_size - 4 * config.hidden_size) // 2
     learns_positions = not settings.neighbour_start or bool(settings.init_checkpoint)
     is_berts_adam = settings.optimizer == "adamw" and not settings.bias_correction
     return BertJob(
-        config=replace(config, intermediate_size=inner),
+        config=config,
         device=device.type,
         precision=precision,
         optimizer="bert_adam" if is_berts_adam else settings.optimizer,
@@ -88,7 +85,7 @@ def warn_if_it_cannot_fit(config: Config, loaded: Loaded, context: ParallelConte
 
     def needed(size: int) -> int:
         accumulation = math.ceil(local_batch_size / size)
-        count, shapes = micro_batch_shapes(batch, ranks, accumulation, padded=job.pads_attention)
+        count, shapes = micro_batch_shapes(batch, ranks, accumulation, job)
         flags = TrainFlags(size, settings.sharding, settings.gradient_compression)
         return resident + max(tensor_bytes(job, flags, ranks, count, shape) for shape in shapes)
 

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from forerun.distributed.owners import assign_owners
+from forerun.planning import validation
+from forerun.planning.bert.blocks import Graph, block_seconds, compiled_graph
 from forerun.planning.bert.job import (
-    AttentionShape,
     BertJob,
     MicroBatchShape,
     MuonMatrix,
@@ -27,12 +29,14 @@ from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.simulator.workload import Stage
 
 # These count the host's work outside any kernel, in calls.
-_STEP_CALLS, _MICRO_BATCH_CALLS, _LAYER_CALLS, _RECOMPUTE_CALLS = 20, 80, 10, 40
+_STEP_CALLS = 20
 _DDP_CALLS_PER_TENSOR, _FSDP_CALLS_PER_TENSOR, _SHARDED_UPDATE_CALLS_PER_TENSOR = 1, 5, 12
 _BLOCKING_CALLS = 100  # FSDP adds this to a collective that blocks the host.
 _COUNTS_BYTES = 64
 _BUCKET_MEGABYTES = 25.0, 1.0, 4.0, 100.0
 _RINGS = 1, 2
+# These are about twice the largest whose plans were checked.
+_MAX_CHECKED_PARAMETERS, _MAX_CHECKED_LENGTH = 35_000_000, 512
 
 
 def buckets(job: BertJob, megabytes: float) -> list[tuple[int, int]]:
@@ -47,60 +51,19 @@ def buckets(job: BertJob, megabytes: float) -> list[tuple[int, int]]:
     return [*found, (0, size)] if size else found
 
 
-def block_seconds(
-    job: BertJob, shape: MicroBatchShape, dropping_layers: Sequence[int], costs: DeviceCosts
-) -> list[Seconds]:
-    """Time one micro-batch in each block: the embeddings, each layer and the head."""
-    config = job.config
-    width, vocab_size, depth = config.hidden_size, config.vocab_size, config.num_hidden_layers
-
-    def dropout(tokens: float) -> Seconds:
-        return costs("dropout", tokens * width) if config.hidden_dropout_prob else Seconds()
-
-    def layer(tokens: float, queries: float, attention: AttentionShape, moved: float) -> Seconds:
-        projections = [costs("linear", tokens, width, 3 * width)]
-        if queries != tokens:
-            sizes = (tokens, width, 2 * width), (queries, width, width)
-            projections = [costs("linear", *each) for each in sizes]
-        kernel = "attention_with_dropout" if config.attention_probs_dropout_prob else "attention"
-        # The backward pass joins the three projections' gradients and adds the residual's.
-        copying = costs.stream(4 * width * (9 * tokens + moved))
-        total = Seconds.total(
-            *projections,
-            costs(kernel, *attention, width),
-            costs("mixer", queries, width, config.intermediate_size),
-            *[dropout(queries)] * 2,
-            Seconds(costs.calls(_LAYER_CALLS) + costs.stream(4 * width * moved + 1), copying),
-        )
-        if not job.recompute:
-            return total
-        overhead = costs.calls(_RECOMPUTE_CALLS)
-        return Seconds(total.forward + overhead, total.both + overhead)
-
-    layers = []
-    for index in range(depth):
-        if index in dropping_layers and shape.kept < shape.tokens:
-            moved = 2 * shape.tokens + 4 * shape.kept
-            layers.append(layer(shape.kept, shape.kept, shape.kept_attention, moved))
-        elif index == depth - 1:
-            layers.append(layer(shape.tokens, shape.selected, shape.selected_attention, 0))
-        else:
-            layers.append(layer(shape.tokens, shape.tokens, shape.attention, 0))
-    tying = Seconds(costs.calls(_MICRO_BATCH_CALLS), costs.stream(12 * job.softmax_size * width))
-    activating = costs.stream(40 * shape.selected * width)
-    lookup = costs("embeddings", shape.tokens, width, vocab_size)
-    transform = costs("linear", shape.selected, width, width)
-    logits = costs("vocabulary", shape.selected, width, job.softmax_size)
-    head = Seconds.total(transform, Seconds(activating, activating), logits)
-    return [Seconds.total(lookup, dropout(shape.tokens), tying), *layers, head]
-
-
 class BertStep:
     """One rank's step. `blocks` holds the times of one of its `count` micro-batches."""
 
     def __init__(
-        self, job: BertJob, flags: TrainFlags, blocks: list[Seconds], count: int, costs: DeviceCosts
+        self,
+        job: BertJob,
+        flags: TrainFlags,
+        blocks: list[Seconds],
+        count: int,
+        costs: DeviceCosts,
+        graph: Graph,
     ) -> None:
+        self._is_one_graph = graph in ("model", "replayed")
         self._job, self._flags, self._blocks, self._micro_batches = job, flags, blocks, count
         self._costs, self._tensors = costs, job.tensors()
         self._bytes = [4 * sum(each) for each in self._tensors]
@@ -127,8 +90,13 @@ class BertStep:
             accumulate = costs.stream(3 * self._bytes[index])
             program.run(index, "ig", earlier * (block.backward + accumulate))
         ready = buckets(self._job, self._flags.bucket_megabytes) if program.ranks > 1 else []
-        for index, block in reversed(list(enumerate(self._blocks))):
-            program.run(index, "ig", block.backward)
+        backward = list(enumerate(self._blocks))[::-1]
+        if self._is_one_graph:  # It hands its gradients over only at its end.
+            for index, block in backward:
+                program.run(index, "ig", block.backward)
+        for index, block in backward:
+            if not self._is_one_graph:
+                program.run(index, "ig", block.backward)
             if ready:
                 calls = _DDP_CALLS_PER_TENSOR * len(self._tensors[index])
                 program.run(index, "wg", costs.stream(2 * self._bytes[index]) + costs.calls(calls))
@@ -195,7 +163,9 @@ class BertStep:
         """The rank that owns the most sets the pace, and the size of an all-gather's pieces."""
         sizes, update = [each.size for each in matrices], self._update
         shares = assign_owners(sizes, program.ranks, sharded=sharded)
-        owned = max(shares or [range(len(sizes))], key=lambda share: sum(sizes[i] for i in share))
+        owned = max(
+            shares or [[*range(len(sizes))]], key=lambda share: sum(sizes[i] for i in share)
+        )
         if shares and sharded:
             local_bytes = self._sent_itemsize * sum(sizes) // program.ranks
             program.issue_and_wait(update, "wg", "all_to_all", local_bytes)
@@ -231,6 +201,12 @@ class BertSearch:
         self._job, self._sample, self._profile = job, sample, profile
         self._nodes, self._per_node, self._ranks = nodes, ranks_per_node, nodes * ranks_per_node
         self._local_batch_size = -(-sample.global_batch_size // self._ranks)
+        batches = [batch for segment in sample.segments for batch in segment]
+        self._tokens = fmean(int(batch.lengths.sum()) for batch in batches)
+        self._flops = fmean(
+            job.config.training_flops(batch.lengths, int(batch.selected.sum()), job.softmax_samples)
+            for batch in batches
+        )
 
     def candidates(self, fixed: Mapping[str, Any], room_bytes: int) -> Iterator[Candidate]:
         """`fixed` has the fields of `TrainFlags` that are not searched."""
@@ -240,13 +216,21 @@ class BertSearch:
         for micro_batch_size in sorted(sizes, reverse=True):
             segments, micro_batches, largest = self._segments(micro_batch_size)
             costs = DeviceCosts(self._profile, self._nodes, self._per_node, self._job.precision)
-            blocks = [block_seconds(self._job, *each[1:], costs) for each in segments]
+            blocks: dict[Graph, list[list[Seconds]]] = {}
             for flags in self._choices(micro_batch_size, fixed):
                 memory = self._profile.device.resident_bytes
                 memory += tensor_bytes(self._job, flags, self._ranks, micro_batches, largest)
+                sharded = flags.sharding == "fsdp"
+                graph = compiled_graph(
+                    self._job, largest.tokens, micro_batches, costs, sharded=sharded
+                )
+                if graph not in blocks:
+                    blocks[graph] = [
+                        block_seconds(self._job, *each[1:], costs, graph) for each in segments
+                    ]
                 steps = [
-                    BertStep(self._job, flags, times, each.micro_batches, costs)
-                    for times, each in zip(blocks, segments, strict=True)
+                    BertStep(self._job, flags, times, each.micro_batches, costs, graph)
+                    for times, each in zip(blocks[graph], segments, strict=True)
                 ]
                 predict = partial(self._plan, flags, steps, memory, costs)
                 yield Candidate(memory, room_bytes, predict)
@@ -257,7 +241,7 @@ class BertSearch:
             micro_batch_shapes,
             ranks=self._ranks,
             micro_batches=-(-self._local_batch_size // micro_batch_size),
-            padded=self._job.pads_attention,
+            job=self._job,
         )
         segments, all_shapes = [], split(self._sample.last)[1]
         for steps in self._sample.segments:
@@ -301,4 +285,21 @@ class BertSearch:
             del chosen["bucket_megabytes"]
         if self._job.recompute:
             chosen["gradient_checkpointing"] = True
-        return simulated_plan(runs, costs, chosen, self._sample.steps, memory)
+        accuracy = validation.accuracy_of(costs, validation.ON_MEASURED_CPUS, self._untried())
+        plan = simulated_plan(runs, costs, chosen, self._sample.steps, memory, accuracy)
+        return replace(plan, tokens_per_step=self._tokens, flops_per_step=self._flops)
+
+    def _untried(self) -> list[str]:
+        """List what no encoder had whose plan was checked."""
+        job, config = self._job, self._job.config
+        parameters, length = config.parameter_count, int(self._sample.last.lengths.max())
+        found = {
+            "gated feed-forward blocks": config.has_gated_feed_forward,
+            "rotary positions": config.rotary_window is not None,
+            "compiling": job.is_compiled,
+            job.precision: job.precision != "fp32",
+            "a data-efficiency schedule": len(self._sample.segments) > 1,
+            f"{parameters / 1e6:,.0f}M parameters": parameters > _MAX_CHECKED_PARAMETERS,
+            f"sequences of {length:,}": length > _MAX_CHECKED_LENGTH,
+        }
+        return [name for name, is_untried in found.items() if is_untried]

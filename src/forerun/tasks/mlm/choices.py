@@ -208,7 +208,7 @@ def choose(
     if (settings.max_minutes or settings.train_tokens) and not settings.early_stop:
         scale.warn_of_repetition(steps * step_tokens)
     precision = hardware.choose_precision(settings.precision, device)
-    pays_off = _repays_compiling(device, precision, (steps - start.step) * step_seconds)
+    pays_off = repays_compiling(device, precision, (steps - start.step) * step_seconds)
     return PretrainingChoices(
         global_batch_size=batch_size,
         micro_batch_size=micro_batch_size,
@@ -316,7 +316,7 @@ def _gpus_asked_for(settings: TrainSettings, device: torch.device) -> int:
     return len(settings.device_ids or range(torch.cuda.device_count()))
 
 
-def _repays_compiling(device: torch.device, precision: str, seconds: float) -> bool:
+def repays_compiling(device: torch.device, precision: str, seconds: float) -> bool:
     if device.type == "cpu" and precision == "fp32":
         return False  # The step is nearly all matrix multiplies, so compiling gains nothing.
     return seconds >= _SECONDS_TO_REPAY_COMPILING.get(device.type, math.inf)
