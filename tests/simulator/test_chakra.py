@@ -210,6 +210,9 @@ def test_every_rank_needs_its_file(tmp_path):
     (tmp_path / "t.1.et").unlink()
     with pytest.raises(UserError, match=r"t\.1\.et: no such file"):
         simulate(prefix, **LINK)
+    (tmp_path / "u.0.et").touch()
+    with pytest.raises(UserError, match=r"holds 2 traces; name one, such as .*/t$"):
+        simulate(tmp_path, **LINK)
 
 
 @pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_NODES", "MAX_DEPENDENCIES", "MAX_FILES"])

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from forerun.files.errors import reporting_os_errors
+from forerun.files.errors import UserError, reporting_os_errors
 
 SUFFIX = ".et"
 
@@ -17,8 +17,11 @@ def is_trace(path: Path) -> bool:
 
 def prefix_of(path: Path) -> Path:
     if path.is_dir() and not rank_files(path):
-        firsts = list(path.glob(f"*.0{SUFFIX}"))
-        path = firsts[0] if len(firsts) == 1 else path
+        firsts = sorted(path.glob(f"*.0{SUFFIX}"))
+        if len(firsts) > 1:
+            example = str(firsts[0]).removesuffix(f".0{SUFFIX}")
+            raise UserError(f"holds {len(firsts):,} traces; name one, such as {example}", path)
+        path = firsts[0] if firsts else path
     return Path(re.sub(r"(\.\d+)?\.et$", "", str(path)))
 
 

@@ -149,7 +149,8 @@ class _GraphReader:
 
         frames = messages.frames(data)
         start, end = next(frames)
-        rows, groups = [], {}
+        rows = []
+        groups: ProcessGroups = {}
         try:
             metadata = dict(
                 map(self._attribute, messages.Metadata.FromString(data[start:end]).attr)
