@@ -1,7 +1,8 @@
 """`forerun prepare` against `datasets.map` with a fast tokenizer, and on ten times the corpus.
 
 forerun is timed as a whole process. For the peer only the `map` call is timed: not its imports,
-nor reading the text into Arrow.
+nor reading the text into Arrow. The first round finds the peer's fastest settings, and the others
+run only those.
 """
 
 import argparse
@@ -10,9 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
-from measuring import fastest, judge, machine, peak_private_memory, print_rates
+from measuring import judge, machine, peak_private_memory, print_rates
 
 
 def run_forerun(corpus, vocab_file):
@@ -24,6 +27,15 @@ def run_forerun(corpus, vocab_file):
         return time.perf_counter() - started, peak
 
 
+def run_without_nanotoken(corpus, vocab_file):
+    """A module that fails to import hides the package from the workers too."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "nanotoken.py").write_text("raise ImportError")
+        paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        with mock.patch.dict(os.environ, PYTHONPATH=paths):
+            return run_forerun(corpus, vocab_file)
+
+
 def run_peer(corpus, vocab_file, unit, processes):
     command = [sys.executable, __file__, corpus, vocab_file, "--peer", unit, str(processes)]
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
@@ -33,8 +45,11 @@ def peer(corpus, vocab_file, unit, processes):
     import datasets
     import transformers
 
-    entries = Path(vocab_file).read_text().rstrip("\n").split("\n")
-    tokenizer = transformers.BertTokenizer(vocab={token: i for i, token in enumerate(entries)})
+    if vocab_file.endswith(".txt"):
+        entries = Path(vocab_file).read_text().rstrip("\n").split("\n")
+        tokenizer = transformers.BertTokenizer(vocab={token: i for i, token in enumerate(entries)})
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(vocab_file)
     only_ids = dict.fromkeys(
         ("add_special_tokens", "return_attention_mask", "return_token_type_ids"), False
     )
@@ -53,16 +68,30 @@ def peer(corpus, vocab_file, unit, processes):
 
 def compare_with_peer(corpus, vocab_file, rounds):
     kilobytes = Path(corpus).stat().st_size / 1000
-    measured = {}
+    is_wordpiece = vocab_file.endswith(".txt")
+    ours = {"forerun": run_forerun}
+    if is_wordpiece and find_spec("nanotoken"):
+        ours = {"forerun with nanotoken": run_forerun, "forerun": run_without_nanotoken}
+    peers = {
+        f"datasets by {unit}, num_proc {processes}": (unit, processes)
+        for unit in ("line", "paragraph")
+        for processes in (0, os.cpu_count())
+    }
+    measured = {name: [] for name in ours | peers}
     for _ in range(rounds):
-        measured.setdefault("forerun", []).append(kilobytes / run_forerun(corpus, vocab_file)[0])
-        for unit in ("line", "paragraph"):
-            for processes in (0, os.cpu_count()):
-                rate = kilobytes / run_peer(corpus, vocab_file, unit, processes)
-                measured.setdefault(f"datasets by {unit}, num_proc {processes}", []).append(rate)
+        for name, run in ours.items():
+            measured[name].append(kilobytes / run(corpus, vocab_file)[0])
+        for name, settings in peers.items():
+            measured[name].append(kilobytes / run_peer(corpus, vocab_file, *settings))
+        best = max(peers, key=lambda name: measured[name][0])
+        peers = {best: peers[best]}
     print_rates(measured, "kB/s")
-    best = measured[fastest(measured, "datasets")]
-    return judge("times the speed of datasets.map", measured["forerun"], best, at_least=3)
+    target = 5 if is_wordpiece else 2
+    verdicts = [
+        judge(f"{name}, times datasets.map", measured[name], measured[best], at_least=target)
+        for name in ours
+    ]
+    return all(verdicts)
 
 
 def compare_with_tenfold(corpus, vocab_file, rounds):
@@ -85,7 +114,8 @@ def compare_with_tenfold(corpus, vocab_file, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="a sentence per line, with blank lines between documents")
-    parser.add_argument("vocab_file")
+    parser.add_argument("vocab_file", help="BERT's vocab.txt, or a model's folder")
+    parser.add_argument("--only", choices=["tenfold", "peer"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -93,9 +123,9 @@ def main():
     if arguments.peer:
         return peer(*inputs, *arguments.peer)
     print(machine())
-    results = [
-        compare(*inputs, arguments.rounds) for compare in (compare_with_tenfold, compare_with_peer)
-    ]
+    comparisons = {"tenfold": compare_with_tenfold, "peer": compare_with_peer}
+    chosen = [arguments.only] if arguments.only else comparisons
+    results = [comparisons[name](*inputs, arguments.rounds) for name in chosen]
     return 0 if all(results) else 1
 
 

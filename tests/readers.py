@@ -15,6 +15,7 @@ from profiles import cpu_profile, links, printed_by_nccl_tests
 from forerun.data.batching.masking import StopWords
 from forerun.data.clicks.columns import choose_columns
 from forerun.data.clicks.rows import read_rows
+from forerun.data.corpus.added_words import read_words
 from forerun.data.corpus.blocks import read_blocks
 from forerun.data.corpus.sources import find_sources
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
@@ -169,6 +170,7 @@ READERS = {
         vocabulary, "\n".join([*samples.TOKENS, "café", "très", "façon", "être", ""])
     ),
     "tokenizer.json": Reader(vocabulary, small_vocabulary().tokenizer.to_str(pretty=True)),
+    "added_words.txt": Reader(read_words, "ibuprofen\nheart attack\ncafé\ntrès\nfaçon\n"),
     "stop_words.txt": Reader(stop_words, "the\nand\nnear\ncafé\n"),
     "reviews.tsv": Reader(labelled, table(_REVIEWS, "\t")),
     "pairs.csv": Reader(labelled, table(_PAIRS)),

@@ -74,7 +74,10 @@ def test_roberta_continues_with_its_own_tokenizer(job, download, tmp_path):
         "num_train_steps": 2,
     }
     with pytest.raises(forerun.UserError, match="cannot be 33, only up to 32"):
-        train(job, max_seq_length=33)
+        model = job["init_checkpoint"]
+        forerun.evaluate(
+            forerun.EvalSettings(model=model, eval_files=job["input_files"], max_seq_length=33)
+        )
     with pytest.raises(forerun.UserError, match="no head for pairs"):
         train(job, sentence_order_prediction=True)
     fill = transformers.pipeline("fill-mask", train(job, max_eval_steps=1)["model"])

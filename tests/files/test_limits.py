@@ -52,6 +52,7 @@ def record_of(ids):
 SIZES = {
     "vocab.txt": 128 * M,
     "tokenizer.json": 128 * M,
+    "added_words.txt": 16 * M,
     "stop_words.txt": 4 * M,
     "reviews.tsv": 1024 * M,
     "config.json": 64 * M,

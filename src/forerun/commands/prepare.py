@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from forerun.console.messages import show_messages
-from forerun.data.corpus.build import TrainedVocabulary
 from forerun.data.corpus.mixture import Mixture
 from forerun.data.corpus.prepare import (
     given_vocabulary,
     prepare_store,
+    requested_vocabulary,
     sources_for,
     summarize,
-    vocabulary_to_train,
     with_cached_model,
 )
 from forerun.data.corpus.sources import ExcludedGlobs
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.store_finding import input_names
 from forerun.data.corpus.vocabulary import Vocabulary
+from forerun.data.corpus.vocabulary_training import TrainedVocabulary
 from forerun.files.errors import UserError
 from forerun.files.remote import localized
 from forerun.settings.commands import PrepareSettings
@@ -48,7 +48,7 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
         if settings.init_checkpoint and not vocabulary:
             cause = "has no vocabulary beside it; give --vocab_file"
             raise UserError(cause, settings.init_checkpoint)
-        requested = vocabulary or vocabulary_to_train(settings)
+        requested = requested_vocabulary(vocabulary, settings)
         if mixture:
             return _prepare_mixture(mixture, requested, settings)
         store, reused = prepare_store(folder, sources, requested, settings)

@@ -11,7 +11,8 @@ from forerun.files.structured import read_json
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
+_TOKENIZER_COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TF_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _FILE_SUFFIXES = (".txt", ".json", ".ckpt", ".safetensors", ".bin", ".index")
 
@@ -61,8 +62,11 @@ class ModelFiles:
 
     def download(self) -> Path:
         """Fetch all that forerun reads of a model, and give the folder that holds it."""
-        self.find(*TOKENIZER_FILES)
-        self.find("tokenizer_config.json")
+        vocabulary = self.find(*TOKENIZER_FILES)
+        if vocabulary and vocabulary.name == "vocab.json":
+            self.find("merges.txt")
+        for name in _TOKENIZER_COMPANIONS:
+            self.find(name)
         self.require("config.json")
         return self.weights().parent
 

@@ -121,14 +121,50 @@ class CorpusSettings(Settings):
         at_most=1_000_000,
         inherit="locked",
     )
-    do_lower_case: bool | None = setting(
-        None, "lower-case and strip accents; by default as the vocabulary needs", inherit="locked"
+    tokenizer_type: Literal["wordpiece", "bpe"] | None = setting(
+        None,
+        "the kind of a trained vocabulary; by default a lossless byte-level BPE for code and for "
+        "scripts without spaces, and WordPiece for other text",
+        inherit="locked",
     )
+    do_lower_case: bool | None = setting(
+        None,
+        "lower-case the text; by default as the vocabulary needs, and for a trained WordPiece",
+        inherit="locked",
+    )
+    strip_accents: bool | None = setting(
+        None,
+        "remove accents, vowel signs and tone marks; by default as the vocabulary needs, and a "
+        "trained one keeps them, except in the classic recipes",
+        inherit="locked",
+    )
+    add_tokens: str | None = setting(
+        None,
+        "words to add to the vocabulary: a file with one on each line, or a number, for that many "
+        "of the most useful in the corpus",
+        resume="content",
+        inherit="locked",
+    )
+
+    @property
+    def useful_words(self) -> int | None:
+        """Return `add_tokens` as a number, if it is one."""
+        is_number = self.add_tokens and self.add_tokens.removeprefix("-").isdecimal()
+        return int(self.add_tokens) if self.add_tokens and is_number else None
 
     def validate(self) -> None:
         super().validate()
         if self.input_weights and not any(self.input_weights):
             raise UserError("--input_weights: at least one must be above 0")
-        if self.vocab_size and (self.vocab_file or self.init_checkpoint):
+        is_given = bool(self.vocab_file or self.init_checkpoint)
+        if self.useful_words is not None and self.useful_words < 1:
+            raise UserError(f"--add_tokens: must be at least 1, not {self.useful_words}")
+        if self.useful_words and not is_given:
+            raise UserError(
+                "--add_tokens with a number extends the vocabulary of --init_checkpoint or "
+                "--vocab_file; for a trained vocabulary, raise --vocab_size"
+            )
+        if is_given and (self.vocab_size or self.tokenizer_type):
+            flag = "--vocab_size" if self.vocab_size else "--tokenizer_type"
             source = "--vocab_file" if self.vocab_file else "--init_checkpoint"
-            raise UserError(f"--vocab_size is for a trained vocabulary, but {source} gives one")
+            raise UserError(f"{flag} is for a trained vocabulary, but {source} gives one")

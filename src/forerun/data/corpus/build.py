@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,13 +19,14 @@ from forerun.console.progress import progress
 from forerun.data.corpus import store
 from forerun.data.corpus.blocks import TextBlock, read_blocks
 from forerun.data.corpus.file_kinds import SKIPPED_KINDS, NoCorpusError
+from forerun.data.corpus.merged_words import MergedWords
 from forerun.data.corpus.records import Notes
 from forerun.data.corpus.sources import Source
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.store_writer import JOURNAL, StoreWriter
 from forerun.data.corpus.tokenization import tokenize_blocks
-from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
-from forerun.data.corpus.vocabulary_training import train_vocabulary
+from forerun.data.corpus.vocabulary import Vocabulary, load_saved_vocabulary
+from forerun.data.corpus.vocabulary_training import TrainedVocabulary, train_vocabulary
 from forerun.files.atomic import atomic_folder, remove_folder, sync, write_json, write_text
 from forerun.files.errors import UserError, from_os_error
 from forerun.files.lock import exclusive
@@ -35,14 +37,6 @@ logger = logging.getLogger(__name__)
 
 _FINGERPRINT = "fingerprint"
 _TABLES_PER_TEXT = 4  # in bytes; a repository may well hold some data beside its code
-
-
-@dataclass(frozen=True)
-class TrainedVocabulary:
-    """These settings stand in for a vocabulary that is still to be trained on the corpus."""
-
-    size: int | None
-    lower_case: bool
 
 
 def known_digests(folder: Path) -> dict[str, str]:
@@ -62,7 +56,9 @@ def build_store(
     settings: ReadingSettings,
 ) -> tuple[TokenStore, bool]:
     """Return the store of these sources, and whether it was there already."""
-    fingerprint = fingerprint_of(sources, vocabulary, settings)
+    fingerprint = fingerprint_of(sources, vocabulary.identity, settings)
+    if existing := _store_of_format_1(folder, sources, vocabulary, settings):
+        return existing, True
     if existing := _intact_store(folder, fingerprint):
         return existing, True
     _refuse_foreign_files(folder)
@@ -84,12 +80,47 @@ def build_store(
         raise UserError(f"{error}; mend that and run the same command again", folder) from error
 
 
-def fingerprint_of(
-    sources: Sequence[Source], vocabulary: Vocabulary | TrainedVocabulary, settings: ReadingSettings
-) -> str:
+def _store_of_format_1(
+    folder: Path,
+    sources: Sequence[Source],
+    wanted: Vocabulary | TrainedVocabulary,
+    settings: ReadingSettings,
+) -> TokenStore | None:
+    """Return the store that the first release made for this very request. Today's rules may give
+    other tokens, but the runs that were trained on the store need the ones that it has."""
+    if _manifest(folder).get("format_version") != 1:
+        return None
+    with suppress(UserError):  # A damaged store is prepared again.
+        existing = TokenStore(folder)
+        stored = existing.vocabulary
+        identity: object = stored.digest
+        if isinstance(wanted, Vocabulary):
+            is_same = (wanted.tokens, wanted.casing) == (stored.tokens, stored.casing)
+            is_outdated = stored.scheme != "wordpiece"
+        else:
+            identity = {"size": wanted.size, "lower_case": wanted.lower_case is not False}
+            is_same = not wanted.base and wanted.allows(stored)
+            is_outdated = stored.strips_accents and not wanted.strip_accents
+        if (
+            is_same
+            and fingerprint_of(sources, identity, settings) in existing.manifest["fingerprints"]
+        ):
+            if is_outdated:
+                logger.warning(
+                    "%s stays as an earlier release prepared it, for the runs that use it. That "
+                    "release dropped line breaks, and marks when it lower-cased; a store in "
+                    "another folder keeps them",
+                    folder,
+                )
+            return existing
+    return None
+
+
+def fingerprint_of(sources: Sequence[Source], identity: object, settings: ReadingSettings) -> str:
+    """`identity` is that of the vocabulary, or of the request to train one."""
     inputs: list[object] = [
         [(source.digest, source.suffix) for source in sources],
-        vocabulary.digest if isinstance(vocabulary, Vocabulary) else vars(vocabulary),
+        identity,
         [settings.input_format, settings.text_column, settings.encoding],
         [settings.replace_bad_bytes, settings.keep_duplicates],
     ]
@@ -142,7 +173,7 @@ def _write(
     fingerprint: str,
 ) -> None:
     if (building / store.TOKENIZER).is_dir():
-        vocabulary = load_vocabulary(building / store.TOKENIZER)
+        vocabulary = load_saved_vocabulary(building / store.TOKENIZER)
     else:
         vocabulary = (
             wanted if isinstance(wanted, Vocabulary) else train_on(sources, wanted, settings)
@@ -165,7 +196,9 @@ def _write(
         "format_version": store.FORMAT_VERSION,
         **statistics,
         # Asking for a vocabulary to be trained, or for the one that was, finds the same store.
-        "fingerprints": sorted({fingerprint, fingerprint_of(sources, vocabulary, settings)}),
+        "fingerprints": sorted(
+            {fingerprint, fingerprint_of(sources, vocabulary.identity, settings)}
+        ),
         "sources": [
             {"path": source.path, "stamp": source.stamp, "digest": source.digest, **report}
             for source, report in zip(sources, reports, strict=True)
@@ -206,11 +239,10 @@ def train_on(
                 elif block.texts:
                     yield block
         _require_text(sources, reports)
-        logger.info("Training a vocabulary on a sample of the corpus.")
+        task = "Choosing words to add from" if wanted.base else "Training a vocabulary on"
+        logger.info("%s a sample of the corpus.", task)
 
-    return train_vocabulary(
-        blocks(), settings.text_column, size=wanted.size, lower_case=wanted.lower_case
-    )
+    return train_vocabulary(blocks(), settings.text_column, wanted)
 
 
 @dataclass(frozen=True)
@@ -260,6 +292,7 @@ def _append_sources(
             yield block
 
     column, workers = settings.text_column, settings.prepare_workers
+    merged_words = MergedWords(vocabulary)
     with progress("Tokenizing") as show:
         for tokenized in tokenize_blocks(
             blocks(), vocabulary, column, workers, with_signatures=settings.drop_near_duplicates
@@ -268,11 +301,13 @@ def _append_sources(
             if position.blocks == 1:
                 writer.begin_source(position.source)
             writer.append(tokenized)
+            merged_words.count(tokenized.excerpt)
             writer.note(position.format, tokenized.notes)
             writer.note(position.format, position.notes, position.skipped)
             state.blocks = position.blocks
             writer.commit_if_due()
             show(position.fraction, f"{state.documents:,} documents, {state.tokens:,} tokens")
+    merged_words.warn_if_many()
 
 
 def _publish(building: Path, folder: Path) -> None:

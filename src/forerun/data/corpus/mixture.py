@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from forerun.data.corpus import build
-from forerun.data.corpus.build import TrainedVocabulary, source_digests
+from forerun.data.corpus.build import source_digests
 from forerun.data.corpus.prepare import (
     check_vocabulary_fit,
     log_contents,
@@ -24,7 +24,8 @@ from forerun.data.corpus.prepare import (
 from forerun.data.corpus.sources import ExcludedGlobs, Source
 from forerun.data.corpus.store import MANIFEST, MIXTURE, TOKENIZER, TokenStore
 from forerun.data.corpus.store_finding import find_stores
-from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.corpus.vocabulary import Vocabulary, load_saved_vocabulary
+from forerun.data.corpus.vocabulary_training import TrainedVocabulary
 from forerun.files.atomic import write_json
 from forerun.files.errors import UserError
 from forerun.files.remote import identity_of
@@ -200,7 +201,7 @@ class Mixture:
         elif isinstance(requested, Vocabulary):
             vocabulary = requested
         else:
-            training = build.fingerprint_of(self.sources, requested, settings)
+            training = build.fingerprint_of(self.sources, requested.identity, settings)
             vocabulary = self._trained(requested, settings, recorded.get("trained") == training)
 
         reused = True
@@ -220,7 +221,7 @@ class Mixture:
         """Train one vocabulary on the text of all inputs, unless the first store has it already."""
         folder = self.components[0].stores[0] / TOKENIZER
         if is_current and folder.is_dir():
-            return load_vocabulary(folder)
+            return load_saved_vocabulary(folder)
         return build.train_on(self.sources, wanted, settings)
 
     def _record(

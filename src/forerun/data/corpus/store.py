@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.corpus.vocabulary import Vocabulary, load_saved_vocabulary
 from forerun.files.arrays import cached_array, map_array
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
@@ -79,7 +79,7 @@ class TokenStore:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return load_vocabulary(self.folder / TOKENIZER)
+        return load_saved_vocabulary(self.folder / TOKENIZER)
 
     def derived(
         self, name: str, build: Callable[[], Iterable[NDArray[np.int64]]]

@@ -184,5 +184,5 @@ def _load_nanotoken(pipeline: dict[str, Any]) -> Any:
     except ImportError:
         return None
     nanotoken.set_cache_entries(_NANOTOKEN_CACHED_WORDS)
-    bare = pipeline | {"added_tokens": [], "post_processor": None, "decoder": None}
+    bare: dict[str, Any] = pipeline | {"added_tokens": [], "post_processor": None, "decoder": None}
     return nanotoken.Tokenizer.from_json(json.dumps(bare))

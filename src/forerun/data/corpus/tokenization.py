@@ -24,6 +24,7 @@ from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.errors import UserError
 
 _BATCHES_WORTH_PROCESSES = 8
+_EXCERPT_CHARACTERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Tokenized:
     notes: Notes
     signatures: Signatures | None
     """These are made only if near-duplicates are to be dropped."""
+    excerpt: str
+    """This is the start of the text, for checks that need only a sample."""
 
 
 class TextTokenizer(TextEncoder):
@@ -63,7 +66,13 @@ class TextTokenizer(TextEncoder):
             block.continues,
             notes,
             signatures_of([each.text for each in documents]) if with_signatures else None,
+            _excerpt(documents),
         )
+
+
+def _excerpt(documents: list[Document]) -> str:
+    starts = (document.text[:_EXCERPT_CHARACTERS] for document in documents)
+    return "\n".join(next(group_by_size(starts, len, _EXCERPT_CHARACTERS), []))
 
 
 def tokenize_blocks(

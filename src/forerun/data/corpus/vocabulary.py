@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from forerun.data.corpus.tokenizer_config import TokenizerConfig
 from forerun.data.corpus.word_boundaries import Boundaries, Scheme, boundaries
 from forerun.files.errors import UserError
 from forerun.files.hub import TOKENIZER_FILES, ModelFiles
@@ -46,13 +48,15 @@ class Vocabulary:
         tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lower_case, **normalizing)
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         tokenizer.decoder = decoders.WordPiece()
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=f"{CLS} $A {SEP}",
-            pair=f"{CLS} $A {SEP} $B:1 {SEP}:1",
-            special_tokens=[(CLS, ids[CLS]), (SEP, ids[SEP])],
-        )
+        tokenizer.post_processor = _template(ids[CLS], ids[SEP], CLS, SEP)
         tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
         return cls(tokenizer.to_str())
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Tokenizer) -> Self:
+        vocabulary = cls(tokenizer.to_str())
+        vars(vocabulary)["tokenizer"] = tokenizer  # A large one takes a second to build again.
+        return vocabulary
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -92,11 +96,16 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
-        """Two vocabularies that give the same ids have the same digest."""
+        """Hash the entries and the rules. Stores and runs record this, so it must not change."""
         parts: list[object] = [self.tokens, self._normalizer]
         if self.scheme != "wordpiece":
             parts += self._pipeline["pre_tokenizer"], self._pipeline["model"]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+    @property
+    def identity(self) -> object:
+        """Return, as JSON, all that the ids of a text depend on."""
+        return [self.digest, self._pipeline["added_tokens"], self._pipeline["pre_tokenizer"]]
 
     @cached_property
     def _pipeline(self) -> dict[str, Any]:
@@ -110,6 +119,41 @@ class Vocabulary:
     def lower_case(self) -> bool:
         normalizer = self.tokenizer.normalizer
         return normalizer is not None and normalizer.normalize_str("A") == "a"
+
+    @property
+    def strips_accents(self) -> bool:
+        normalizer = self.tokenizer.normalizer
+        return normalizer is not None and normalizer.normalize_str("é") == "e"
+
+    @property
+    def casing(self) -> tuple[bool, bool]:
+        return self.lower_case, self.strips_accents
+
+    @property
+    def has_template(self) -> bool:
+        """Tell whether the tokenizer makes `[CLS] text [SEP]`, the form that is trained on."""
+        return bool(self.tokenizer.encode("").ids == [self.id_of(CLS), self.id_of(SEP)])
+
+    def with_template(self) -> "Vocabulary":
+        """Make fine-tuning and the export add the special tokens that pre-training adds."""
+        if self.has_template:
+            return self
+        tokenizer = Tokenizer.from_str(self.definition)
+        names = self.structural_tokens[CLS], self.structural_tokens[SEP]
+        tokenizer.post_processor = _template(self.id_of(CLS), self.id_of(SEP), *names)
+        return Vocabulary.from_tokenizer(tokenizer)
+
+    @property
+    def _has_bert_pipeline(self) -> bool:
+        """Tell whether `BertTokenizer`, which builds a pipeline of its own, gives these ids."""
+        model = self._pipeline["model"]
+        return (
+            self._normalizer.get("clean_text") is True
+            and self._pipeline["pre_tokenizer"] == {"type": "BertPreTokenizer"}
+            and model.get("continuing_subword_prefix") == "##"
+            and model.get("max_input_chars_per_word") == 100
+            and self.has_template
+        )
 
     @cached_property
     def is_special(self) -> NDArray[np.bool_]:
@@ -136,22 +180,31 @@ class Vocabulary:
             **({"model_max_length": max_length} if max_length else {}),
             "model_input_names": ["input_ids", *segment_inputs, "attention_mask"],
         }
-        if self.scheme == "wordpiece":
+        if self._has_bert_pipeline:
             config |= {
                 "tokenizer_class": "BertTokenizer",
                 "do_lower_case": self.lower_case,
                 "strip_accents": self._normalizer.get("strip_accents"),
                 "tokenize_chinese_chars": self._normalizer.get("handle_chinese_chars", True),
             }
+        if self.scheme == "wordpiece":
             pieces = self.tokens[: self.tokenizer.get_vocab_size(with_added_tokens=False)]
             (folder / "vocab.txt").write_bytes("".join(f"{piece}\n" for piece in pieces).encode())
         (folder / "tokenizer.json").write_bytes(self.definition.encode())
         (folder / "tokenizer_config.json").write_bytes(json.dumps(config, indent=2).encode())
 
 
+def _template(cls_id: int, sep_id: int, cls: str, sep: str) -> processors.TemplateProcessing:
+    return processors.TemplateProcessing(
+        single=f"{cls} $A {sep}",
+        pair=f"{cls} $A {sep} $B:1 {sep}:1",
+        special_tokens=[(cls, cls_id), (sep, sep_id)],
+    )
+
+
 def pipeline_steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     """List the steps of a normalizer or pre-tokenizer, with sequences flattened."""
-    if part is None or part["type"] != "Sequence":
+    if part is None or part.get("type") != "Sequence":
         return [part] if part else []
     members = part.get("normalizers") or part.get("pretokenizers") or []
     return [step for member in members for step in pipeline_steps(member)]
@@ -163,36 +216,123 @@ def has_capitals(tokens: Sequence[str]) -> bool:
     return sum(word != word.lower() for word in words) > len(words) / 100
 
 
-def vocabulary_of_model(name: str | Path, lower_case: bool | None = None) -> Vocabulary | None:
+def _has_marks(tokens: Sequence[str]) -> bool:
+    """Tell whether these entries were learned from text that kept its accents."""
+    decomposed = (unicodedata.normalize("NFD", token) for token in tokens if not token.isascii())
+    marked = sum("Mn" in map(unicodedata.category, token) for token in decomposed)
+    return marked > len(tokens) / 100
+
+
+def vocabulary_of_model(
+    name: str | Path, lower_case: bool | None = None, strip_accents: bool | None = None
+) -> Vocabulary | None:
     """Load a model's vocabulary. A model that was trained on TFRecords may have none."""
     files = ModelFiles(name)
     if files.folder and not files.find(*TOKENIZER_FILES):
         return None
-    return load_vocabulary(files.folder or name, lower_case)
+    return load_vocabulary(files.folder or name, lower_case, strip_accents)
 
 
-def load_vocabulary(name: str | Path, lower_case: bool | None = None) -> Vocabulary:
-    """Load a vocabulary from its file, a model's folder or a name on the hub."""
+def load_saved_vocabulary(folder: Path) -> Vocabulary:
+    """Load what `Vocabulary.save` wrote, in any release, with just the ids that it gave then."""
+    path = ModelFiles(folder).require("tokenizer.json")
+    return _checked(_read_tokenizer_json(path)[0], path).with_template()
+
+
+def load_vocabulary(
+    name: str | Path, lower_case: bool | None = None, strip_accents: bool | None = None
+) -> Vocabulary:
+    """Load a vocabulary as transformers does, from its file, a model's folder or a name on the
+    hub. `lower_case` and `strip_accents` override what the files say."""
     path = Path(name).expanduser()
-    if path.is_file():
-        config_path: Path | None = path.with_name("tokenizer_config.json")
+    is_file = path.is_file()
+    files = ModelFiles(path.parent if is_file else name)
+    if is_file:
+        files.folder = path.parent  # Even in a run's folder, the files beside it are meant.
     else:
-        files = ModelFiles(name)
         path = files.require(*TOKENIZER_FILES)
-        config_path = files.find("tokenizer_config.json")
-    config = read_json(config_path, limit=1 << 25) if config_path and config_path.is_file() else {}
-    if lower_case is None and isinstance(config.get("do_lower_case"), bool):
-        lower_case = config["do_lower_case"]
+    config = TokenizerConfig(files.find)
+    is_definition = path.suffix.lower() == ".json" and not _is_bpe_vocab(path, files)
+    # A model of forerun's keeps the tokenizer that it was trained with.
+    is_own = is_definition and "forerun" in config.model
+    if not is_own and not (is_file and is_definition):
+        config.refuse_unknown_class()
 
-    if path.suffix.lower() == ".json":
-        return _from_tokenizer_json(path, lower_case)
-    tokens = _entries(path)
+    if is_definition:
+        tokenizer, steps = _read_tokenizer_json(path)
+    elif path.suffix.lower() == ".json":
+        tokenizer, steps = _read_bpe_files(path, files.require("merges.txt")), []
+    else:
+        tokenizer, steps = _read_wordpiece_file(path, config, lower_case), []
+    if not is_own:
+        config.rebuild(tokenizer, steps)
+        config.add_tokens(tokenizer)
+    vocabulary = _with_casing(tokenizer, lower_case, strip_accents, path)
+    if vocabulary.has_template or (is_own and "problem_type" in config.model):
+        return vocabulary  # A classifier expects the form that it was fine-tuned on.
+    first, last = (vocabulary.structural_tokens[token] for token in (CLS, SEP))
+    message = "%s does not put %s before a text and %s after it; training and the export will."
+    logger.info(message, path, first, last)
+    return vocabulary.with_template()
+
+
+def _with_casing(
+    tokenizer: Tokenizer, lower_case: bool | None, strip_accents: bool | None, path: Path
+) -> Vocabulary:
+    if isinstance(normalizer := tokenizer.normalizer, normalizers.BertNormalizer):
+        if lower_case is not None:
+            normalizer.lowercase = lower_case
+        if strip_accents is not None:
+            normalizer.strip_accents = strip_accents
+    vocabulary = _checked(tokenizer, path)
+    asked = {"do_lower_case": lower_case, "strip_accents": strip_accents}
+    for (flag, wanted), actual in zip(asked.items(), vocabulary.casing, strict=True):
+        if wanted not in (None, actual):
+            raise UserError(f"has a normalizer of its own, which {flag} cannot change", path)
+    return vocabulary
+
+
+def _read_wordpiece_file(path: Path, config: TokenizerConfig, asked: bool | None) -> Tokenizer:
+    """What the config leaves open is told from the entries. Asking for lower case gives Google's
+    kind, which also strips accents."""
+    tokens, lower_case = _entries(path), config.flag("do_lower_case")
+    strip_accents = config.flag("strip_accents")
+    if lower_case is None:
+        lower_case = not has_capitals(tokens)
+        if lower_case and asked is None and strip_accents is None and _has_marks(tokens):
+            strip_accents = False
     return Vocabulary.from_tokens(
         tokens,
-        lower_case=not has_capitals(tokens) if lower_case is None else lower_case,
-        strip_accents=config.get("strip_accents"),
-        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
-    )
+        lower_case=lower_case,
+        strip_accents=strip_accents,
+        handle_chinese_chars=config.flag("tokenize_chinese_chars") is not False,
+    ).tokenizer
+
+
+def _is_bpe_vocab(path: Path, files: ModelFiles) -> bool:
+    return path.name == "vocab.json" and files.find("merges.txt") is not None
+
+
+def _read_bpe_files(path: Path, merges_path: Path) -> Tokenizer:
+    ids = read_json(path, limit=MAX_FILE_CHARACTERS)
+    lines = read_text(merges_path, limit=MAX_FILE_CHARACTERS).split("\n")
+    merges = [
+        line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")
+    ]
+    try:
+        tokenizer = Tokenizer(models.BPE(ids, merges))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(f"and {merges_path.name} are not a BPE ({error})", path) from None
+    if not ids.keys() >= set(pre_tokenizers.ByteLevel.alphabet()):
+        raise UserError("is not a byte-level BPE; give its tokenizer.json instead", path)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    structural = (*SPECIAL_TOKENS, *_ROBERTA_SPECIAL_TOKENS)
+    tokenizer.add_special_tokens([token for token in structural if token in ids])
+    if ids.keys() >= set(_ROBERTA_SPECIAL_TOKENS):
+        sep, cls = ("</s>", ids["</s>"]), ("<s>", ids["<s>"])
+        tokenizer.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=False)
+    return tokenizer
 
 
 def _entries(path: Path) -> list[str]:
@@ -221,30 +361,29 @@ def _entries(path: Path) -> list[str]:
     return tokens
 
 
-def _from_tokenizer_json(path: Path, lower_case: bool | None) -> Vocabulary:
+def _read_tokenizer_json(path: Path) -> tuple[Tokenizer, list[dict[str, Any]]]:
+    """Return the tokenizer, and the steps of its normalizer."""
     content = read_json(path, limit=MAX_FILE_CHARACTERS) | {"truncation": None, "padding": None}
-    normalizer = content.get("normalizer")
-    if lower_case is not None and isinstance(normalizer, dict) and "lowercase" in normalizer:
-        normalizer["lowercase"] = lower_case
     try:
         tokenizer = Tokenizer.from_str(json.dumps(content))
     except Exception as error:  # tokenizers raises nothing narrower
         cause = str(error).partition(" at line 1 column")[0]  # a place in what was dumped here
         raise UserError(f"is not a tokenizer.json ({cause})", path) from None
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None  # or the same text would get other ids each time
+    return tokenizer, pipeline_steps(content.get("normalizer"))
+
+
+def _checked(tokenizer: Tokenizer, path: Path) -> Vocabulary:
     ids = tokenizer.get_vocab()
     if max(ids.values(), default=0) >= MAX_ENTRIES:  # before to_str(), which visits every id
         raise UserError(f"has ids past the limit of {MAX_ENTRIES:,}", path)
-    if isinstance(tokenizer.model, models.BPE):
-        tokenizer.model.dropout = None  # or the same text would get other ids each time
-    vocabulary = Vocabulary(tokenizer.to_str())
-    vars(vocabulary)["tokenizer"] = tokenizer  # a large one takes a second to build again
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
     if vocabulary.scheme is None:
         cause = "only WordPiece, byte-level BPE and SentencePiece's kinds are supported"
         raise UserError(f"is a {type(tokenizer.model).__name__} tokenizer; {cause}", path)
     if vocabulary.scheme == "wordpiece" or not ids.keys() >= set(_ROBERTA_SPECIAL_TOKENS):
         _check_special_tokens(list(ids), path)
-    if lower_case not in (None, vocabulary.lower_case):
-        raise UserError("has a normalizer of its own, which do_lower_case cannot change", path)
     return vocabulary
 
 

@@ -1,8 +1,10 @@
 """Which entries of a vocabulary begin and end words, for each way of spelling pieces.
 
-As in BERT's own tokenizer, a punctuation mark or a Chinese character is a word by itself.
+As in BERT's own tokenizer, a punctuation mark or a Chinese character is a word by itself. In other
+scripts without spaces, such as Thai, a piece that starts with a letter begins a word.
 """
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
@@ -13,6 +15,11 @@ from numpy.typing import NDArray
 
 Scheme = Literal["wordpiece", "bytes", "metaspace"]
 
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces between words.
+UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
+    "\U00020000-\U0003ffff]+"
+)
 # Byte-level BPE spells a printable byte as itself, and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -37,13 +44,14 @@ def boundaries(tokens: Sequence[str], scheme: Scheme, continuing_prefix: str) ->
     return Boundaries(*np.array([edges(token or " ") for token in tokens]).T.copy())
 
 
-def is_wide(character: str) -> bool:
-    """Tell whether a character belongs to a script that is written without spaces."""
+def _is_wide(character: str) -> bool:
+    """Tell whether a character is Han, kana or a full-width form."""
     return _FIRST_WIDE_CHARACTER <= character < _FIRST_HANGUL or "\uff00" <= character <= "\uffef"
 
 
 def _edges(token: str) -> tuple[bool, bool]:
-    return _is_break(token[0]), _is_break(token[-1])
+    is_unspaced_letter = token[0].isalpha() and bool(UNSPACED.match(token))
+    return _is_break(token[0]) or is_unspaced_letter, _is_break(token[-1])
 
 
 def _byte_edges(token: str) -> tuple[bool, bool]:
@@ -58,4 +66,4 @@ def _byte_edges(token: str) -> tuple[bool, bool]:
 @cache
 def _is_break(character: str) -> bool:
     category = unicodedata.category(character)
-    return category[0] in "PSZ" or category == "Cc" or is_wide(character)  # ▁ is a symbol
+    return category[0] in "PSZ" or category == "Cc" or _is_wide(character)  # ▁ is a symbol

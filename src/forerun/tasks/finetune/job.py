@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +11,14 @@ import torch
 from forerun.console.messages import warnings_muted
 from forerun.data.batching.keys import Purpose, make_key
 from forerun.data.batching.sampling import Cursor, FixedSizeSampler
+from forerun.data.corpus.added_words import extends
+from forerun.data.corpus.vocabulary import Vocabulary, vocabulary_of_model
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.parallelize import parallelize
 from forerun.files.atomic import write_json
 from forerun.files.checksums import content_digest
 from forerun.files.errors import UserError
+from forerun.files.hub import checkpoint_folders
 from forerun.models.pretrained import check_fit
 from forerun.models.tensor_files import StoredTensors
 from forerun.models.tuned import TunedModel
@@ -83,9 +87,8 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
         }
         if inputs:  # A branch never reads the model that its parent began with.
             digests["model"] = {settings.model: inputs.base.source.digest}
-            digests["vocab_file"] = {
-                settings.vocab_file or settings.model: inputs.base.vocabulary.digest
-            }
+            vocabulary = _as_begun(inputs.base.vocabulary, settings)
+            digests["vocab_file"] = {settings.vocab_file or settings.model: vocabulary.digest}
         return digests
 
     def resolve(self, request: RunRequest[FinetuneSettings], inputs: Inputs | None) -> Resolved:
@@ -218,3 +221,14 @@ def _branch(
     elif parent.settings["seed"] != request.settings.seed and state.cursor.position:
         state.cursor = state.cursor.at_epoch(state.cursor.epoch + 1)
     return bool(changes)
+
+
+def _as_begun(vocabulary: Vocabulary, settings: FinetuneSettings) -> Vocabulary:
+    """A run goes on with its checkpoint's tokenizer, which an earlier release may have built
+    otherwise from the same files. One with other entries is left for the resume to refuse."""
+    with suppress(UserError):  # A damaged checkpoint is dealt with later.
+        checkpoints = checkpoint_folders(settings.output_dir)
+        saved = vocabulary_of_model(checkpoints[-1]) if checkpoints else None
+        if saved and extends(vocabulary, saved):
+            return saved
+    return vocabulary

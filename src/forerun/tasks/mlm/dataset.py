@@ -23,7 +23,7 @@ from forerun.data.batching.mixing import MixedExamples, joined
 from forerun.data.batching.pairs import evaluation_pairs, text_examples
 from forerun.data.batching.spans import Selection, held_out_tokens
 from forerun.data.batching.tfrecords import RecordExamples
-from forerun.data.corpus.build import TrainedVocabulary, source_digests
+from forerun.data.corpus.build import source_digests
 from forerun.data.corpus.prepare import (
     check_vocabulary_fit,
     log_contents,
@@ -31,7 +31,8 @@ from forerun.data.corpus.prepare import (
     require_vocabulary,
 )
 from forerun.data.corpus.store import TOKENIZER, TokenStore
-from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
+from forerun.data.corpus.vocabulary import Vocabulary, load_saved_vocabulary
+from forerun.data.corpus.vocabulary_training import TrainedVocabulary
 from forerun.files.errors import UserError
 from forerun.models.config import EncoderConfig
 from forerun.settings.commands import TrainSettings
@@ -294,13 +295,11 @@ def _reuse_vocabulary(
     source: Input, requested: Vocabulary | TrainedVocabulary, settings: TrainSettings
 ) -> Vocabulary | TrainedVocabulary:
     """A run that asks for no vocabulary takes that of a `--data_dir` made from the same text."""
-    asks = (
-        isinstance(requested, Vocabulary) or {"vocab_size", "do_lower_case"} & settings.given.keys()
-    )
-    if asks or not settings.data_dir:
+    flags = {"vocab_size", "do_lower_case", "strip_accents", "tokenizer_type", "add_tokens"}
+    if isinstance(requested, Vocabulary) or flags & settings.given.keys() or not settings.data_dir:
         return requested
     is_same_text = list(source_digests(source.folder).values()) == list(source.digests().values())
-    return load_vocabulary(source.folder / TOKENIZER) if is_same_text else requested
+    return load_saved_vocabulary(source.folder / TOKENIZER) if is_same_text else requested
 
 
 def _tokenize(

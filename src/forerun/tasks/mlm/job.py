@@ -11,9 +11,9 @@ import xxhash
 from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.examples import EVALUATION_MASKS
 from forerun.data.batching.negative_samples import NegativeSampler
-from forerun.data.corpus.build import TrainedVocabulary
 from forerun.data.corpus.prepare import with_cached_model
-from forerun.data.corpus.vocabulary import load_vocabulary
+from forerun.data.corpus.vocabulary import load_saved_vocabulary
+from forerun.data.corpus.vocabulary_training import TrainedVocabulary
 from forerun.data.curriculum.schedules import warn_of_left_out
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.file_sync import copy_entries
@@ -254,9 +254,9 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         def load() -> None:
             assert resolved.model
             vocabulary = (
-                load_vocabulary(run.stores / _VOCABULARY) if resolved.has_vocabulary else None
+                load_saved_vocabulary(run.stores / _VOCABULARY) if resolved.has_vocabulary else None
             )
-            requested = vocabulary or TrainedVocabulary(None, True)
+            requested = vocabulary or TrainedVocabulary()
             data = load_training_data(inputs, requested, settings, resolved.data)
             if any(resolved.data[key] != value for key, value in data.identity.items()):
                 cause = "holds other examples here than on rank 0's node"

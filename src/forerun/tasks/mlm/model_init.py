@@ -1,6 +1,7 @@
 """Where a run's weights and vocabulary come from: scratch, a public model or a checkpoint."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -12,18 +13,22 @@ from numpy.typing import NDArray
 from forerun.data.batching.cooccurrence import context_vectors
 from forerun.data.batching.examples import FixedExamples
 from forerun.data.batching.keys import Purpose, make_key
-from forerun.data.corpus.build import TrainedVocabulary
-from forerun.data.corpus.prepare import given_vocabulary, vocabulary_to_train
+from forerun.data.corpus.added_words import former_pieces
+from forerun.data.corpus.prepare import given_vocabulary, requested_vocabulary
 from forerun.data.corpus.vocabulary import Vocabulary
+from forerun.data.corpus.vocabulary_training import TrainedVocabulary
 from forerun.files.errors import UserError
 from forerun.models import initialization
 from forerun.models.config import EncoderConfig
 from forerun.models.heads import PretrainingModel
 from forerun.models.pretrained import Pretrained, check_fit
 from forerun.models.registry import config_class, empty_model, read_model_config
+from forerun.models.resizing import resized
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData, check_records_fit
 from forerun.tasks.mlm.inputs import Inputs
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class StartingPoint:
     config: EncoderConfig | None
     config_path: Path | None
     pretrained: PretrainingModel | None
+    own_vocabulary: Vocabulary | None
+    """This is the vocabulary before `--add_tokens`."""
 
     @classmethod
     def find(cls, settings: TrainSettings, checkpoint: Path | None, inputs: Inputs) -> Self:
@@ -51,6 +58,8 @@ class StartingPoint:
         records = inputs.training.records if inputs.training.record_paths else None
         if source and not (vocabulary or records):
             raise UserError("has no vocabulary beside it; give --vocab_file", source.files.name)
+        if records and settings.add_tokens:
+            raise UserError("--add_tokens needs text: the ids in TFRecords are fixed")
         has_pairs = records.summary.layout.has_pairs if records else settings.has_pairs
 
         path = source.config_path if source else settings.bert_config_file
@@ -58,7 +67,13 @@ class StartingPoint:
             config = source.config if source else read_model_config(path)
             config = config if settings.dropout is None else config.with_dropout(settings.dropout)
             check_records_fit(inputs.training, config)
-            check_fit(config, vocabulary, settings.max_seq_length, path)
+            can_lengthen = (
+                source and not (checkpoint or records) and "max_seq_length" in settings.given
+            )
+            length = (
+                1 if can_lengthen and config.has_position_embeddings else settings.max_seq_length
+            )
+            check_fit(config, vocabulary, length, path)
             if settings.architecture not in (None, config.model_type):
                 cause = f"describes a {config.model_type}, but --architecture is another"
                 raise UserError(cause, path)
@@ -73,8 +88,14 @@ class StartingPoint:
             raise UserError(f"--use_tpu cannot train a {kind}")
         if source:
             model = source.load(config, new_heads=_generator(settings), all_heads=has_pairs)
-        wanted = vocabulary or vocabulary_to_train(settings, config.vocab_size if config else None)
-        return cls(settings, wanted, config, path, model)
+        if config and settings.max_seq_length > config.max_length:
+            positions = settings.max_seq_length + config.first_position
+            config = replace(config, max_position_embeddings=positions)
+        size = config.vocab_size if config else None
+        # A checkpoint's vocabulary has the added tokens already.
+        saved = vocabulary if checkpoint else None
+        wanted = saved or requested_vocabulary(vocabulary, settings, size)
+        return cls(settings, wanted, config, path, model, vocabulary)
 
     def final_config(self, data: TrainingData, size: str) -> EncoderConfig:
         settings, config = self.settings, self.config
@@ -83,6 +104,8 @@ class StartingPoint:
             vocab_size = len(data.vocabulary or data.token_counts)
             config = family.of_size(size, vocab_size, settings.max_seq_length)
             config = config.with_dropout(settings.dropout or 0.0)
+        elif settings.add_tokens and data.vocabulary:
+            config = replace(config, vocab_size=max(config.vocab_size, len(data.vocabulary)))
         check_fit(config, data.vocabulary, settings.max_seq_length, self.config_path)
         if settings.neighbour_start and not self.pretrained:
             return config.for_neighbour_start()
@@ -90,15 +113,32 @@ class StartingPoint:
 
     def model(self, config: EncoderConfig, data: TrainingData) -> PretrainingModel:
         settings = self.settings
-        model = self.pretrained or new_model(
-            config, settings, data.examples, data.token_counts, data.has_pairs
-        )
+        if self.pretrained:
+            model = self._grown(self.pretrained, config, data.vocabulary)
+        else:
+            model = new_model(config, settings, data.examples, data.token_counts, data.has_pairs)
         if settings.neighbour_start and not settings.init_checkpoint:
             model.freeze_positions()
         for head in (model.pooler, model.pair_head):
             if head and not data.has_pairs:
                 head.requires_grad_(False)  # The ranks would wait for its gradients otherwise.
         return model
+
+    def _grown(
+        self, model: PretrainingModel, config: EncoderConfig, vocabulary: Vocabulary | None
+    ) -> PretrainingModel:
+        own = self.own_vocabulary
+        pieces = former_pieces(vocabulary, own) if vocabulary and own else []
+        if pieces:
+            logger.info(
+                "Each of the %s new tokens starts as the mean of its pieces.", f"{len(pieces):,}"
+            )
+        if config.max_length > model.config.max_length:
+            message = "The model's %d position embeddings are repeated to make %d."
+            logger.info(message, model.config.max_length, config.max_length)
+        if not pieces and config == model.config:
+            return model
+        return resized(model, config, len(own or ()), pieces)
 
 
 def new_model(

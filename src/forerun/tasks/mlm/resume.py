@@ -78,6 +78,7 @@ def fingerprint(settings: TrainSettings, inputs: Inputs) -> dict[str, Digests]:
         "input_files": inputs.training.digests(),
         "eval_files": inputs.evaluation.digests() if inputs.evaluation.paths else {},
         "vocab_file": file_or_name_digest(settings.vocab_file),
+        "add_tokens": file_or_name_digest(settings.add_tokens),
         "bert_config_file": file_or_name_digest(settings.bert_config_file),
         "stop_words_file": file_or_name_digest(settings.stop_words_file),
     }
@@ -105,7 +106,7 @@ def _lasting_paths(source: Input) -> Sequence[Path]:
 
 def changed_inputs(manifest: Manifest, settings: TrainSettings, inputs: Inputs) -> list[str]:
     digests = fingerprint(settings, inputs)
-    for flag in ("vocab_file", "bert_config_file"):
+    for flag in ("vocab_file", "add_tokens", "bert_config_file"):
         if not digests[flag]:
             del digests[flag]  # The checkpoints have their own vocabulary and config.
     if inputs.training.record_paths and not settings.early_stop:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from forerun.data.corpus.prepare import given_vocabulary, vocabulary_to_train
+from forerun.data.corpus.prepare import given_vocabulary, requested_vocabulary
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.atomic import write_text
 from forerun.files.errors import UserError
@@ -83,7 +83,7 @@ def score_model(
     if inputs.evaluation.paths:
         evaluation = load_evaluation(inputs.evaluation, vocabulary, settings, with_pairs)
     elif inputs.training.paths or settings.data_dir:
-        requested = vocabulary or vocabulary_to_train(settings)
+        requested = vocabulary or requested_vocabulary(None, settings)
         if not with_pairs:
             settings = settings.replace(sentence_order_prediction=False, random_next_sentence=False)
         evaluation = load_training_data(inputs, requested, settings, recorded).evaluation
