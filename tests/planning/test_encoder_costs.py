@@ -137,7 +137,8 @@ def test_a_job_unlike_the_checked_runs_says_so_and_gets_a_wider_range(tmp_path, 
 
 
 def test_a_failure_rate_sets_the_commands_checkpoint_interval():
-    best = plan(model_size="tiny", node_mtbf="10h")
+    best = plan(model_size="tiny", train_tokens="100B", node_mtbf="1000h")
+    assert best.checkpoint_interval_seconds > 600  # By default the clock would save sooner.
     assert "unlike them" in best.accuracy.source
     interval = best.checkpoint_interval_steps
     assert f"--save_checkpoints_steps {interval} " in best.command

@@ -50,12 +50,12 @@ def whole_run(
     compiling = _COMPILE_SECONDS if run.is_compiled else 0.0
 
     plan = within_time_limit(plan, settings.max_minutes, steps)
-    interval = _interval_against_failures(plan, settings, pause)
-    if interval:
-        plan = replace(plan, flags={**plan.flags, "save_checkpoints_steps": interval})
-    by_steps = plan.steps / (interval or settings.save_checkpoints_steps)
-    by_time = plan.steps * plan.step_seconds / (60 * settings.save_checkpoints_minutes)
-    checkpoints = math.ceil(max(by_steps, by_time))
+    chosen = _saving_flags(plan, settings, pause)
+    plan = replace(plan, flags={**plan.flags, **chosen})
+    every_steps = chosen.get("save_checkpoints_steps", settings.save_checkpoints_steps)
+    every_minutes = chosen.get("save_checkpoints_minutes", settings.save_checkpoints_minutes)
+    interval = min(every_steps, 60 * every_minutes / plan.step_seconds)
+    checkpoints = math.ceil(plan.steps / max(1, interval))
     evaluations = math.ceil(plan.steps / (settings.eval_steps or plan.steps))
     evaluations = checkpoints if settings.early_stop else evaluations
     spent = Overheads(compiling, evaluations * evaluation_seconds, pause, checkpoints)
@@ -68,11 +68,16 @@ def whole_run(
     return replace(plan, overheads=spent._replace(startup_seconds=startup_seconds))
 
 
-def _interval_against_failures(plan: Plan, settings: _RunSettings, pause: float) -> int | None:
-    """Choose the steps between checkpoints, unless the user has, or early stopping counts them."""
+def _saving_flags(plan: Plan, settings: _RunSettings, pause: float) -> dict[str, int]:
+    """Given a failure rate, choose how often to save, unless the user has, or early stopping
+    counts the checkpoints."""
     is_fixed = settings.early_stop or settings.save_checkpoints_per_epoch
-    if is_fixed or "save_checkpoints_steps" in settings.given:
-        return None
+    if is_fixed or {"save_checkpoints_steps", "save_checkpoints_minutes"} & {*settings.given}:
+        return {}
     overheads = Overheads(checkpoint_seconds=pause)
     failing = replace(plan, node_mtbf=settings.node_mtbf, overheads=overheads)
-    return failing.checkpoint_interval_steps
+    if not (steps := failing.checkpoint_interval_steps):
+        return {}
+    # The clock also triggers a save, so it is set back to strike only in a far slower run.
+    minutes = max(settings.save_checkpoints_minutes, 2 * steps * plan.step_seconds / 60)
+    return {"save_checkpoints_steps": steps, "save_checkpoints_minutes": math.ceil(minutes)}

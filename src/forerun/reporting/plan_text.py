@@ -98,6 +98,7 @@ _SHORT_TITLES = {
     "virtual_stages": "virtual",
     "shard_optimizer": "sharded",
     "save_checkpoints_steps": "save every",
+    "save_checkpoints_minutes": "or minutes",
 }
 
 
