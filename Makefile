@@ -8,7 +8,7 @@ QUICK_TESTS := tests/batching tests/cli tests/cluster tests/console tests/corpus
   tests/commands/test_every_flag.py tests/commands/test_scaling.py tests/dlrm/test_parts.py \
   tests/files/test_text.py tests/files/test_saved_forms.py tests/planning/test_gpt.py
 
-.PHONY: install demo test test-quick test-system test-installed test-lowest fuzz lint docs
+.PHONY: install demo test test-quick test-system test-installed test-lowest fuzz gpu lint docs
 
 install: $(INSTALLED)
 
@@ -50,6 +50,21 @@ fuzz: $(INSTALLED)
 	rm -f build/fuzz/finding-*
 	$(BIN)/python fuzz/run.py -max_total_time=$(FUZZ_SECONDS)
 	! ls build/fuzz/finding-* 2>/dev/null
+
+# Not part of CI. It installs nothing, since a GPU machine may have no network, and every stage runs
+# even if an earlier one fails. `make gpu DEVICE=cpu` is a small rehearsal.
+DEVICE ?= cuda
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_STAGE = PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH HF_HUB_OFFLINE=1 FORERUN_TEST_DEVICE=$(DEVICE) \
+	timeout --verbose --kill-after 3 $(1) $(GPU_PYTHON)
+REHEARSAL_cpu := --size tiny --vocab_size 999 --length 160 --batch_size 2 --dlrm_batch_size 64 --steps 1
+gpu:
+	failed=0; \
+	$(call GPU_STAGE,100) -m forerun doctor --device $(DEVICE) || failed=1; \
+	$(call GPU_STAGE,140) -m pytest --verbose tests/gpu || failed=1; \
+	$(call GPU_STAGE,290) benchmarks/gpu_speed.py --device $(DEVICE) --output build/gpu.md \
+		$(REHEARSAL_$(DEVICE)) || failed=1; \
+	exit $$failed
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from forerun.cluster.discovery import get_cloud_cluster as get_cloud_cluster
     from forerun.cluster.discovery import get_trainers_num as get_trainers_num
     from forerun.cluster.discovery import use_paddlecloud as use_paddlecloud
+    from forerun.commands.doctor import doctor as doctor
     from forerun.commands.evaluate import evaluate as evaluate
     from forerun.commands.export import export as export
     from forerun.commands.inspect import inspect as inspect
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from forerun.settings.commands import TrainSettings as TrainSettings
     from forerun.settings.dlrm import DlrmSettings as DlrmSettings
     from forerun.settings.dlrm import ScoreSettings as ScoreSettings
+    from forerun.settings.doctor import DoctorSettings as DoctorSettings
     from forerun.settings.finetune import FinetuneSettings as FinetuneSettings
     from forerun.settings.planning import DlrmPlanSettings as DlrmPlanSettings
     from forerun.settings.planning import GptPlanSettings as GptPlanSettings
@@ -90,6 +92,8 @@ _EXPORTS = {
     "settings.simulation": ["SimulateSettings"],
     "training.signals": ["Interrupted"],
     "settings.finetune": ["FinetuneSettings"],
+    "settings.doctor": ["DoctorSettings"],
+    "commands.doctor": ["doctor"],
     "commands.score": ["score"],
     "commands.evaluate": ["evaluate"],
     "commands.export": ["export"],

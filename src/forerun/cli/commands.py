@@ -243,6 +243,27 @@ def _profile(settings: "forerun.ProfileSettings", as_json: bool) -> None:
     _print_result(content, as_json, *lines, f"The profile is in {settings.output}")
 
 
+def _doctor(settings: "forerun.DoctorSettings", as_json: bool) -> None:
+    """Check this device's fast paths against plain fp32, and time it. Paste it in a bug report."""
+    from forerun.console.quantities import table
+
+    result = forerun.doctor(settings)
+    device = "{device} ({device_name}) in {precision}; ranks: {ranks}, threads: {threads}"
+    versions = ", ".join(" ".join(each) for each in result["versions"].items())
+    rows = [
+        ["ok" if check["ok"] else "FAILED", check["name"], check["detail"]]
+        for check in result["checks"]
+    ]
+    rows += [["skipped", *each] for each in result["skipped"].items()]
+    lines = [versions, device.format(**result), table(rows, "<<<")]
+    if result["tokens_per_second"]:
+        lines += [f"Timed: {result['timed']}.", _speed_line(result, "tokens")]
+    _print_result(result, as_json, *lines)
+    if settings.strict and not result["ok"]:
+        failed = (check["name"] for check in result["checks"] if not check["ok"])
+        raise UserError(f"these checks failed: {', '.join(failed)}")
+
+
 def _plan_variants() -> dict[str, type[Settings]]:
     from forerun.settings.planning import DlrmPlanSettings, GptPlanSettings, TrainPlanSettings
 
@@ -300,6 +321,7 @@ COMMANDS = {
     "report": ParsedCommand(_report),
     "cluster": ParsedCommand(_cluster),
     "launch": ParsedCommand(_launch),
+    "doctor": ParsedCommand(_doctor),
     "profile": ParsedCommand(_profile),
     "plan": ParsedCommand(_plan, _plan_variants),
     "simulate": ParsedCommand(_simulate),

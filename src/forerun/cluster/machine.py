@@ -21,11 +21,13 @@ def core_ids() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def usable_cores() -> int:
-    """Count the physical cores within this process's binding and its container's quota."""
-    import loky
-
-    return int(loky.cpu_count(only_physical_cores=True))
+def usable_cores(*, physical: bool = True) -> int:
+    """Count the cores within this process's binding and its container's quota."""
+    try:
+        import loky
+    except ImportError:  # `make gpu` runs with whatever interpreter a GPU machine has.
+        return len(core_ids())
+    return int(loky.cpu_count(only_physical_cores=physical))
 
 
 def visible_gpus() -> int:

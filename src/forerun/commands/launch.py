@@ -25,7 +25,7 @@ from forerun.settings.functions import Functions
 logger = logging.getLogger(__name__)
 
 _FORERUN = sys.executable, "-P", "-m", "forerun"
-_DEVICE_COMMANDS = "train", "finetune", "dlrm", "profile"
+_DEVICE_COMMANDS = "train", "finetune", "dlrm", "profile", "doctor"
 _MULTI_RANK_COMMANDS = *_DEVICE_COMMANDS, "cluster"
 
 

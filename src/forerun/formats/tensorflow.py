@@ -1,9 +1,17 @@
 """The checksum that TFRecords and TensorFlow checkpoints share."""
 
-import google_crc32c
+from collections.abc import Callable
+from functools import cache
+
+
+@cache
+def _crc32c() -> Callable[[bytes], int]:
+    import google_crc32c  # A run that reads no TensorFlow file can do without the package.
+
+    return google_crc32c.value
 
 
 def masked_crc(data: bytes) -> int:
     """Compute CRC-32C, rotated and offset so that data which holds checksums is still guarded."""
-    crc: int = google_crc32c.value(data)
+    crc = _crc32c()(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -64,21 +64,25 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         self, job: JobSpec[SettingsT, InputsT, ResolvedT], settings: SettingsT, monitor: Monitor
     ) -> None:
         self.job, self.settings, self.monitor = job, settings, monitor
+        self._started_at = time.monotonic()
 
     def run(self) -> dict[str, Any]:
         """Train, evaluate and export, or resume doing so. Return the content of `summary.json`."""
-        self._started_at = time.monotonic()
         with join_ranks(self.settings, self.job.out_of_memory_hint) as context:
-            comm = context.comm
-            self.monitor.attach(context)
-            comm.on_rank0(lambda: self._find_inputs(context))
-            with open_run_dir(self.settings.output_dir, comm) as storage:
-                if result := comm.broadcast_from_rank0(self._check_resume):
-                    return dict(result)
-                log_replication(storage, comm)
-                config = self._broadcast_run_config(comm.on_rank0(self._resolve), storage.run, comm)
-                loop = self._build_loop(config, storage, context)
-                return self._train(loop, config)
+            return self.run_in(context)
+
+    def run_in(self, context: ParallelContext) -> dict[str, Any]:
+        """Do the same among ranks that have joined already."""
+        comm = context.comm
+        self.monitor.attach(context)
+        comm.on_rank0(lambda: self._find_inputs(context))
+        with open_run_dir(self.settings.output_dir, comm) as storage:
+            if result := comm.broadcast_from_rank0(self._check_resume):
+                return dict(result)
+            log_replication(storage, comm)
+            config = self._broadcast_run_config(comm.on_rank0(self._resolve), storage.run, comm)
+            loop = self._build_loop(config, storage, context)
+            return self._train(loop, config)
 
     def _find_inputs(self, context: ParallelContext) -> None:
         """On rank 0, inherit settings and find the files, before a typo can leave a folder."""

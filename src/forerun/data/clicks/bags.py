@@ -46,30 +46,51 @@ class Bags(NamedTuple):
 def gather_bags(rows: ClickStore | ClickRows, numbers: Ints, shards: Sequence[Shard]) -> Bags:
     """Return a bag for each row and shard, the shards varying fastest. The members count
     through the shards as if they lay end to end."""
-    bounds = np.array(shards, np.int64).reshape(-1, 3)
-    return Bags(*_gather(rows.counts, rows.ids, rows.starts, numbers, bounds))
+    if not shards:
+        return Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
+    # Copying the scattered rows first, in tight loops, lets their cache misses overlap.
+    ids, counts = _row_ids(rows.ids, rows.starts, numbers), rows.counts.take(numbers, axis=0)
+    return Bags(*_gather(counts, ids, np.array(shards, np.uint64)))
+
+
+@kernel
+def _row_ids(ids: NDArray[np.uint32], starts: Ints, numbers: Ints) -> NDArray[np.uint32]:
+    firsts, ends = starts[numbers], starts[numbers + 1]
+    copied, size = np.empty((ends - firsts).sum(), np.uint32), 0
+    for index in range(len(numbers)):
+        source, target = ids[firsts[index] : ends[index]], copied[size:]
+        for position in range(len(source)):
+            target[position] = source[position]
+        size += len(source)
+    return copied
 
 
 @kernel
 def _gather(
-    counts: NDArray[np.uint16], ids: NDArray[np.uint32], starts: Ints, numbers: Ints, shards: Ints
+    counts: NDArray[np.uint16], ids: NDArray[np.uint32], shards: NDArray[np.uint64]
 ) -> tuple[Ints, Ints]:
-    members = np.empty((starts[numbers + 1] - starts[numbers]).sum(), np.int64)
-    offsets = np.zeros(len(numbers) * len(shards) + 1, np.int64)
-    cells = np.empty(counts.shape[1] + 1, np.int64)
-    size = bag = 0
-    for number in numbers:
-        cells[0] = starts[number]
+    """Indices are unsigned here, which spares each access numba's test for a negative one."""
+    members = np.empty(len(ids), np.int64)
+    offsets = np.empty(len(counts) * len(shards) + 1, np.int64)
+    cells = np.empty(counts.shape[1], np.uint64)
+    offsets[0], one = 0, np.uint64(1)
+    size = bag = read = np.uint64(0)
+    for row in range(len(counts)):
         for column in range(counts.shape[1]):
-            cells[column + 1] = cells[column] + counts[number, column]
-        base = 0
+            cells[column] = read
+            read += np.uint64(counts[row, column])
+        base = np.uint64(0)
         for index in range(len(shards)):
-            table, first, end = shards[index, 0], shards[index, 1], shards[index, 2]
-            for position in range(cells[table], cells[table + 1]):
-                if first <= ids[position] < end:
-                    members[size] = base + ids[position] - first
-                    size += 1
-            base += end - first
-            bag += 1
+            table, first = shards[index, 0], shards[index, 1]
+            shard_rows, position = shards[index, 2] - first, cells[table]
+            end = position + np.uint64(counts[row, table])
+            while position < end:
+                within = np.uint64(ids[position]) - first  # An id below `first` wraps around.
+                if within < shard_rows:
+                    members[size] = base + within
+                    size += one
+                position += one
+            base += shard_rows
+            bag += one
             offsets[bag] = size
     return members[:size], offsets

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
-import sentencex
-
 # The splitter slows down on longer text, and one unbalanced quote would swallow all of it.
 _MAX_PARAGRAPH_CHARACTERS = 10_000
 
@@ -23,6 +21,8 @@ class Document:
     @classmethod
     def from_prose(cls, text: str) -> Self:
         """Find the sentences of running text. None of them spans a line break."""
+        import sentencex  # Text with a sentence on each line can do without the package.
+
         ends = []
         for start, paragraph in _paragraphs(text):
             end = 0

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from forerun.cluster.machine import usable_cores
 from forerun.data.corpus.blocks import BLOCK_CHARACTERS, TextBlock, group_by_size
 from forerun.data.corpus.near_duplicates import Signatures, signatures_of
 from forerun.data.corpus.records import Notes
@@ -85,9 +86,7 @@ def tokenize_blocks(
 ) -> Iterator[Tokenized]:
     """nanotoken releases the GIL, so with it threads serve for text that is already in sentences.
     All other work holds the GIL, and gets processes once there is enough of it."""
-    import loky  # unlike multiprocessing, it neither forks nor runs the user's script again
-
-    workers = workers or loky.cpu_count()
+    workers = workers or usable_cores(physical=False)
     tokenizer = TextTokenizer(vocabulary, text_column)
     # Small files travel to a worker together.
     batches = group_by_size(blocks, lambda block: block.characters + 100, BLOCK_CHARACTERS // 2)
@@ -101,6 +100,9 @@ def tokenize_blocks(
                 is_slow = needs_splitting or not tokenizer.releases_gil
                 slow_batches += is_slow
                 if not processes and slow_batches > _BATCHES_WORTH_PROCESSES and workers > 1:
+                    # Unlike multiprocessing, loky neither forks nor runs the user's script again.
+                    import loky
+
                     start = partial(_start_worker, vocabulary.definition, text_column, os.getpid())
                     processes = pools.enter_context(
                         loky.ProcessPoolExecutor(workers, initializer=start)

@@ -81,7 +81,8 @@ def _header(length: int) -> bytes:
 
 
 def _is_header(data: bytes) -> bool:
-    return data == _header(int.from_bytes(data[:8], "little"))
+    """A length has a zero among its eight bytes, so most text needs no checksum to be told."""
+    return 0 in data[:8] and data == _header(int.from_bytes(data[:8], "little"))
 
 
 def _payload_length(header: bytes) -> int:

@@ -16,9 +16,9 @@ from forerun.distributed.owners import MatrixOwners
 from forerun.distributed.shards import to_local
 from forerun.training.optim.skipping import SkippableOptimizer
 
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
-_ADAMW_UPDATE_RMS = 0.2  # Matching it lets Muon and AdamW share a learning rate.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+ADAMW_UPDATE_RMS = 0.2  # Matching it lets Muon and AdamW share a learning rate.
 
 
 class Muon(SkippableOptimizer):
@@ -90,7 +90,7 @@ class Muon(SkippableOptimizer):
         for side, parameters in by_side.items():
             weights = list(map(to_local, parameters))
             updates = [to_local(each.grad) for each in parameters]
-            scale = _ADAMW_UPDATE_RMS * side**0.5
+            scale = ADAMW_UPDATE_RMS * side**0.5
             self.multiply(weights, 1 - group["lr"] * group["weight_decay"], if_skipped=1.0)
             torch._foreach_add_(weights, updates, alpha=-group["lr"] * scale)
 
@@ -100,8 +100,8 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)).to(dtype)
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if is_tall else x

@@ -1,0 +1,98 @@
+"""`forerun doctor` passes on sound code, and fails on a fault in any fast path."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from ranks import results
+
+import forerun
+from forerun.cli.main import main
+from forerun.diagnostics import runs
+from forerun.models import attention, losses
+from forerun.models.dlrm.model import Interaction
+from forerun.tasks import execution
+from forerun.training import trainer
+from forerun.training.optim import muon
+
+FLAGS = ["doctor", "--device=cpu", "--precision=fp32"]
+NOT_ON_THE_GPU_MACHINE = "backports chardet google_crc32c loky nanotoken rjieba sentencex"
+
+
+@pytest.fixture(autouse=True)
+def _short_runs(monkeypatch):
+    shorten_runs(monkeypatch)
+
+
+def shorten_runs(patch):
+    patch.setattr(runs, "_TIMED", {"cpu": ("tiny", 2, 3)})
+    patch.setattr(runs, "_DOCUMENTS", 60)
+    patch.setattr(runs, "_VOCAB_SIZE", 200)
+
+
+def test_it_passes_without_the_packages_that_only_read_files():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({NOT_ON_THE_GPU_MACHINE.split()}))
+from forerun.cli.main import main
+sys.exit(main({[*FLAGS, "--nocompile", "--json"]}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(done.stdout)
+    assert found["device"] == "cpu" and [check["ok"] for check in found["checks"]] == [True] * 8
+    assert found["tokens_per_second"] > 0 and 0 < found["mfu"] < 1
+    assert list(found["skipped"]) == ["compiled step"]
+
+
+def wrap(patch, owner, name, change):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **kwargs: change(original(*args, **kwargs)))
+
+
+def test_each_planted_fault_fails_its_own_check(monkeypatch, capsys):
+    def miscompile(graph, inputs):
+        return lambda *args: [1.1 * each for each in graph(*args)]
+
+    monkeypatch.setattr(execution, "_COMPILE_BACKEND", miscompile)
+    window = attention.Window
+    monkeypatch.setattr(attention, "Window", lambda size, *at: window(size - 1, *at))
+    wrap(monkeypatch, losses, "chunked_cross_entropy", lambda loss: 1.01 * loss)
+    wrap(monkeypatch, muon, "orthogonalize", lambda updates: updates.flip(0))
+    wrap(monkeypatch, Interaction, "input_gradient", lambda gradient: gradient.roll(1, 1))
+    monkeypatch.setattr(trainer, "restore_optimizer", lambda *_: None)
+    try:
+        status = main(FLAGS)
+    finally:
+        torch.compiler.reset()
+    printed = capsys.readouterr()
+    failed = "sliding-window attention, cross-entropy, compiled step, Muon, DLRM, save and resume"
+    assert status == 1 and printed.err.endswith(f"error: these checks failed: {failed}\n")
+    assert printed.out.count("FAILED") == printed.out.count("off by") - 2 == 6
+
+
+def test_a_check_that_raises_is_reported_and_the_rest_go_on(monkeypatch, capsys):
+    monkeypatch.delattr(attention.GroupedLayout, "attend")
+    assert main([*FLAGS, "--nocompile", "--json", "--nostrict"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    checks = {check["name"]: check for check in found["checks"]}
+    assert "AttributeError" in checks["attention"]["detail"] and checks["Muon"]["ok"]
+    assert (found["ok"], checks["training"]["ok"], found["mfu"]) == (False, False, None)
+
+
+def on_a_rank(rank):
+    patch = pytest.MonkeyPatch()
+    shorten_runs(patch)
+    if rank == 1:
+        wrap(patch, losses, "chunked_cross_entropy", lambda loss: 1.01 * loss)
+    return forerun.doctor(forerun.DoctorSettings(device="cpu", precision="fp32", compile=False))
+
+
+def test_two_ranks_check_their_collectives_and_name_the_faulty_one():
+    first, second = results(2, on_a_rank)
+    assert first == second and first["ranks"] == 2
+    assert {"collectives", "FSDP"} < {check["name"] for check in first["checks"] if check["ok"]}
+    (failed,) = (check for check in first["checks"] if not check["ok"])
+    assert failed["name"] == "cross-entropy" and failed["detail"].endswith("on rank 1")
