@@ -57,11 +57,13 @@ DEVICE ?= cuda
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_STAGE = PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH HF_HUB_OFFLINE=1 FORERUN_TEST_DEVICE=$(DEVICE) \
 	timeout --verbose --kill-after 3 $(1) $(GPU_PYTHON)
+# The tests spend their time compiling, on the host.
+TEST_WORKERS_cuda := --numprocesses 8 --maxschedchunk 1
 REHEARSAL_cpu := --size tiny --vocab_size 999 --length 160 --batch_size 2 --dlrm_batch_size 64 --steps 1
 gpu:
 	failed=0; \
 	$(call GPU_STAGE,100) -m forerun doctor --device $(DEVICE) || failed=1; \
-	$(call GPU_STAGE,140) -m pytest --verbose tests/gpu || failed=1; \
+	$(call GPU_STAGE,140) -m pytest --verbose tests/gpu $(TEST_WORKERS_$(DEVICE)) || failed=1; \
 	$(call GPU_STAGE,290) benchmarks/gpu_speed.py --device $(DEVICE) --output build/gpu.md \
 		$(REHEARSAL_$(DEVICE)) || failed=1; \
 	exit $$failed

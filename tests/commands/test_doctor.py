@@ -1,21 +1,25 @@
 """`forerun doctor` passes on sound code, and fails on a fault in any fast path."""
 
+import itertools
 import json
 import subprocess
 import sys
 
+import flash_reference
+import numpy as np
 import pytest
 import torch
 from ranks import results
 
 import forerun
 from forerun.cli.main import main
-from forerun.diagnostics import runs
+from forerun.diagnostics import kernels, runs
 from forerun.models import attention, losses
 from forerun.models.dlrm.model import Interaction
 from forerun.tasks import execution
 from forerun.training import trainer
 from forerun.training.optim import muon
+from forerun.training.optim.skipping import SkippableOptimizer
 
 FLAGS = ["doctor", "--device=cpu", "--precision=fp32"]
 NOT_ON_THE_GPU_MACHINE = "backports chardet google_crc32c loky nanotoken rjieba sentencex"
@@ -42,7 +46,7 @@ sys.exit(main({[*FLAGS, "--nocompile", "--json"]}))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
-    assert found["device"] == "cpu" and [check["ok"] for check in found["checks"]] == [True] * 8
+    assert found["device"] == "cpu" and [check["ok"] for check in found["checks"]] == [True] * 9
     assert found["tokens_per_second"] > 0 and 0 < found["mfu"] < 1
     assert list(found["skipped"]) == ["compiled step"]
 
@@ -70,7 +74,36 @@ def test_each_planted_fault_fails_its_own_check(monkeypatch, capsys):
     printed = capsys.readouterr()
     failed = "sliding-window attention, cross-entropy, compiled step, Muon, DLRM, save and resume"
     assert status == 1 and printed.err.endswith(f"error: these checks failed: {failed}\n")
-    assert printed.out.count("FAILED") == printed.out.count("off by") - 2 == 6
+    assert printed.out.count("FAILED") == printed.out.count("off by") - 3 == 6
+
+
+def test_the_checks_that_only_cuda_has_pass_and_can_fail(monkeypatch):
+    def failed():
+        found = forerun.doctor(
+            forerun.DoctorSettings(device="cpu", precision="bf16", compile=False)
+        )
+        assert len(found["checks"]) == 13
+        return [check["name"] for check in found["checks"] if not check["ok"]]
+
+    def draws_anew(*arguments):
+        return attend(*arguments[:6], next(seeds), *arguments[7:])
+
+    attend, seeds = flash_reference.attend, itertools.count()
+    monkeypatch.setattr(runs.TrainingRuns, "resume", lambda _: None)
+    monkeypatch.setattr(runs.TrainingRuns, "speed", lambda _: {})
+    monkeypatch.setattr(kernels, "LENGTHS", np.array([150, 2, 40]))
+    with flash_reference.as_on_cuda():
+        assert failed() == []
+    monkeypatch.setattr(flash_reference, "attend", draws_anew)
+    monkeypatch.setattr(SkippableOptimizer, "zero_if_skipped", lambda *_: None)
+    with flash_reference.as_on_cuda(fault=lambda left, right: (left, right and 0)):
+        assert failed() == [
+            "sliding-window attention",
+            "attention dropout",
+            "fused ModernBERT step",
+            "skipped Muon step",
+            "skipped LAMB step",
+        ]
 
 
 def test_a_check_that_raises_is_reported_and_the_rest_go_on(monkeypatch, capsys):

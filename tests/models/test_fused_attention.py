@@ -9,6 +9,7 @@ from flash_reference import reference_kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from judging import CPU, random_batch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from forerun.data.batching.ragged import offsets_of
 from forerun.data.batching.token_dropping import KeptTokens
@@ -85,7 +86,6 @@ def test_the_kernel_gets_the_window_and_the_dropout_rate():
 @pytest.fixture
 def fused(monkeypatch):
     monkeypatch.setattr(VariableLengthLayout, "works", lambda *_: True)
-    monkeypatch.setattr(execution_module, "_COMPILE_BACKEND", "aot_eager")
     yield Execution(device=CPU, precision="bf16", micro_batch_size=4, length=64)
     torch.compiler.reset()
 
@@ -100,7 +100,9 @@ def fused(monkeypatch):
         ("bert", "classes"),
     ],
 )
-def test_one_compiled_graph_agrees_with_the_plain_path(fused, kind, variant):
+def test_one_compiled_graph_agrees_with_the_plain_path(fused, monkeypatch, kind, variant):
+    compiler = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(execution_module, "_COMPILE_BACKEND", compiler)
     encoder = model = make_model(kind, (False, True))
     batch, kept, negatives = random_batch(50), None, None
     if variant == "sampled":
@@ -125,7 +127,22 @@ def test_one_compiled_graph_agrees_with_the_plain_path(fused, kind, variant):
     with reference_kernel():
         agreement = compare_with_plain(model, compiled, collate)
     assert agreement.ok and 0 < agreement.gradient_error < 1e-4
+    assert compiler.frame_count == 1
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_shape_past_the_limit_of_compiled_ones_runs_eagerly(fused, monkeypatch):
+    compiler = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(execution_module, "_COMPILE_BACKEND", compiler)
+    monkeypatch.setattr(execution_module, "_MAX_COMPILED_SIZES", 1)
+    model = make_model("modernbert", (True,))
+    compiled = dataclasses.replace(fused, precision="fp32", compile=True)
+    with torch._dynamo.config.patch(recompile_limit=8), reference_kernel():
+        compiled.place(model)
+        collate = compiled.collator(model, training=True)
+        for lengths in [20], [40] * 4:
+            assert model(*collate_masked(collate, random_batch(50, lengths)))[0].isfinite()
+    assert compiler.frame_count == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -77,10 +77,12 @@ def _checks(
         device=device, precision=precision, micro_batch_size=4, length=int(kernels.LENGTHS.max())
     )
     compiled = replace(execution, compile=True, cuda_graphs=device.type == "cuda")
-    checks: dict[str, Check] = {"collectives": partial(kernels.collectives, context)}
-    checks = checks if has_peers else {}
+    checks: dict[str, Check] = {}
+    if has_peers:
+        checks["collectives"] = partial(kernels.collectives, context)
     checks["attention"] = partial(kernels.attention, execution, windowed=False)
     checks["sliding-window attention"] = partial(kernels.attention, execution, windowed=True)
+    checks["attention dropout"] = partial(kernels.attention_dropout, execution)
     checks["cross-entropy"] = partial(kernels.cross_entropy, execution)
     if execution.fuses_attention(config_class("bert").of_size("mini", 1)):
         checks["fused BERT step"] = partial(kernels.encoder_step, execution, "bert")
@@ -89,6 +91,9 @@ def _checks(
         checks["compiled step"] = partial(kernels.encoder_step, compiled, "modernbert")
     checks["Muon"] = partial(kernels.optimizer, "muon", precision, context)
     checks["AdamW"] = partial(kernels.optimizer, "adamw", precision, context)
+    if hardware.reads_late(device):
+        checks["skipped Muon step"] = partial(kernels.updates_on_device, "muon", device)
+        checks["skipped LAMB step"] = partial(kernels.updates_on_device, "lamb", device)
     tf32 = settings.precision == "auto" and hardware.has_tf32(device)
     checks["DLRM"] = partial(kernels.dlrm, device, tf32=tf32)
     checks["save and resume"] = runs.resume

@@ -1,6 +1,7 @@
 """The fast paths of a step, each beside the same arithmetic written plainly in fp32."""
 
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from forerun.training import hardware
 from forerun.training.optim import muon
 from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.sparse import ADAGRAD_EPSILON
+from forerun.training.optim.updater import DenseUpdater, DeviceUpdater, Outcome
 
 # These bound the error of a tensor, relative to its norm. A fault gives an error near 1.
 TOLERANCES = {"fp32": 1e-3, "tf32": 0.1, "fp16": 1e-2, "bf16": 5e-2}
@@ -76,6 +78,24 @@ def attention(execution: Execution, *, windowed: bool) -> Comparison:
     return _compare_with_gradients(found, moved, expected, inputs, execution.precision)
 
 
+def attention_dropout(execution: Execution) -> Comparison:
+    """The draws cannot be repeated plainly. But the result is linear in the values, so if both
+    passes drop the same, `result * upstream` and `values * gradient` have one sum over tokens."""
+    model, batch = _model("bert"), synthetic.masked_batch(LENGTHS, _VOCAB_SIZE)
+    layout = execution.collator(model, training=False)(batch, batch.masked_positions).layout
+    shape = int(LENGTHS.sum()), model.config.num_attention_heads, model.config.head_size
+    inputs = [torch.randn(shape), torch.randn(shape[0], 2, *shape[1:]), torch.randn(shape)]
+    dtype, tolerance = hardware.DTYPES[execution.precision], TOLERANCES[execution.precision]
+    queries, keys_values, upstream = _moved(inputs, execution.device, dtype)
+    result = layout.attend(queries, keys_values, 0.5)
+    if torch.allclose(result, layout.attend(queries, keys_values, 0.0), atol=tolerance):
+        raise ArithmeticError("nothing was dropped")
+    (gradient,) = torch.autograd.grad(result, keys_values, upstream)
+    found = (keys_values.float() * gradient)[:, 1].sum(0)
+    expected = (result.float() * upstream).sum(0).cpu()
+    return Comparison(largest_error([found], [expected]), tolerance)
+
+
 def cross_entropy(execution: Execution) -> Comparison:
     """Compare the loss that never holds all the logits with torch's own."""
     inputs = [torch.randn(200, 64), torch.randn(9000, 64) / 8, torch.randn(9000)]
@@ -89,13 +109,18 @@ def cross_entropy(execution: Execution) -> Comparison:
 
 
 def encoder_step(execution: Execution, architecture: str) -> Comparison:
-    """Make the comparison with which a run guards its own fast paths."""
+    """Make the comparison with which a run guards its own fast paths. A compiled step has the
+    sampled softmax of a default run, whose formula is then another than the plain path's."""
+    negatives = None
+    if execution.compile:
+        ids = torch.arange(0, _VOCAB_SIZE, 4, device=execution.device)
+        negatives = losses.NegativeSamples(ids, torch.rand(len(ids)).to(execution.device))
     model, batch = _model(architecture), synthetic.masked_batch(LENGTHS, _VOCAB_SIZE)
     model.initialize(torch.Generator().manual_seed(0))
     agreement = compare_with_plain(
         model.train(),
         execution,
-        lambda each: collate_masked(each.collator(model, training=True), batch),
+        lambda each: collate_masked(each.collator(model, training=True), batch, None, negatives),
     )
     return Comparison(max(agreement.loss_error, agreement.gradient_error), agreement.tolerance)
 
@@ -126,6 +151,32 @@ def optimizer(name: str, precision: str, context: ParallelContext) -> Comparison
     is_narrow = (name, precision) == ("muon", "bf16")  # Five iterations compound the rounding.
     tolerance = 2 * TOLERANCES["bf16"] if is_narrow else TOLERANCES["fp32"]
     return Comparison(largest_error(found, expected), tolerance)
+
+
+def updates_on_device(name: str, device: torch.device) -> Comparison:
+    """Compare the device's clipping, loss scale and skipping with the host's, over three steps of
+    which the second has a gradient that is not finite."""
+    settings = OptimizerSettings.from_mapping({"optimizer": name})
+    start, batches = nn.Linear(48, 64), torch.randn(3, 128, 48)
+    batches[1, 0, 0] = torch.nan
+
+    def moves(kind: type[DenseUpdater], device: torch.device) -> tuple[list[Tensor], list[Outcome]]:
+        model, outcomes = deepcopy(start).to(device), []
+        roles = {each: ParameterRole(each.ndim == 2) for each in model.parameters()}
+        optimizers = make_optimizers(roles, settings, "fp32")
+        updater = kind(model, optimizers, max_grad_norm=1.0, scale_loss=True)
+        for batch in batches:
+            updater.backward(model(batch.to(device)).square().sum())
+            outcome = updater.step(0.01)
+            outcomes.append(outcome() if callable(outcome) else outcome)
+        pairs = zip(model.parameters(), start.parameters(), strict=True)
+        return [after.cpu() - before for after, before in pairs], outcomes
+
+    found, outcomes = moves(DeviceUpdater, device)
+    expected, expected_outcomes = moves(DenseUpdater, torch.device("cpu"))
+    if outcomes != expected_outcomes:
+        raise ArithmeticError(f"the steps ended as {', '.join(each.name for each in outcomes)}")
+    return Comparison(largest_error(found, expected), TOLERANCES["fp32"])
 
 
 def _plain_muon(gradients: Tensor, group: dict[str, Any]) -> Iterable[Tensor]:

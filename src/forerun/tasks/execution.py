@@ -126,7 +126,8 @@ class Execution:
         options: dict[str, Any] = {"backend": _COMPILE_BACKEND, "dynamic": False}
         if graph == "model":
             mode = "reduce-overhead" if self.replays_graphs(encoder.config) else None
-            model.compile(fullgraph=True, mode=mode, **options)
+            # With `fullgraph`, a shape past the limit would end the run, where now it runs eagerly.
+            model.compile(mode=mode, **options)
             return
         for layer in encoder.layers:
             (layer if graph == "layer" else layer.get_submodule("mixer")).compile(**options)
