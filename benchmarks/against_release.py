@@ -28,10 +28,19 @@ STARTS = {
         "--latency=2us",
     ],
 }
+IN_TURN = """
+import json, sys
+from forerun.cli.main import main
+sys.exit(any(main(words) for words in json.loads(sys.argv[1])))
+"""
 
 
 def forerun(source, *words):
-    command = [sys.executable, "-m", "forerun", *map(str, words)]
+    return python(source, "-m", "forerun", *words)
+
+
+def python(source, *words):
+    command = [sys.executable, *map(str, words)]
     variables = os.environ | {"PYTHONPATH": str(source)}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if done.returncode:
@@ -40,15 +49,16 @@ def forerun(source, *words):
 
 
 def jobs(corpus, scratch):
-    """The fine-tuning starts from the earlier commit's export of the main job."""
+    """The fine-tuning starts from the earlier commit's export of the main job. The vocabulary is
+    given, since the two commits need not train the same one."""
     text = ["train", f"--input_files={corpus / 'en-eval.txt'}", f"--num_train_steps={STEPS}"]
+    text.append(f"--vocab_file={corpus / 'vocab.txt'}")
     labelled = corpus / "sst2/dev.tsv"
     return {
         "main": text,
         "classic": [
             *text,
             "--recipe=classic",
-            f"--vocab_file={corpus / 'vocab.txt'}",
             "--max_seq_length=128",
             "--dupe_factor=1",
             "--num_warmup_steps=5",
@@ -70,16 +80,22 @@ def jobs(corpus, scratch):
 
 
 def compare_losses(release, current, corpus, scratch, flags):
-    def losses(source, words, folder, *more):
-        forerun(source, *words, *flags, "--print_steps=1", f"--output_dir={folder}", *more)
-        return [line["loss"] for line in lines_of(folder / "metrics.jsonl")]
+    def commands(kind, *more):
+        return [
+            [*words, *flags, "--print_steps=1", f"--output_dir={scratch}/{name}-{kind}", *more]
+            for name, words in jobs(corpus, scratch).items()
+        ]
 
+    def losses(name, kind):
+        return [line["loss"] for line in lines_of(scratch / f"{name}-{kind}/metrics.jsonl")]
+
+    # Each commit has one process for all its runs, since starting takes longer than a run.
+    earlier = commands("release") + commands("resumed", f"--stop_after_step={STEPS // 2}")
+    for source, runs in (release, earlier), (current, commands("current") + commands("resumed")):
+        python(source, "-c", IN_TURN, json.dumps(runs, default=str))
     all_equal = True
-    for name, words in jobs(corpus, scratch).items():
-        expected = losses(release, words, scratch / f"{name}-release")
-        fresh = losses(current, words, scratch / f"{name}-current")
-        losses(release, words, scratch / f"{name}-resumed", f"--stop_after_step={STEPS // 2}")
-        resumed = losses(current, words, scratch / f"{name}-resumed")
+    for name in jobs(corpus, scratch):
+        expected, fresh, resumed = (losses(name, x) for x in ("release", "current", "resumed"))
         for title, found in (("from the start", fresh), ("resumed", resumed)):
             largest = max(abs(a - b) for a, b in zip(found, expected, strict=True))
             print(f"{name}, {title}: {len(found)} losses, the largest difference {largest:g}")
@@ -102,12 +118,14 @@ def compare_speed(release, current, corpus, scratch, rounds):
     print("tokens/s:", json.dumps([[round(each) for each in found] for found in speeds.values()]))
     judge("the main job's tokens/s, over the release's", speeds[current], speeds[release])
 
+
+def compare_starts(release, current):
     def start(source, words):
         forerun(source, *words)
         return 1
 
     for title, words in STARTS.items():
-        measured = rates({source: partial(start, source, words) for source in speeds}, 21)
+        measured = rates({each: partial(start, each, words) for each in (release, current)}, 21)
         judge(f"the time of {title}, over the release's", measured[release], measured[current])
 
 
@@ -117,7 +135,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds corpus/")
     parser.add_argument("--ranks", type=int, default=1, help="for the comparison of losses")
     parser.add_argument("--rounds", type=int, default=5, help="of the speed")
-    parser.add_argument("--only", choices=["losses", "speed"])
+    parser.add_argument("--only", choices=["losses", "speed", "starts"])
     arguments = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as name:
@@ -127,9 +145,11 @@ if __name__ == "__main__":
         release, current = scratch / "src", ROOT / "src"
         subprocess.run([sys.executable, "-m", "compileall", "-q", release, current], check=True)
         flags = [f"--nproc_per_node={arguments.ranks}"]
-        equal = arguments.only == "speed" or compare_losses(
-            release, current, corpus, scratch, flags
-        )
-        if arguments.only != "losses":
+        equal = True
+        if arguments.only in (None, "losses"):
+            equal = compare_losses(release, current, corpus, scratch, flags)
+        if arguments.only in (None, "speed"):
             compare_speed(release, current, corpus, scratch, arguments.rounds)
+        if arguments.only in (None, "starts"):
+            compare_starts(release, current)
     sys.exit(not equal)

@@ -10,7 +10,8 @@ from dataclasses import replace
 from unittest.mock import Mock, patch
 
 import torch
-from tasks import built_task
+from compiled_shapes import task_of
+from samples import call
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -69,7 +70,7 @@ def second_step(task, precision, optimizer, on_host):
 
 
 def main(runs):
-    tasks = [built_task("train", run.pop("settings")) for run in runs]
+    tasks = [task_of(call, "train", run.pop("settings")) for run in runs]
     torch.autograd.set_multithreading_enabled(False)
     with (
         patch.multiple(

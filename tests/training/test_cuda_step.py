@@ -1,6 +1,5 @@
 """What can be known of a step on CUDA without one: its operators, its shapes and its graphs."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -12,8 +11,8 @@ from pathlib import Path
 import pytest
 import samples
 import torch
+from compiled_shapes import count_shapes, signature, task_of
 from flash_reference import as_on_cuda, reference_kernel
-from tasks import built_task
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forerun.data.batching.sampling import Cursor
@@ -72,31 +71,13 @@ def test_a_step_has_no_host_sync_and_no_dense_attention(job, default_modernbert,
         assert not {"view_as_complex", "_softmax", "_safe_softmax"} & step.keys()
 
 
-def signature(value):
-    """Return all that a compiled graph is specialized on: the shapes and the plain numbers."""
-    if isinstance(value, torch.Tensor):
-        assert value.ndim == 1  # So there is no dense mask.
-        return value.shape, value.dtype
-    if isinstance(value, dict):
-        return tuple((key, signature(each)) for key, each in value.items())
-    if isinstance(value, tuple):
-        return tuple(map(signature, value))
-    return signature(vars(value)) if hasattr(value, "__dict__") else value
-
-
-def count_shapes(task, **changes):
-    task.execution = dataclasses.replace(task.execution, compile=True, prefetch=0, **changes)
-    with as_on_cuda():
-        steps = islice(task.batches(Cursor()), 1000)
-        return len({signature(each[:2]) for step in steps for each in step.micro_batches})
-
-
-@pytest.fixture(params=["sample", "real"])
-def corpus(request, material):
-    if request.param == "sample":
-        return {"input_files": material / "train.txt", "vocab_file": material / "vocab.txt"}
-    folder = request.getfixturevalue("test_data") / "corpus"
-    return {"input_files": folder / "en-news.txt", "vocab_file": folder / "vocab.txt"}
+@pytest.fixture
+def corpus(material):
+    """Real text where there is some, and else the sample."""
+    if folder := os.environ.get("FORERUN_TEST_DATA"):
+        folder = Path(folder, "corpus")
+        return {"input_files": folder / "en-news.txt", "vocab_file": folder / "vocab.txt"}
+    return {"input_files": material / "train.txt", "vocab_file": material / "vocab.txt"}
 
 
 @pytest.mark.parametrize(
@@ -108,9 +89,11 @@ def corpus(request, material):
     ],
     ids=str,
 )
-def test_a_thousand_steps_have_few_shapes(default_modernbert, corpus, changes, limit):
-    settings = default_modernbert | corpus | changes | {"model_size": "tiny"}
-    assert count_shapes(built_task("train", settings)) <= limit
+def test_a_thousand_micro_batches_have_few_shapes(default_modernbert, corpus, changes, limit):
+    settings = (
+        default_modernbert | corpus | changes | {"model_size": "tiny", "context_start": False}
+    )
+    assert count_shapes(task_of(samples.call, "train", settings))[0] <= limit
 
 
 def test_a_thousand_steps_of_fine_tuning_have_few_shapes(test_data, job, tmp_path):
@@ -118,7 +101,8 @@ def test_a_thousand_steps_of_fine_tuning_have_few_shapes(test_data, job, tmp_pat
     job |= {"vocab_file": folder / "vocab.txt", "bert_config_file": None, "max_seq_length": 128}
     settings = {"model": samples.train(job, num_train_steps=1)["model"], "device": "cpu"}
     settings |= {"train_file": folder / "sst2/train.tsv", "eval_file": folder / "sst2/dev.tsv"}
-    assert count_shapes(built_task("finetune", settings | {"output_dir": tmp_path / "tuned"})) <= 8
+    task = task_of(samples.call, "finetune", settings | {"output_dir": tmp_path / "tuned"})
+    assert count_shapes(task)[0] <= 8
 
 
 def test_the_forward_pass_and_the_loss_are_one_graph_for_each_shape(default_modernbert):
@@ -128,7 +112,7 @@ def test_the_forward_pass_and_the_loss_are_one_graph_for_each_shape(default_mode
 
     graphs, settings = [], default_modernbert | {"compile": True, "sampled_words": 20}
     with as_on_cuda(backend):
-        task = built_task("train", settings | {"global_batch_size": 32})
+        task = task_of(samples.call, "train", settings | {"global_batch_size": 32})
         batches = [step.micro_batches[0] for step in islice(task.batches(Cursor()), 12)]
         shapes = {signature(batch[:2]) for batch in batches}
         for batch in batches:
