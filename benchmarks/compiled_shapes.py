@@ -1,6 +1,6 @@
 """How many shapes a compiled step on CUDA meets in 1,000 real micro-batches of each recipe.
 
-    python benchmarks/compiled_shapes.py en-train.txt vocab.txt sst2/train.tsv
+    python benchmarks/compiled_shapes.py en-train.txt vocab.txt sst2/train.tsv sst2/dev.tsv
 
 Each run is built as its command would build it, with the batch that a GPU gets by default. Its
 batches are then laid out as on CUDA, and no step is taken.
@@ -84,7 +84,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("vocab_file")
-    parser.add_argument("labelled", help="a file to fine-tune on")
+    parser.add_argument("train_file", help="to fine-tune on")
+    parser.add_argument("eval_file")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.WARNING)
 
@@ -97,14 +98,15 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder, met = Path(name), True
         common = {"input_files": arguments.corpus, "vocab_file": arguments.vocab_file}
-        common |= {"model_size": "tiny", "device": "cpu", "context_start": False, "do_eval": False}
+        common |= {"model_size": "tiny", "device": "cpu", "context_start": False}
         for index, (title, (flags, limit)) in enumerate(RUNS.items()):
             settings = forerun.TrainSettings(**common | flags, output_dir=folder / str(index))
             met &= report(title, task_of(forerun.train, settings), limit)
         base = forerun.TrainSettings(**common, output_dir=folder / "base", num_train_steps=1)
         settings = forerun.FinetuneSettings(
             model=forerun.train(base)["model"],
-            train_file=arguments.labelled,
+            train_file=arguments.train_file,
+            eval_file=arguments.eval_file,
             output_dir=folder / "tuned",
             device="cpu",
         )

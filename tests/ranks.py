@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import traceback
+from contextlib import ExitStack
 from multiprocessing import connection
 
 import cloudpickle
@@ -45,6 +46,23 @@ def outcomes(nranks, function, *arguments, only=None, raising=False):
 
 def results(nranks, function, *arguments):
     return outcomes(nranks, function, *arguments, raising=True)
+
+
+def results_in_turn(nranks, *functions):
+    """The `results` of each function. The same processes run them all, and so warm up only once."""
+    cloudpickle.register_pickle_by_value(sys.modules[functions[0].__module__])
+    with ExitStack() as servers:  # They are open together, so that the ports differ.
+        bound = [servers.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in functions]
+        ports = [server.getsockname()[1] for server in bound]
+
+    def run(rank):
+        found = []
+        for function, port in zip(functions, ports, strict=True):
+            os.environ["MASTER_PORT"] = str(port)
+            found.append(function(rank))
+        return found
+
+    return list(zip(*results(nranks, run), strict=True))
 
 
 def _receive(pipes, raising):

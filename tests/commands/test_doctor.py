@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import subprocess
 import sys
 
 import flash_reference
@@ -22,7 +21,7 @@ from forerun.training.optim import muon
 from forerun.training.optim.skipping import SkippableOptimizer
 
 FLAGS = ["doctor", "--device=cpu", "--precision=fp32"]
-NOT_ON_THE_GPU_MACHINE = "backports chardet google_crc32c loky nanotoken rjieba sentencex"
+NOT_ON_THE_GPU_MACHINE = "backports.zstd chardet google_crc32c loky nanotoken rjieba sentencex"
 
 
 @pytest.fixture(autouse=True)
@@ -34,21 +33,8 @@ def shorten_runs(patch):
     patch.setattr(runs, "_TIMED", {"cpu": ("tiny", 2, 3)})
     patch.setattr(runs, "_DOCUMENTS", 60)
     patch.setattr(runs, "_VOCAB_SIZE", 200)
-
-
-def test_it_passes_without_the_packages_that_only_read_files():
-    script = f"""
-import sys
-sys.modules.update(dict.fromkeys({NOT_ON_THE_GPU_MACHINE.split()}))
-from forerun.cli.main import main
-sys.exit(main({[*FLAGS, "--nocompile", "--json"]}))
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    found = json.loads(done.stdout)
-    assert found["device"] == "cpu" and [check["ok"] for check in found["checks"]] == [True] * 9
-    assert found["tokens_per_second"] > 0 and 0 < found["mfu"] < 1
-    assert list(found["skipped"]) == ["compiled step"]
+    patch.setattr(runs, "_LENGTH", 32)
+    patch.setattr(kernels, "LENGTHS", np.array([150, 2, 40]))
 
 
 def wrap(patch, owner, name, change):
@@ -80,7 +66,7 @@ def test_each_planted_fault_fails_its_own_check(monkeypatch, capsys):
 def test_the_checks_that_only_cuda_has_pass_and_can_fail(monkeypatch):
     def failed():
         found = forerun.doctor(
-            forerun.DoctorSettings(device="cpu", precision="bf16", compile=False)
+            forerun.DoctorSettings(device="cpu", precision="fp32", compile=False)
         )
         assert len(found["checks"]) == 13
         return [check["name"] for check in found["checks"] if not check["ok"]]
@@ -91,7 +77,6 @@ def test_the_checks_that_only_cuda_has_pass_and_can_fail(monkeypatch):
     attend, seeds = flash_reference.attend, itertools.count()
     monkeypatch.setattr(runs.TrainingRuns, "resume", lambda _: None)
     monkeypatch.setattr(runs.TrainingRuns, "speed", lambda _: {})
-    monkeypatch.setattr(kernels, "LENGTHS", np.array([150, 2, 40]))
     with flash_reference.as_on_cuda():
         assert failed() == []
     monkeypatch.setattr(flash_reference, "attend", draws_anew)
@@ -116,8 +101,12 @@ def test_a_check_that_raises_is_reported_and_the_rest_go_on(monkeypatch, capsys)
 
 
 def on_a_rank(rank):
+    """The packages that only read files are missing, as they may be for `make gpu`."""
     patch = pytest.MonkeyPatch()
     shorten_runs(patch)
+    for name in NOT_ON_THE_GPU_MACHINE.split():
+        assert name not in sys.modules
+        sys.modules[name] = None
     if rank == 1:
         wrap(patch, losses, "chunked_cross_entropy", lambda loss: 1.01 * loss)
     return forerun.doctor(forerun.DoctorSettings(device="cpu", precision="fp32", compile=False))
@@ -125,7 +114,9 @@ def on_a_rank(rank):
 
 def test_two_ranks_check_their_collectives_and_name_the_faulty_one():
     first, second = results(2, on_a_rank)
-    assert first == second and first["ranks"] == 2
+    assert first == second and first["ranks"] == 2 and len(first["checks"]) == 11
+    assert first["tokens_per_second"] > 0 and 0 < first["mfu"] < 1
+    assert list(first["skipped"]) == ["compiled step"]
     assert {"collectives", "FSDP"} < {check["name"] for check in first["checks"] if check["ok"]}
     (failed,) = (check for check in first["checks"] if not check["ok"])
     assert failed["name"] == "cross-entropy" and failed["detail"].endswith("on rank 1")

@@ -6,7 +6,7 @@ import pytest
 import samples
 import torch
 from flash_reference import as_on_cuda
-from ranks import results
+from ranks import results_in_turn
 from samples import same_weights, train
 
 from forerun import UserError
@@ -100,21 +100,26 @@ def test_a_cuda_graph_gives_way_before_compiling_does(modern, monkeypatch):
     assert fallbacks(modern) == {"cpu": {"cuda_graphs": False}}
 
 
-@pytest.mark.parametrize("sharding", ["none", "fsdp"])
-def test_the_faults_of_one_rank_make_all_fall_back(modern, sharding):
-    def faulty(rank):
-        with pytest.MonkeyPatch.context() as patch:
-            out_of_memory_above(patch, 100 if rank else 1000)
-            with as_on_cuda(**{"fault": one_sided} if rank else {}):
-                train(modern, sharding=sharding, stop_after_step=2)
+def test_the_faults_of_one_rank_make_all_fall_back(modern, tmp_path):
+    def attempts(settings):
+        def faulty(rank):
+            with pytest.MonkeyPatch.context() as patch:
+                out_of_memory_above(patch, 100 if rank else 1000)
+                with as_on_cuda(**{"fault": one_sided} if rank else {}):
+                    train(settings, stop_after_step=1)
 
-    def resumed(rank):
-        with as_on_cuda() as calls:
-            return train(modern, sharding=sharding)["finished"], len(calls)
+        def resumed(rank):
+            with as_on_cuda() as calls:
+                return train(settings)["finished"], len(calls)
 
-    results(2, faulty)
-    assert results(2, resumed) == [(True, 0)] * 2
-    assert fallbacks(modern) == {"cpu": {"fused_attention": False, "micro_batch_size": 2}}
+        return faulty, resumed
+
+    modern |= {"num_train_steps": 2}
+    ddp, fsdp = (modern | {"sharding": x, "output_dir": tmp_path / x} for x in ("none", "fsdp"))
+    found = results_in_turn(2, *attempts(ddp), *attempts(fsdp))
+    assert found[1] == found[3] == ((True, 0),) * 2
+    expected = {"cpu": {"fused_attention": False, "micro_batch_size": 2}}
+    assert fallbacks(ddp) == fallbacks(fsdp) == expected
 
 
 @pytest.mark.parametrize("any_job", ["train", "finetune"], indirect=True)

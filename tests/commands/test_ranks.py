@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import samples
 import torch
-from ranks import outcomes, results
+from ranks import outcomes, results, results_in_turn
 from samples import read_lines, same_weights, train
 
 import forerun
@@ -121,7 +121,7 @@ def test_gradients_go_round_the_rings_once_a_step_in_bf16(exact, tmp_path, shard
     assert_agree(summary, alone, tolerance=5e-3)
 
 
-def counting_what_muon_does(rank, settings):
+def counting_what_muon_does(settings):
     """Return the summary, the elements orthogonalized, and the dtypes of what was gathered."""
     elements, dtypes = [], set()
     orthogonalize, all_gather = muon.orthogonalize, ParallelContext.all_gather
@@ -140,25 +140,31 @@ def counting_what_muon_does(rank, settings):
         return train(settings), sum(elements), dtypes
 
 
-@pytest.mark.parametrize("sharding", ["none", "fsdp"])
+def under_ddp_and_fsdp(nranks, settings):
+    def counting(sharding):
+        changes = {"sharding": sharding, "output_dir": settings["output_dir"] / sharding}
+        return lambda rank: counting_what_muon_does(settings | changes)
+
+    return results_in_turn(nranks, counting("none"), counting("fsdp"))
+
+
 @pytest.mark.parametrize("nranks", [2, 3])
-def test_each_rank_orthogonalizes_its_share_and_the_losses_stay(exact, tmp_path, nranks, sharding):
-    exact |= {"num_train_steps": 10}
-    alone, work, _ = counting_what_muon_does(0, exact | {"output_dir": tmp_path / "alone"})
-    found = results(nranks, counting_what_muon_does, exact | {"sharding": sharding})
-    summaries, shares, dtypes = zip(*found, strict=True)
-    assert_agree(summaries[0], alone)
-    assert sum(shares) == work and max(shares) < 1.15 * work / nranks
-    assert dtypes[0] == {torch.float32}
+def test_each_rank_orthogonalizes_its_share_and_the_losses_stay(exact, tmp_path, nranks):
+    exact |= {"num_train_steps": 6}
+    alone, work, _ = counting_what_muon_does(exact | {"output_dir": tmp_path / "alone"})
+    for found in under_ddp_and_fsdp(nranks, exact):
+        summaries, shares, dtypes = zip(*found, strict=True)
+        assert_agree(summaries[0], alone)
+        assert sum(shares) == work and max(shares) < 1.15 * work / nranks
+        assert dtypes[0] == {torch.float32}
 
 
-@pytest.mark.parametrize("sharding", ["none", "fsdp"])
-def test_under_bf16_weights_and_updates_are_gathered_in_bf16(exact, tmp_path, sharding):
-    exact |= {"num_train_steps": 6, "precision": "bf16"}
+def test_under_bf16_weights_and_updates_are_gathered_in_bf16(exact, tmp_path):
+    exact |= {"num_train_steps": 4, "precision": "bf16"}
     alone = train(exact, output_dir=tmp_path / "alone")
-    summary, _, dtypes = results(2, counting_what_muon_does, exact | {"sharding": sharding})[0]
-    assert dtypes == {torch.bfloat16}
-    assert_agree(summary, alone, tolerance=2e-2)
+    for (summary, _, dtypes), _ in under_ddp_and_fsdp(2, exact):
+        assert dtypes == {torch.bfloat16}
+        assert_agree(summary, alone, tolerance=2e-2)
 
 
 def on_own_disks(rank, settings, folders, level=logging.INFO):

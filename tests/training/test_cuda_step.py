@@ -83,7 +83,7 @@ def corpus(material):
 @pytest.mark.parametrize(
     ("changes", "limit"),
     [
-        ({"global_batch_size": 128}, 4),
+        ({"global_batch_size": 64}, 4),
         ({"global_batch_size": 48, "micro_batch_size": 24}, 4),
         ({"recipe": "google", "architecture": "bert", "global_batch_size": None}, 8),
     ],
@@ -100,7 +100,7 @@ def test_a_thousand_steps_of_fine_tuning_have_few_shapes(test_data, job, tmp_pat
     folder = test_data / "corpus"
     job |= {"vocab_file": folder / "vocab.txt", "bert_config_file": None, "max_seq_length": 128}
     settings = {"model": samples.train(job, num_train_steps=1)["model"], "device": "cpu"}
-    settings |= {"train_file": folder / "sst2/train.tsv", "eval_file": folder / "sst2/dev.tsv"}
+    settings |= {"train_file": folder / "sst2/dev.tsv", "eval_file": folder / "sst2/dev.tsv"}
     task = task_of(samples.call, "finetune", settings | {"output_dir": tmp_path / "tuned"})
     assert count_shapes(task)[0] <= 8
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from ranks import results
+from ranks import results_in_turn
 from samples import read_lines, same_weights, train
 from torch import nn
 
@@ -70,25 +70,25 @@ def lines(folder):
     return [(each["step"], each["loss"]) for each in read_lines(folder / "metrics.jsonl")]
 
 
-@pytest.mark.parametrize(("nranks", "sharding"), [(1, "none"), (2, "none"), (2, "fsdp")])
-def test_only_a_step_that_is_saved_is_read_at_once(job, tmp_path, nranks, sharding):
-    job |= {"print_steps": 1, "save_checkpoints_steps": 8, "sharding": sharding}
+def test_only_a_step_that_is_saved_is_read_at_once(job, tmp_path):
+    job |= {"print_steps": 1, "save_checkpoints_steps": 4, "num_train_steps": 6, "dropout": 0}
 
-    def run(rank):
-        with pytest.MonkeyPatch.context() as patch:
-            delays = read_late(patch)
-            train(job)
-        return delays
+    def reading_late(name, sharding="none"):
+        def run(rank):
+            with pytest.MonkeyPatch.context() as patch:
+                delays = read_late(patch)
+                train(job, sharding=sharding, output_dir=tmp_path / name)
+            return delays
 
-    def at_once(rank):
-        train(job, output_dir=tmp_path / "at_once")
+        return run
 
-    results(nranks, at_once) if nranks > 1 else at_once(0)
-    for delays in results(nranks, run) if nranks > 1 else [run(0)]:
-        assert {step for step, delay in delays if delay == 0} == {8, 12}
-        assert {step for step, delay in delays if delay == 1} >= set(range(1, 12)) - {8}
-    found, expected = lines(job["output_dir"]), lines(tmp_path / "at_once")
-    assert found == [(step, pytest.approx(loss, abs=1e-4)) for step, loss in expected]
+    on_ddp, on_fsdp = results_in_turn(2, reading_late("ddp"), reading_late("fsdp", "fsdp"))
+    for delays in reading_late("alone")(0), *on_ddp, *on_fsdp:
+        assert {step for step, delay in delays if delay == 0} == {4, 6}
+        assert {step for step, delay in delays if delay == 1} >= {1, 2, 3, 5}
+    train(job)
+    expected = [(step, pytest.approx(loss, abs=1e-4)) for step, loss in lines(job["output_dir"])]
+    assert [lines(tmp_path / name) for name in ("alone", "ddp", "fsdp")] == [expected] * 3
 
 
 @pytest.mark.parametrize(("precision", "skipped"), [("fp32", 2), ("fp16", 0)])

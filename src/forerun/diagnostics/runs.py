@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.console.messages import warnings_muted
 from forerun.diagnostics.kernels import Comparison, largest_error
 from forerun.diagnostics.synthetic import write_corpus
 from forerun.distributed.context import ParallelContext
@@ -36,7 +37,7 @@ class TrainingRuns:
     def __init__(self, folder: Path, precision: str, context: ParallelContext) -> None:
         self._folder, self._context = folder, context
         lengths = np.random.default_rng(0).integers(8, 2 * _LENGTH, _DOCUMENTS)
-        self._common = write_corpus(folder, lengths, _VOCAB_SIZE) | {
+        self._common: dict[str, Any] = write_corpus(folder, lengths, _VOCAB_SIZE) | {
             "data_dir": folder / "store",
             "architecture": "modernbert",
             "model_size": "tiny",
@@ -57,7 +58,8 @@ class TrainingRuns:
     def fsdp(self) -> Comparison:
         """Resume a DDP run under FSDP, which in bf16 also rounds the weights that it gathers."""
         self._train("sharded", stop_after_step=_STOP_AFTER)
-        error = self._distance_from_unbroken("sharded", sharding="fsdp")
+        with warnings_muted():  # The change of sharding is meant.
+            error = self._distance_from_unbroken("sharded", sharding="fsdp")
         return Comparison(error, 2 * _ROUNDING_OF_A_RUN)
 
     def speed(self) -> dict[str, Any]:
@@ -90,7 +92,8 @@ class TrainingRuns:
         return torch.nn.utils.parameters_to_vector(model.parameters())
 
     def _train(self, name: str, **flags: Any) -> dict[str, Any]:
-        settings = TrainSettings(**self._common | flags, output_dir=self._folder / name)
+        given: dict[str, Any] = self._common | flags
+        settings = TrainSettings(**given, output_dir=self._folder / name)
         job = PretrainingJob(check_memory=warn_if_it_cannot_fit)
         with _quiet():
             return Trainer(job, settings, RunMonitor(settings)).run_in(self._context)

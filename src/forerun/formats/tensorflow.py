@@ -8,7 +8,8 @@ from functools import cache
 def _crc32c() -> Callable[[bytes], int]:
     import google_crc32c  # A run that reads no TensorFlow file can do without the package.
 
-    return google_crc32c.value
+    checksum: Callable[[bytes], int] = google_crc32c.value
+    return checksum
 
 
 def masked_crc(data: bytes) -> int:

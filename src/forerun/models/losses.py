@@ -134,7 +134,8 @@ def sampled_softmax_loss(
         indices = torch.searchsorted(negatives.ids, labels).clamp_(max=len(negatives.ids) - 1)
         loss: Any = SampledSoftmaxLoss
         losses = loss.apply(logits, true, indices, negatives.ids[indices] == labels)
-    return losses.where(labels != NO_LABEL, 0).sum()
+    total: Tensor = losses.where(labels != NO_LABEL, 0).sum()
+    return total
 
 
 class SampledSoftmaxLoss(torch.autograd.Function):

@@ -77,7 +77,8 @@ def _cos_sin_shape(positions: Tensor, theta: float, head_size: int) -> Tensor:
 
 def _rotate_halves(values: Tensor, table: Tensor) -> Tensor:
     halves, (cos, sin) = values.unflatten(-1, (2, -1)), table.unbind()
-    return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(values.dtype)
+    rotated: Tensor = halves * cos + halves.flip(-2) * sin
+    return rotated.flatten(-2).to(values.dtype)
 
 
 def interleave(qkv: Tensor, heads: int) -> Tensor:

@@ -139,7 +139,7 @@ class Execution:
         """Seed dropout, and let a CUDA graph reuse the memory of its last replay."""
         torch.manual_seed(seed)
         if self.cuda_graphs and self.compile:
-            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            torch.compiler.cudagraph_mark_step_begin()
 
     @contextmanager
     def evaluating(self, model: torch.nn.Module) -> Iterator[None]:
@@ -210,7 +210,7 @@ class XlaExecution(Execution):
     def start_micro_batch(self, seed: int) -> None:
         xla.seed(seed)
 
-    def for_run(self, *_: Any) -> Self:  # type: ignore[override]
+    def for_run(self, *_: Any) -> Self:
         """XLA's shapes are fixed already, and it has no other path to fall back to."""
         return replace(self, given=frozenset({"micro_batch_size"}))
 

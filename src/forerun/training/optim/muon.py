@@ -40,7 +40,7 @@ class Muon(SkippableOptimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Each gradient is overwritten, first by its direction and then by its update."""
-        groups = [
+        groups: list[dict[str, Any]] = [
             group | {"params": trained}
             for group in self.param_groups
             if (trained := [each for each in group["params"] if each.grad is not None])

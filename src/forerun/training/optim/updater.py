@@ -150,6 +150,9 @@ class DeviceUpdater(DenseUpdater):
     """Clips, skips and scales the loss as `DenseUpdater` does, but on the device, so that the host
     never waits. Each optimizer must honour `found_inf`, as torch's fused ones do."""
 
+    _scale: Tensor
+    _calm_steps: Tensor
+
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], **options: Any) -> None:
         super().__init__(model, optimizers, **options)
         self._move_scale_to_device()
