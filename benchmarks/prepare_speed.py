@@ -18,13 +18,14 @@ from unittest import mock
 from measuring import judge, machine, peak_private_memory, print_rates
 
 
-def run_forerun(corpus, vocab_file):
-    """Seconds, and peak private memory."""
+def run_forerun(corpus, vocab_file, watch=subprocess.check_call):
+    """Return the seconds, and what `watch` found. Watching the memory takes processor time, so the
+    race with the peer does without."""
     with tempfile.TemporaryDirectory() as folder:
         flags = "--input_files", corpus, "--vocab_file", vocab_file, "--data_dir", folder
         started = time.perf_counter()
-        peak = peak_private_memory([sys.executable, "-m", "forerun", "prepare", "--quiet", *flags])
-        return time.perf_counter() - started, peak
+        found = watch([sys.executable, "-m", "forerun", "prepare", "--quiet", *flags])
+        return time.perf_counter() - started, found
 
 
 def run_without_nanotoken(corpus, vocab_file):
@@ -101,7 +102,8 @@ def compare_with_tenfold(corpus, vocab_file, rounds):
             larger.writelines(f"Copy {copy}.\n{document}\n\n" for document in documents)
         larger.flush()
         runs = [
-            [run_forerun(path, vocab_file) for path in (corpus, larger.name)] for _ in range(rounds)
+            [run_forerun(path, vocab_file, peak_private_memory) for path in (corpus, larger.name)]
+            for _ in range(rounds)
         ]
     (seconds, peaks), (large_seconds, large_peaks) = (
         zip(*side, strict=True) for side in zip(*runs, strict=True)

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from itertools import product
 
 import pytest
 import transformers
@@ -85,6 +86,14 @@ def test_the_kind_of_vocabulary_suits_the_text(text, settings, scheme, tmp_path)
     assert (store.vocabulary.scheme, store.manifest["unknown_tokens"]) == (scheme, 0)
     if scheme == "bytes":
         assert store.vocabulary.tokenizer.decode(contents(store)[0]) == f"{text} 0"
+
+
+def test_a_small_corpus_gets_a_small_vocabulary_that_still_holds_its_alphabet(tmp_path):
+    words = " ".join(map("".join, product("abcdefghijklmn", repeat=3)))
+    assert len(prepared(tmp_path, words).vocabulary) == 1024
+    korean = " ".join(chr(0xAC00 + index) + chr(0xAC01 + index) for index in range(1200))
+    store = prepared(tmp_path, korean)
+    assert (store.vocabulary.scheme, store.manifest["unknown_tokens"]) == ("wordpiece", 0)
 
 
 @pytest.fixture(scope="module")

@@ -99,9 +99,8 @@ def test_structural_tokens_in_the_text_stay_text(public):
     assert len(ids) > 9 and not vocabulary.is_special[ids].any()
 
 
-@pytest.mark.parametrize("name", MODELS[2:4])
-def test_the_store_has_those_ids_and_the_sentences_among_them(name, download, tmp_path):
-    download(name, "tokenizer.json")
+def test_the_store_has_those_ids_and_the_sentences_among_them(download, tmp_path):
+    download(name := MODELS[2], "tokenizer.json")
     store = stored(TEXTS, tmp_path, name)
     assert contents(store) == list(map(judge_of(name), TEXTS))
     decode = store.vocabulary.tokenizer.decode

@@ -116,7 +116,7 @@ class CorpusSettings(Settings):
     )
     vocab_size: int | None = setting(
         None,
-        "entries in a trained vocabulary; by default 8,192 to 32,768, by the corpus's size",
+        "entries in a trained vocabulary; by default 1,024 to 32,768, by the corpus's size",
         at_least=64,
         at_most=1_000_000,
         inherit="locked",

@@ -35,7 +35,13 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_CHARACTERS = 1 << 24
 # A small corpus cannot teach many words, and the vocabulary is most of a small model's work.
-_SIZES_BY_CHARACTERS = ((100_000_000, 8192), (1_000_000_000, 16384))
+_USUAL_SIZE = 8192
+_SIZES_BY_CHARACTERS = (
+    (300_000, 1024),
+    (1_000_000, 2048),
+    (100_000_000, _USUAL_SIZE),
+    (1_000_000_000, 16384),
+)
 _LARGEST_SIZE = 32768
 _SMALLEST_BPE = 256 + len(SPECIAL_TOKENS)
 # The trainer holds every distinct word, and in an unspaced script nearly all are distinct.
@@ -102,6 +108,8 @@ def train_vocabulary(
                 "the corpus holds no text, or none that WordPiece reads; try --tokenizer_type bpe"
             )
             raise UserError(cause, sample[0].path if sample else None)
+        if not wanted.size:  # A large alphabet, such as Korean's, needs two entries a letter.
+            size = max(size, min(3 * len(set("".join(words))), _USUAL_SIZE))
         pieces = _learn_pieces(words, size)
         vocabulary = Vocabulary.from_tokens(pieces, lower_case=lower_case, strip_accents=stripping)
     return add_words(vocabulary, wanted.words) if wanted.words else vocabulary
