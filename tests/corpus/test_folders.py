@@ -4,6 +4,8 @@ import base64
 import gzip
 import json
 import random
+import re
+import shlex
 import shutil
 import sys
 from collections import Counter
@@ -34,6 +36,7 @@ CODE = "import os\n\n\n\n\ndef cat(dog):\n\tif dog:\n\t\treturn 1  \n\n\n\n\npri
 MANUAL = "The cat\n=======\n\nThe dog sat\nnear it.\n\n\n\n\n  * a red bird\n  * a mat\n"
 PAGE = f"""<!DOCTYPE html><html><head><title>Tab</title><style>p {{color: red}}</style></head><body>
 <nav><a href="/">Home</a> <a href="/shop">Shop</a></nav><script>track("visit")</script>
+<div class="header"><p>Next: <a href="b.html">Birds</a>, Up: <a href="/">Pets</a></p></div>
 <main><h1>Cats &amp; dogs</h1><p>{TEXTS[0]}</p><p>{TEXTS[1]}</p></main>
 <footer><a href="/legal">Imprint</a></footer></body></html>"""
 
@@ -98,6 +101,9 @@ def corpus(tmp_path):
     [
         *((name, MANUAL) for name in ("a.md", "a.rst", "README", "changelog.Debian", "notes.txt")),
         *((name, CODE) for name in ("a.py", "a.CPP", "Makefile")),
+        ("cat_changelog.txt", "2001: Fed the cat\n2002: Fed the dog\n" * 9),
+        ("base.html", "<!doctype html>\n<ul>{% for cat in cats %}<li>{{ cat }}{% endfor %}</ul>"),
+        ("part.html", "{{ cat }}\n<p>The dog.</p>"),
         ("run", f"#!/bin/sh\n{CODE}"),
         ("a.pl", "use strict;\n\n\nmy $a = 1;\n"),
         ("letter.txt", "Dear cat,\n\nthe dog sat on\nthe mat.\n\nYours,\nthe bird\n"),
@@ -130,6 +136,11 @@ def test_a_long_document_is_cut_without_losing_a_character(text, size):
 def test_a_web_page_gives_its_main_text(tmp_path, name):
     (text,) = texts_in(write(tmp_path, {name: PAGE}))
     assert text.split("\n\n") == ["Cats & dogs", *TEXTS[:2]]
+
+
+def test_a_page_that_quotes_a_template_is_none(tmp_path):
+    page = "<html><body><p>The cat.</p><pre>{% for cat in cats %}</pre></body></html>"
+    assert texts_in(write(tmp_path, {"a.html": page})) == ["The cat.\n\n{% for cat in cats %}"]
 
 
 def test_a_pdf_gives_its_text_or_names_the_extra(corpus, prepare, monkeypatch, caplog):
@@ -219,6 +230,8 @@ NO_CORPUS = {
     "build.log": ("listing", "Entering the folder\n"),
     "symbols.amd64": ("listing", "FUNC:_ZNKSt11logic_error4whatEv@@GLIBCXX_3.4\n" * 50),
     "weights.txt": ("listing", "0.25 -1.5e-3 17\n" * 50),
+    "glyphs.txt": ("listing", "U+0020 space          original\n" * 60),
+    "test-summary": ("listing", "PASS: the cat has long whiskers\n" * 60),
     "part-7": ("binary", bytes(2000)),
     "shard-3.jsonl": ("unreadable", ""),
     "old.md": ("unreadable", "é è à ü\n".encode() + b"\xff\n"),
@@ -364,6 +377,15 @@ def test_the_report_and_inspect_say_where_the_tokens_came_from(corpus, prepare, 
     assert "Dropped: records without text 3" in describe(summary)
     assert "b.jsonl: 2 records have no text" in caplog.text
     assert "a.jsonl alone gives 9" in caplog.text
+
+
+def test_change_logs_that_together_dominate_are_a_warning(tmp_path, prepare, caplog):
+    names = ["a/changelog.Debian", "b/ChangeLog", "c/CHANGELOG.md", "d/changelog", "README"]
+    root = write(tmp_path / "doc", dict(zip(names, TEXTS, strict=False)))
+    prepare(root)
+    advice = re.search(r"4 change logs give \d\d% .*--exclude (.*) leaves", caplog.text)[1]
+    summary = prepare(root, exclude=shlex.split(advice))
+    assert list(summary["tokens_by_source"]) == [str(root / "README")]
 
 
 def test_a_store_of_the_first_release_is_reused_as_it_is(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.console.messages import show_messages
+from forerun.data.corpus.contents import summarize_sources
 from forerun.data.corpus.mixture import Mixture
 from forerun.data.corpus.prepare import (
     given_vocabulary,
@@ -74,6 +75,7 @@ def _prepare_mixture(
     return {
         "data_dir": str(mixture.folder),
         **totals([store for stores in groups for store in stores]),
+        **summarize_sources(*(store for stores in groups for store in stores)),
         "vocab_size": len(groups[0][0].vocabulary),
         "inputs": [
             {"name": each.name, "weight": each.weight, **totals(stores)}

@@ -124,6 +124,8 @@ def _blocks(source: Source, settings: ReadingSettings, notes: Notes) -> Iterator
         kind = _format_by_content(source, first)
     elif kind == "json" and _JSON_LINES.match(head):
         kind = "jsonl"
+    if kind == "html" and settings.input_format != "html" and file_kinds.is_template(head):
+        kind = "code"
     if kind not in _RECORD_FORMATS:
         by_content = file_kinds.skipped_by_content(head, is_code=kind == "code")
         if by_content == "key" or (by_content and not source.named):

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from forerun.data.corpus.blocks import FORMAT_NAMES
@@ -24,14 +25,14 @@ _MAX_FILES_NAMED = 10
 _LARGEST_SHOWN = 3
 
 
-def summarize_sources(store: TokenStore) -> dict[str, Any]:
+def summarize_sources(*stores: TokenStore) -> dict[str, Any]:
     """A store of format version 1 recorded none of this, so for it everything is empty."""
     by_source: Counter[str] = Counter()
     by_format: Counter[str] = Counter()
     columns: Counter[str] = Counter()
     dropped: Counter[str] = Counter()
     skipped: Counter[str] = Counter()
-    for source in store.manifest.get("sources", ()):
+    for source in (each for store in stores for each in store.manifest.get("sources", ())):
         dropped.update(source.get("dropped", {}))
         if "skipped" in source:
             skipped[source["skipped"]] += 1
@@ -98,7 +99,9 @@ def warn_of_sources(store: TokenStore) -> None:
                 "%s%s", _skipping(source), f" (and {more:,} more like it)" if more else ""
             )
     _warn_of_dropped(sources)
-    _warn_of_dominant_file(summarize_sources(store)["tokens_by_source"])
+    by_source = summarize_sources(store)["tokens_by_source"]
+    _warn_of_dominant_file(by_source)
+    _warn_of_change_logs(by_source)
 
 
 def _skipping(source: Mapping[str, Any]) -> str:
@@ -129,3 +132,17 @@ def _warn_of_dominant_file(by_source: Mapping[str, int]) -> None:
     if share > (0.5 if len(by_source) < 20 else 0.25):
         message = "%s alone gives %.0f%% of the tokens of %s files; --exclude leaves it out"
         logger.warning(message, path, 100 * share, f"{len(by_source):,}")
+
+
+def _warn_of_change_logs(by_source: Mapping[str, int]) -> None:
+    """In a system's documentation no single one stands out, but together they are most of it."""
+    sizes = [
+        tokens
+        for path, tokens in by_source.items()
+        if Path(path).name.lower().startswith("changelog")
+    ]
+    if 1 < len(sizes) < len(by_source) and (share := sum(sizes) / sum(by_source.values())) > 0.5:
+        logger.warning(
+            f"{len(sizes):,} change logs give {share:.0%} of the tokens; "
+            "--exclude '[Cc]hange[Ll]og*' 'CHANGELOG*' leaves them out"
+        )

@@ -15,6 +15,8 @@ _NOT_MAIN_TEXT = [
     "a.headerlink",
     "a.mark",
     "button",
+    "div.header",
+    "div.nav-panel",
     "div.navheader",
     "div.navfooter",
     "div.related",

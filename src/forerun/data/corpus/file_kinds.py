@@ -103,7 +103,7 @@ _CODE_NAME = re.compile(
 )
 _DOCUMENT_NAME = re.compile(
     r"\d*(README|NEWS|TODO|FAQ|INSTALL|BUGS|CHANGES|HISTORY|HACKING|CONTRIBUTING|(?i:changelog))"
-    r"([-._].*)?"
+    r"([-._].*)?|.*[-._](README|(?i:changelog))(\.txt)?"
 )
 _VENDORED = {"node_modules", "bower_components", "site-packages", "vendor", "_vendor"}
 _DATASET_FILES = ("state.json", "dataset_info.json", "dataset_dict.json")
@@ -118,6 +118,13 @@ _HTML = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)\b", re.IGNORECAS
 _GENERATED = re.compile(r"@generated\b|[Gg]enerated\b.{0,120}DO NOT EDIT")
 _CODE_LINE = re.compile(r"[;{}]$|^\s*(#|//|;;|\(\*|let |use |using )|:=", re.MULTILINE)
 _PLAIN_WORD = re.compile(r"\W{0,2}[A-Za-z][A-Za-z0-9'-]{0,24}\W{0,3}")
+_QUOTED_CODE = re.compile(r"<(pre|code|script)\b.*?(</\1>|\Z)", re.DOTALL | re.IGNORECASE)
+_TEMPLATE_TAG = re.compile(
+    r"\A\s*(\{[{%#]|<%)|\{%-? *(block|extends|include|for|if)\b|<%[= ]|<\?php\b"
+)
+_TEST_RESULT = re.compile(r"(X?PASS|X?FAIL|SKIP|UNSUPPORTED|UNTESTED): |(not )?ok \d|Running /")
+_COLUMN_GAP = re.compile(r"\S {3,}\S")
+_FEWEST_LISTED, _WIDEST_LISTED = 50, 100  # lines, and characters in a line
 _LONGEST_MEAN_CODE_LINE = 250
 _LARGEST_KEY_FILE = 1 << 19  # characters; a bundle of certificates is about half of that
 
@@ -174,12 +181,25 @@ def skipped_by_content(head: str, *, is_code: bool) -> str | None:
     return None
 
 
+def is_template(head: str) -> bool:
+    """Tell a web application's template, which is code, from a page that only quotes one."""
+    return bool(_TEMPLATE_TAG.search(_QUOTED_CODE.sub("<>", head[:_SAMPLE_CHARACTERS])))
+
+
 def is_listing(source: Source, head: str) -> bool:
-    """Tell a log, a list of symbols or a dump of data from prose, by its share of plain words.
-    A `.txt` file gets the benefit of the doubt."""
+    """Tell a log, a table, a list of symbols or a dump of data from prose, by the shape of its
+    lines and its share of plain words. A `.txt` file gets the benefit of the doubt."""
     if source.suffix == ".log":
         return True
-    words = head[:_SAMPLE_CHARACTERS].split()
+    sample = head[:_SAMPLE_CHARACTERS]
+    lines = list(filter(str.strip, sample.split("\n")))
+    listed = sum(
+        bool(_TEST_RESULT.match(line) or (len(line) <= _WIDEST_LISTED and _COLUMN_GAP.search(line)))
+        for line in lines
+    )
+    if listed > max(_FEWEST_LISTED, 0.8 * len(lines)):
+        return True
+    words = sample.split()
     plain = sum(len(word) for word in words if not word.isascii() or _PLAIN_WORD.fullmatch(word))
     return plain < (0.1 if source.suffix == ".txt" else 0.5) * sum(map(len, words))
 
