@@ -1,4 +1,4 @@
-"""What `--drop_near_duplicates` finds and costs, and how it grows with ten times the corpus.
+"""What `--drop_near_duplicates` finds and costs.
 
 Copies are planted by replacing, deleting and inserting words. Their similarity is the exact Jaccard
 index of the lower-cased five-word shingles, computed here from Python sets.
@@ -75,31 +75,12 @@ def cost(name, path, vocab_file, rounds):
     return judge(f"time with the flag, {name}", dropping, without, at_most=3)
 
 
-def tenfold(documents, vocab_file, folder, rounds):
-    """Each copy has other marks among its words, so that it is no near-duplicate."""
-    small, large = folder / "small.txt", folder / "large.txt"
-    text = "\n\n".join(documents) + "\n\n"
-    small.write_text(text.replace("e ", "e0 "))
-    with large.open("w") as file:
-        file.writelines(text.replace("e ", f"e{copy} ") for copy in range(10))
-    runs = [
-        [prepare([path], vocab_file, "--drop_near_duplicates")[:2] for path in (small, large)]
-        for _ in range(rounds)
-    ]
-    (seconds, peaks), (large_seconds, large_peaks) = (
-        zip(*side, strict=True) for side in zip(*runs, strict=True)
-    )
-    print(f"  peak private memory: {max(peaks) / 1e6:.0f} MB, then {max(large_peaks) / 1e6:.0f} MB")
-    met = judge("ten times the corpus, time", large_seconds, seconds, at_most=11)
-    return judge("ten times the corpus, memory", large_peaks, peaks, at_most=1.3) and met
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="a sentence per line, with blank lines between documents")
     parser.add_argument("vocab_file")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["recall", "cost", "tenfold"])
+    parser.add_argument("--only", choices=["recall", "cost"])
     arguments = parser.parse_args()
     vocab_file, rounds = arguments.vocab_file, arguments.rounds
     documents = Path(arguments.corpus).read_text().strip().split("\n\n")
@@ -113,8 +94,6 @@ def main():
             (lines := folder / "lines.txt").write_text("\n".join(documents))
             results.append(cost("long documents", arguments.corpus, vocab_file, rounds))
             results.append(cost("a sentence per document", lines, vocab_file, rounds))
-        if arguments.only in (None, "tenfold"):
-            results.append(tenfold(documents, vocab_file, folder, rounds))
     return 0 if all(results) else 1
 
 

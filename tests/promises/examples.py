@@ -6,6 +6,7 @@ from pathlib import Path
 import samples
 
 import forerun
+from forerun.data.corpus.contents import summarize_sources
 
 _RUN = {"global_batch_size": 4, "device": "cpu", "stop_after_step": 2, "print_steps": 1}
 _ENCODER = _RUN | {"max_seq_length": 16, "precision": "fp32", "dropout": 0}
@@ -21,11 +22,28 @@ JOBS = {
     "classifier": ("finetune", _ENCODER | _LABELLED | {"max_epochs": 1}),
     "dlrm": ("dlrm", _DLRM),
 }
+# This run is scored on held-out text, so it also pins how that text is chosen.
+MIXED = _BERT | {"data_dir": "mixture", "eval_files": ()}
 
 
 def _store():
     store = forerun.TokenStore("store")
     return [*store.tokens[:20].tolist(), *store.document_starts.tolist(), len(store.tokens)]
+
+
+def _sources():
+    """Each document's file, as its length, and the counts of what was left out."""
+    store = forerun.TokenStore("mixture/inputs/notes")
+    summary = summarize_sources(store)
+    sizes = [Path(store.source_of(index)).stat().st_size for index in range(len(store))]
+    left_out = [summary["skipped"]["lock"], summary["dropped"]["no_text"]]
+    return [*sizes, *summary["tokens_by_source"].values(), *left_out]
+
+
+def _mixed_run():
+    summary = samples.call("train", MIXED, output_dir="mixed", stop_after_step=None)
+    losses = [line["loss"] for line in samples.read_lines(Path("mixed", "metrics.jsonl"))]
+    return [*losses, summary["masked_lm_loss/text"], summary["masked_lm_loss/notes"]]
 
 
 def _loss(model):
@@ -56,9 +74,12 @@ def _runs_reported():
     return len(forerun.report(forerun.ReportSettings(runs=list(JOBS)))["runs"])
 
 
+STORE_FINDINGS = {"token store": _store, "sources": _sources, "mixed run": _mixed_run}
+
+
 def findings():
     return {
-        "token store": _store,
+        **STORE_FINDINGS,
         "model": partial(_loss, "finished/model"),
         "checkpoint": partial(_loss, "stopped/checkpoints/step-2"),
         "sharded checkpoint": partial(_loss, "sharded/checkpoints/step-2"),

@@ -1,7 +1,9 @@
 """Write an example of each stored format into a new folder, with what later releases must read
 from it. Run it when a format's version rises, and never change a folder that it has written.
 
-    python tests/promises/make_examples.py tests/promises/stored/2
+    python tests/promises/make_examples.py tests/promises/stored/3
+
+With `--stores`, only the token stores and a run on their mixture are written.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import clicks
 import samples
-from promises.examples import JOBS, findings
+from promises.examples import JOBS, MIXED, STORE_FINDINGS, findings
 
 import forerun
 
@@ -27,17 +29,33 @@ def write_inputs():
     config = samples.SMALL_BERT | shape | {"max_position_embeddings": 16}
     Path("config.json").write_text(json.dumps(config))
     Path("modern.json").write_text(json.dumps(config | {"model_type": "modernbert"}))
+    Path("notes").mkdir()
+    first, *notes = map(" ".join, samples.make_documents(8, 1, 4))
+    Path("notes/a.md").write_text(f"# A cat\n\n{first}\n")
+    records = (json.dumps({"text": text}) + "\n" for text in [*notes, None])
+    Path("notes/b.jsonl").write_text("".join(records))
+    Path("notes/yarn.lock").write_text("cat@1\n")
+    return documents
+
+
+def write_stores():
+    samples.prepare("text.txt", "store", vocab_file="vocab.txt")
+    inputs = {"input_files": ["text.txt", "notes"], "input_weights": [1, 2]}
+    forerun.prepare(forerun.PrepareSettings(**inputs, data_dir="mixture", vocab_file="vocab.txt"))
+    samples.call("train", MIXED, output_dir="mixed")
+
+
+def write_others(documents):
     rows = [f"{each[0]},{int('red' in each[0])}\n" for each in documents]
     Path("labelled.csv").write_text("text,label\n" + "".join(rows))
     clicks.write_small_log(Path("clicks.csv"), 40)
-
-
-def write_examples():
-    samples.prepare("text.txt", "store", vocab_file="vocab.txt")
     forerun.profile(forerun.ProfileSettings(output="profile.json", seconds=0.05, precision="fp32"))
     for name, (command, flags) in JOBS.items():
         samples.call(command, flags, output_dir=name)
-    for file in (*Path().glob("*/report.html"), *Path().rglob("*.lock")):
+
+
+def remove_what_is_no_format():
+    for file in (*Path().glob("*/report.html"), *Path().rglob(".*lock")):
         file.unlink()
     for folder in Path().glob("*/logs"):
         shutil.rmtree(folder)
@@ -46,8 +64,12 @@ def write_examples():
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_inputs()
-        write_examples()
+        documents, only_stores = write_inputs(), "--stores" in sys.argv
+        write_stores()
+        if not only_stores:
+            write_others(documents)
+        remove_what_is_no_format()
         shutil.copytree(scratch, target)
-        expected = {name: find() for name, find in findings().items()}
+        wanted = STORE_FINDINGS if only_stores else findings()
+        expected = {name: find() for name, find in wanted.items()}
     (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
