@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -120,7 +120,7 @@ def tokenize_blocks(
                     yield from pending.popleft().result()
             while pending:
                 yield from pending.popleft().result()
-        except loky.BrokenProcessPool:
+        except BrokenExecutor:
             cause = "a tokenizing process was killed, perhaps for memory; run again to go on"
             raise UserError(cause) from None
 
