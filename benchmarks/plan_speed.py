@@ -1,4 +1,4 @@
-"""Ranking every layout of a 175-billion-weight GPT on 4,096 GPUs, as a whole process on one core.
+"""Ranking every layout of a large decoder, as a whole process on one core.
 
 python benchmarks/plan_speed.py
 """
@@ -12,28 +12,37 @@ import time
 
 from measuring import machine
 
-FLAGS = (
-    "plan gpt --profile h100 --gpus 4096 --layers 96 --hidden_size 12288 --attention_heads 96 "
-    "--global_batch_size 24576 --json"
-)
+JOBS = {
+    "175B on 4,096": "--gpus 4096 --layers 96 --hidden_size 12288 --attention_heads 96 "
+    "--global_batch_size 24576",
+    "Llama-3-8B on 512": "--model_config llama-3-8b --gpus 512 --train_tokens 1T --node_mtbf 180d",
+    "Mixtral-8x7B on 256": "--model_config mixtral-8x7b --gpus 256 --train_tokens 100B",
+}
 ROUNDS, MIN_CANDIDATES, MAX_SECONDS = 3, 1000, 10
+
+
+def is_quick(title, flags):
+    command = [sys.executable, "-m", "forerun", "plan", "gpt", "--profile=h100", "--json"]
+    seconds = []
+    for _ in range(ROUNDS):
+        started = time.perf_counter()
+        output = subprocess.check_output([*command, *flags.split()], stderr=subprocess.DEVNULL)
+        seconds.append(time.perf_counter() - started)
+    count, median = len(json.loads(output)), statistics.median(seconds)
+    met = count >= MIN_CANDIDATES and median < MAX_SECONDS
+    print(
+        f"{title}: {count:,} candidates in {median:.2f} s ({min(seconds):.2f} to "
+        f"{max(seconds):.2f}); {MIN_CANDIDATES:,} in under {MAX_SECONDS} s: "
+        f"{'met' if met else 'MISSED'}"
+    )
+    return met
 
 
 def main():
     print(machine())
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    seconds = []
-    for _ in range(ROUNDS):
-        started = time.perf_counter()
-        output = subprocess.check_output([sys.executable, "-m", "forerun", *FLAGS.split()])
-        seconds.append(time.perf_counter() - started)
-    count, median = len(json.loads(output)), statistics.median(seconds)
-    met = count >= MIN_CANDIDATES and median < MAX_SECONDS
-    print(
-        f"{count:,} candidates in {median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}); "
-        f"{MIN_CANDIDATES:,} in under {MAX_SECONDS} s: {'met' if met else 'MISSED'}"
-    )
-    return 0 if met else 1
+    verdicts = [is_quick(title, flags) for title, flags in JOBS.items()]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.labelled import read_labelled
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.models.registry import read_model_config
+from forerun.planning.gpt.model_config import KNOWN_MODELS, read_shape
+from forerun.planning.hardware_file import read_profile_or_hardware
 from forerun.planning.nccl_tests import read_tests
 from forerun.planning.profile import read_profile, to_json
 from forerun.settings.commands import TrainSettings
@@ -202,6 +204,12 @@ READERS = {
         lambda path: read_busbw(path).bytes_per_ns, example("simulator/busbw.yaml")
     ),
     "profile.json": Reader(read_profile, json.dumps(to_json(cpu_profile(between=links(1e9))))),
+    "hardware.toml": Reader(
+        read_profile_or_hardware, 'like = "h100"\nteraflops = 756.5\nnetwork = "800Gbit/s"\n'
+    ),
+    "decoder.json": Reader(
+        lambda path: read_shape(str(path)), json.dumps(KNOWN_MODELS["deepseek-v3"], indent=2)
+    ),
     "nccl.txt": Reader(nccl_tests, printed_by_nccl_tests([(1024, 20.5), (1 << 20, 60.0)])),
     "nccl.csv": Reader(
         nccl_tests,

@@ -65,6 +65,8 @@ SIZES = {
     "system.txt": M,
     "busbw.yaml": M,
     "profile.json": 4 * M,
+    "hardware.toml": 4 * M,
+    "decoder.json": M,
     "nccl.txt": 16 * M,
 }
 LONG_LINE = "the line is longer than the limit of {:,} characters".format

@@ -82,5 +82,6 @@ def test_every_flag_that_the_manual_names_exists():
     known = set(re.findall(r"--\w+", reference))
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
     foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
+    foreign |= {"--fit"}
     for page, path in PAGES.items():
         assert set(re.findall(r"(?<![\w-])--[a-z]\w*", path.read_text())) <= known | foreign, page

@@ -10,7 +10,8 @@ import forerun
 from forerun import GptPlanSettings, UserError
 from forerun.cli.main import main
 from forerun.planning import hardware
-from forerun.planning.gpt.job import Gpt, GptLayout, layouts, memory_bytes
+from forerun.planning.gpt.job import GptLayout, layouts, memory_bytes
+from forerun.planning.gpt.model import Gpt
 from forerun.planning.gpt.pipeline import Pipeline
 from forerun.planning.link_costs import LinkCosts
 from forerun.simulator import Compute, run
@@ -79,7 +80,8 @@ def test_plans_fit_and_come_fastest_first():
     assert {each.ranks for each in found} == {256, 512} and found[0].ranks == 512
     assert [each.step_seconds for each in found] == sorted(each.step_seconds for each in found)
     assert max(each.memory_bytes for each in found) < 80 << 30
-    assert found[0].cost == pytest.approx(64 * 10 * found[0].step_seconds / 100)
+    seconds = 10 * found[0].step_seconds + found[0].overheads.seconds
+    assert found[0].cost == pytest.approx(64 * seconds / 100)
 
 
 def test_a_deadline_takes_the_cheapest_and_a_budget_the_fastest():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from forerun.console.messages import show_messages
 from forerun.files.atomic import check_outputs
+from forerun.planning.gpt.resolve import resolve_model
 from forerun.planning.gpt.search import gpt_candidates, gpu_counts
 from forerun.planning.plans import Candidate, Plan, ranked
 from forerun.planning.target import Target
@@ -29,11 +30,14 @@ def plan(settings: PlanSettings) -> list[Plan]:
     """Return every configuration that fits in memory and within the limits, best first."""
     show_messages()
     outputs, inputs = [*files_behind(settings.timeline), settings.report], [Path(settings.profile)]
+    if isinstance(settings, GptPlanSettings) and settings.model_config:
+        inputs += [Path(settings.model_config), Path(settings.model_config, "config.json")]
     check_outputs(outputs, overwrite=settings.overwrite, inputs=inputs)
     target = Target.of(settings)
     if isinstance(settings, GptPlanSettings):
-        candidates = partial(gpt_candidates, settings, target)
-        plans = ranked(gpu_counts(settings, target), candidates, settings)
+        model = resolve_model(settings, target)
+        candidates = partial(gpt_candidates, model, settings, target)
+        plans = ranked(gpu_counts(model, settings, target), candidates, settings)
     else:
         # What a run would keep in its folder goes to a temporary one.
         with tempfile.TemporaryDirectory(prefix="forerun-") as scratch:

@@ -2,6 +2,7 @@
 
 Peak rates and memory of the SXM parts, without sparsity:
 - A100, H100: glennklockwood.com/garden/processors, from NVIDIA's data sheets
+- H200, B200 and the measured rates: github.com/stas00/ml-engineering, compute/accelerator/README.md
 - V100: maosong.website/p/nvidia-gpu-specs; its bandwidth, PMC10448217, table 3
 - NVLink, InfiniBand and the cards in a node: github.com/stas00/ml-engineering, network/README.md
 """
@@ -22,17 +23,29 @@ class DataSheet(NamedTuple):
     precision: Literal["bf16", "fp16"]
     teraflops: float
     fp32_teraflops: float
-    memory_gib: int
+    memory_gib: float
     memory_gb_per_second: float
     nvlink_gb_per_second: float  # This counts one direction.
     network: str
+    measured_teraflops: float | None = None
+    """The fastest that any 16-bit matrix multiply has been measured to run."""
+    fp8: bool = False
+    gpus_per_node: int = 8
 
 
 GPUS = {
     "v100": DataSheet("V100 16 GB", "fp16", 125, 15.7, 16, 900, 150, "infiniband-edr"),
-    "a100-40gb": DataSheet("A100 40 GB", "bf16", 312, 19.5, 40, 1555, 300, "infiniband-hdr"),
-    "a100": DataSheet("A100 80 GB", "bf16", 312, 19.5, 80, 2039, 300, "infiniband-hdr"),
-    "h100": DataSheet("H100 80 GB", "bf16", 989.4, 66.9, 80, 3350, 450, "infiniband-ndr"),
+    "a100-40gb": DataSheet("A100 40 GB", "bf16", 312, 19.5, 40, 1555, 300, "infiniband-hdr", 271.2),
+    "a100": DataSheet("A100 80 GB", "bf16", 312, 19.5, 80, 2039, 300, "infiniband-hdr", 271.2),
+    "h100": DataSheet(
+        "H100 80 GB", "bf16", 989.4, 66.9, 80, 3350, 450, "infiniband-ndr", 794.5, fp8=True
+    ),
+    "h200": DataSheet(
+        "H200 141 GB", "bf16", 989.4, 66.9, 140, 4800, 450, "infiniband-ndr", 794.5, fp8=True
+    ),
+    "b200": DataSheet(
+        "B200 180 GB", "bf16", 2250, 80, 179, 8000, 900, "infiniband-ndr", 1745, fp8=True
+    ),
 }
 NETWORKS = {  # Gbit/s, of all a node's cards together
     "infiniband-edr": 4 * 100,
@@ -41,7 +54,7 @@ NETWORKS = {  # Gbit/s, of all a node's cards together
     **{f"ethernet-{rate}g": rate for rate in (1, 10, 25, 100)},
 }
 ASSUMED_NETWORK = "ethernet-10g"
-_GPUS_PER_NODE = 8
+_MEASURED_SHARE = 0.8  # This share of the peak stands in for a missing measurement.
 _CUDA_CONTEXT_BYTES = 1 << 30
 # From vTrain's all-reduce times on 2 to 8 A100s: the latency of two ranks, and the share of
 # NVLink's rate that large ones reach.
@@ -53,29 +66,35 @@ _SLOW_NETWORK_BYTES_PER_SECOND, _TCP_SHARE = 25e9 / 8, 0.94  # Headers take the 
 class Constants(NamedTuple):
     """The constants that `benchmarks/gpu_times.py --fit` fits to published step times."""
 
-    matmul_share: float = 0.9
-    """The share of the peak FLOP/s that large matrix multiplies reach."""
-    memory_share: float = 0.772
+    matmul_share: float = 1.0
+    """The share of the best measured FLOP/s that training sustains, on GPUs before the H100."""
+    throttled_share: float = 0.818
+    """The same on the H100 and later, whose power limit lowers their clock under a long load."""
+    memory_share: float = 0.737
     """The share of the peak memory bandwidth that kernels reach."""
-    network_share: float = 0.384
+    network_share: float = 0.537
     """The share of a node's line rate that collectives reach during training."""
-    call_seconds: float = 26.2e-6
+    overlap_cost: float = 0.437
+    """The time that compute loses to a collective beside it, as a share of its time on NVLink."""
+    call_seconds: float = 25.9e-6
     """The host's time to start a kernel, through PyTorch."""
-    calls_per_peer: float = 0.827
-    """What a collective costs the host for each other rank, in such kernels."""
-    node_spread: float = 0.0239
+    node_spread: float = 0.0213
     """How much nodes differ in speed, as a standard deviation."""
 
 
 FITTED = Constants()
 
 
-def described(gpu: str, constants: Constants = FITTED, network: str | None = None) -> Profile:
-    """Describe a node of eight of these GPUs, with its usual network or another."""
-    sheet = GPUS[gpu]
+def described(
+    gpu: str | DataSheet, constants: Constants = FITTED, network: str | None = None
+) -> Profile:
+    """Describe a node of these GPUs, with its usual network or another."""
+    sheet = GPUS[gpu] if isinstance(gpu, str) else gpu
+    measured = sheet.measured_teraflops or _MEASURED_SHARE * sheet.teraflops
+    sustained = measured * (constants.throttled_share if sheet.fp8 else constants.matmul_share)
     rates = Rates(
-        constants.matmul_share * sheet.teraflops * 1e12,
-        constants.matmul_share * sheet.fp32_teraflops * 1e12,
+        sustained * 1e12,
+        sustained / sheet.teraflops * sheet.fp32_teraflops * 1e12,
         constants.memory_share * sheet.memory_gb_per_second * 1e9,
         constants.call_seconds,
     )
@@ -83,14 +102,16 @@ def described(gpu: str, constants: Constants = FITTED, network: str | None = Non
         kind="cuda",
         name=sheet.name,
         precision=sheet.precision,
-        memory_bytes=sheet.memory_gib << 30,
+        memory_bytes=round(sheet.memory_gib * 2**30),
         resident_bytes=_CUDA_CONTEXT_BYTES,
         rates=rates,
+        peak_flops_per_second=sheet.teraflops * 1e12,
+        fp8=sheet.fp8,
     )
     return Profile(
         device=device,
         nodes=1,
-        ranks_per_node=_GPUS_PER_NODE,
+        ranks_per_node=sheet.gpus_per_node,
         within=_links("NVLink", _NVLINK_SHARE * sheet.nvlink_gb_per_second * 1e9),
         between=network_links(network or sheet.network, constants),
     )
@@ -129,12 +150,23 @@ def gpu_named(name: str) -> str | None:
 def peak_flops(profile: Profile) -> float:
     """Return what MFU is a share of: a rank's data-sheet rate, or else its measured one."""
     device = profile.device
-    named = (sheet for sheet in GPUS.values() if sheet.name == device.name)
-    sheet = next(named, None) or GPUS.get(gpu_named(device.name) or "")
+    if device.peak_flops_per_second:
+        return device.peak_flops_per_second
+    sheet = _sheet_of(device)
     if device.kind != "cuda" or not sheet:
         costs = DeviceCosts(profile, profile.nodes, profile.ranks_per_node, device.precision)
         return costs.rates().flops_per_second
     return 1e12 * (sheet.fp32_teraflops if device.precision == "fp32" else sheet.teraflops)
+
+
+def has_fp8(device: Device) -> bool:
+    sheet = _sheet_of(device)
+    return device.fp8 or bool(sheet and sheet.fp8)
+
+
+def _sheet_of(device: Device) -> DataSheet | None:
+    named = (sheet for sheet in GPUS.values() if sheet.name == device.name)
+    return next(named, None) or GPUS.get(gpu_named(device.name) or "")
 
 
 def _links(source: str, bytes_per_second: float) -> Links:

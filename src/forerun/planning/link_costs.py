@@ -5,9 +5,11 @@ which follows from the bytes that each rank sends. So one curve serves any numbe
 """
 
 import math
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from copy import copy
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from forerun.planning.profile import COMPRESSED, CURVES, Links, Point, Profile
@@ -51,6 +53,11 @@ class LinkCosts:
         slowed = copy(self)
         slowed._hidden_share = share
         return slowed
+
+    @cached_property
+    def on_one_node(self) -> "LinkCosts":
+        """The costs that collectives would have if one node held all their ranks."""
+        return LinkCosts(self._profile, sys.maxsize)
 
     def route(self, collective: Collective) -> Sequence[Chunks]:
         """Collectives overlap their latencies, but share one wire."""

@@ -237,11 +237,6 @@ def _why_none(
     return f"no plan is within --budget: the {which} costs {cheapest:.4g}; allow that much{also}"
 
 
-# Nine in ten predictions were this close; docs/planning-results.md has the runs.
-GPT_ON_ONE_NODE = Accuracy(0.16, "nine in ten published GPT runs on one node of A100s")
-GPT_ON_MANY_NODES = Accuracy(0.25, "nine in ten published GPT runs on 64 to 512 A100s")
-
-
 def evidence(costs: DeviceCosts) -> tuple[list[str], list[str]]:
     """List what a prediction has measurements for, and what it extrapolates."""
     profile, nodes, ranks_per_node = costs.profile, costs.nodes, costs.ranks_per_node

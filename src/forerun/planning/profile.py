@@ -19,7 +19,7 @@ CURVES = ("all_reduce", COMPRESSED, "all_gather", "reduce_scatter", "all_to_all"
 FORMAT_VERSION = 1
 LIMIT_CHARACTERS = 4 << 20
 STEADY_DRIFT = 0.1  # Up to this drift, the machine's speed counts as steady.
-_ADDED_LATER = ("drift",)  # Older profiles lack these keys.
+_ADDED_LATER = ("drift", "peak_flops_per_second", "fp8")  # Older profiles lack these keys.
 _LARGEST = 1e18
 _REMEDY = "`forerun profile` makes one"
 
@@ -65,6 +65,9 @@ class Device:
     """The first has all ranks at work. On a CPU, a second has one rank alone on the machine."""
     rates: Rates | None = None
     """The data sheet's figures stand in where nothing was timed."""
+    peak_flops_per_second: float | None = None
+    """The data sheet's own rate at this precision."""
+    fp8: bool = False
 
 
 class Point(NamedTuple):

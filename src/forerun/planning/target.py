@@ -7,13 +7,14 @@ from typing import Self
 
 from forerun.files.errors import UserError
 from forerun.planning import hardware
-from forerun.planning.profile import Profile, read_profile
+from forerun.planning.hardware_file import read_profile_or_hardware
+from forerun.planning.profile import Profile
 from forerun.settings.planning import PlanSettings
 from forerun.settings.training import DeviceSettings
 
 logger = logging.getLogger(__name__)
 
-_MEMORY_SHARE = 0.95  # A plan may use this share of a rank's memory.
+MEMORY_SHARE = 0.95  # A plan may use this share of a rank's memory.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Target:
             _warn_of_guess("within a node", f"--nproc_per_node {per_node}")
         if (max(nodes) > 1 or max(given.get("gpus") or [0]) > per_node) and not profile.between:
             _warn_of_guess("between nodes", "on two or more nodes, or give --network")
-        room = (settings.memory_gb or 0) * 1e9 or _MEMORY_SHARE * profile.memory_per_rank(per_node)
+        room = (settings.memory_gb or 0) * 1e9 or MEMORY_SHARE * profile.memory_per_rank(per_node)
         return cls(hardware.with_assumed_links(profile), nodes, per_node, int(room))
 
 
@@ -54,7 +55,7 @@ def _find_profile(name: str) -> Profile:
     if not path.exists():
         known = ", ".join(hardware.GPUS)
         raise UserError(f"no such file; `forerun profile` makes one, or name one of {known}", path)
-    return read_profile(path)
+    return read_profile_or_hardware(path)
 
 
 def _check_device(settings: DeviceSettings, profile: Profile, source: str) -> None:

@@ -81,6 +81,9 @@ def ranking(plans: Sequence[Plan], places: Sequence[int]) -> list[list[str]]:
     """Build the ranking's table, with its header as the first row."""
     rows = [_row(place, plans[place]) for place in places]
     titles = list(dict.fromkeys(title for row in rows for title in row))
+    titles = [
+        each for each in titles if any(row.get(each) != _UNUSED.get(each, "") for row in rows)
+    ]
     return [titles, *([row.get(title, "") for title in titles] for row in rows)]
 
 
@@ -89,7 +92,10 @@ def evidence(plan: Plan) -> list[str]:
     return [f"{title}: {'; '.join(items)}." for title, items in notes.items() if items]
 
 
+# A column is left out where every plan shown has this value in it.
+_UNUSED = {"context": "1", "virtual": "1", "flash": "yes"}
 _SHORT_TITLES = {
+    "flash_attention": "flash",
     "micro_batch_size": "micro-batch",
     "gradient_compression": "compression",
     "gradient_checkpointing": "recompute",

@@ -1,1 +1,1 @@
-"""GPT-style models under data, tensor and pipeline parallelism, as Megatron-LM trains them."""
+"""Decoder-only transformers on GPU clusters, as Megatron-LM or PyTorch's FSDP trains them."""

@@ -1,157 +1,37 @@
-"""One step of a GPT in a 1F1B pipeline (arXiv 2104.04473).
+"""One step of a decoder in a 1F1B pipeline (arXiv 2104.04473). FSDP is a pipeline of one stage.
 
-`BlockCosts` times each block on one GPU, from its kernels' arithmetic and memory traffic.
 `Pipeline.workload` spells the schedule out for the simulator, which takes up to millions of events.
 `Pipeline.critical_path` adds up its longest chain instead, so thousands of layouts can be ranked.
 """
 
-import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import mul
 from typing import NamedTuple
 
-from forerun.planning.gpt.job import Gpt, GptLayout, warmup
+from forerun.planning.gpt.blocks import BlockCosts, PassCost, collective, transfer
+from forerun.planning.gpt.job import (
+    GptLayout,
+    StageBlocks,
+    Weights,
+    chunk_layers,
+    stage_blocks,
+    warmup,
+)
+from forerun.planning.gpt.model import Gpt
 from forerun.planning.hardware import FITTED, Constants
 from forerun.planning.link_costs import LinkCosts
 from forerun.planning.profile import Rates
-from forerun.simulator import Compute, Issue, RankClass, Receive, Send, Wait, Workload
-from forerun.simulator.workload import Collective, Group, Kind, Operation, Stage
-
-# The operations that the host starts in a forward pass. A backward pass has as many again.
-_LAYER_CALLS, _ATTENTION_CALLS, _EMBEDDING_CALLS, _HEAD_CALLS = 40, 12, 20, 40
-_ADAM_BYTES = 28  # Adam reads four numbers and writes three for each parameter.
-_SHARPNESS = 4  # This sets how abruptly a pass turns from host-bound to GPU-bound.
-
-
-class PassCost(NamedTuple):
-    """A block's forward or backward pass over one micro-batch."""
-
-    compute_seconds: float
-    """This includes any time that the GPU spends waiting for the host."""
-    collectives: Sequence[Collective]
-    """The tensor-parallel collectives, which nothing overlaps."""
-    comm_seconds: float
-
-    @property
-    def seconds(self) -> float:
-        return self.compute_seconds + self.comm_seconds
-
-
-class BlockCost(NamedTuple):
-    forward: PassCost
-    backward: PassCost
-
-
-class BlockCosts:
-    def __init__(
-        self, model: Gpt, layout: GptLayout, rates: Rates, links: LinkCosts, constants: Constants
-    ) -> None:
-        self._model, self._layout, self._rates, self._links = model, layout, rates, links
-        self._calls_per_collective = constants.calls_per_peer * (layout.tensor_parallel - 1)
-        # All wait for the slowest node, and the slowest of n lies this far out.
-        nodes = math.ceil(layout.gpus / links.ranks_per_node)
-        self._lag = 1 + constants.node_spread * math.sqrt(2 * math.log(nodes))
-        self._tokens = layout.micro_batch_size * model.length
-        self._states = self._tokens * model.hidden_size
-        self.embedding, self.layer, self.head = self._embedding(), self._layer(), self._head()
-
-    def update_seconds(self, stage: int) -> float:
-        layout = self._layout
-        parameters = layout.parameters_on(stage, self._model)
-        parameters //= layout.data_parallel if layout.shard_optimizer else 1
-        return self._stream(_ADAM_BYTES * parameters)
-
-    def _layer(self) -> BlockCost:
-        model, layout, tokens = self._model, self._layout, self._tokens
-        ranks, width = layout.tensor_parallel, model.hidden_size
-        inner = model.inner_size / ranks
-        shapes = (width, 3 * width / ranks), (width / ranks, width), (width, inner), (inner, width)
-        products = sum(self._matmul(tokens, *shape) for shape in shapes)
-        # Two norms and two dropouts with their residuals; then the activation.
-        states = self._states / (ranks if layout.sequence_parallel else 1)
-        elementwise = self._stream(22 * states + 4 * tokens * inner)
-        attention, attention_backward = self._attention()
-        forward = products + elementwise + attention
-        accumulating = self._stream(6 * model.layer_parameters / ranks)
-        backward = 2 * products + 1.5 * elementwise + attention_backward + accumulating
-
-        collectives = self._reduce_states() * 2
-        # Split along the sequence, the inputs are gathered again for the weights' gradients.
-        gathers = self._reduce_states()[:1] * 2 if layout.sequence_parallel else []
-        backward_comm = collectives + gathers
-        calls = _LAYER_CALLS
-        if layout.recompute == "full":
-            backward, calls = backward + forward, 2 * calls
-            backward_comm += collectives
-        elif layout.recompute == "selective":
-            backward, calls = backward + attention, calls + _ATTENTION_CALLS
-        return BlockCost(
-            self._pass(forward, _LAYER_CALLS, collectives),
-            self._pass(backward, calls, backward_comm),
-        )
-
-    def _attention(self) -> tuple[float, float]:
-        model = self._model
-        heads = self._layout.micro_batch_size * model.heads / self._layout.tensor_parallel
-        length, size = model.length, model.hidden_size / model.heads
-        scores = heads * length**2
-        if model.flash_attention:  # It skips the masked half, and keeps scores out of memory.
-            forward = 4 * scores * size / self._rates.flops_per_second
-            return 0.75 * forward, 1.875 * forward
-        products = 2 * heads * self._matmul(length, size, length)
-        return products + self._stream(9 * scores), 2 * products + self._stream(11 * scores)
-
-    def _embedding(self) -> BlockCost:
-        parameters = self._model.embedding_parameters / self._layout.tensor_parallel
-        forward = self._stream(16 * self._states)
-        return BlockCost(
-            self._pass(forward, _EMBEDDING_CALLS, self._reduce_states()),
-            self._pass(forward + self._stream(12 * parameters), _EMBEDDING_CALLS, []),
-        )
-
-    def _head(self) -> BlockCost:
-        """The head computes the logits, and their cross-entropy in fp32."""
-        vocab_size = self._model.vocab_size / self._layout.tensor_parallel
-        product = self._matmul(self._tokens, self._model.hidden_size, vocab_size)
-        logits = self._tokens * vocab_size
-        statistics = self._collective("all_reduce", 4 * self._tokens) * 3
-        return BlockCost(
-            self._pass(product + self._stream(38 * logits), _HEAD_CALLS, statistics),
-            self._pass(2 * product + self._stream(14 * logits), _HEAD_CALLS, self._reduce_states()),
-        )
-
-    def _pass(self, seconds: float, calls: float, collectives: Sequence[Collective]) -> PassCost:
-        """The host runs ahead of the GPU, so whichever is slower sets the pace. Kernels differ in
-        length, so where the two are about level each waits for the other at times."""
-        comm_seconds = sum(self._links.cost(each).seconds for each in collectives)
-        host = (calls + self._calls_per_collective * len(collectives)) * self._rates.call_seconds
-        gpu = self._lag * seconds + comm_seconds
-        total = (gpu**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS)
-        return PassCost(total - comm_seconds, collectives, comm_seconds)
-
-    def _reduce_states(self) -> list[Collective]:
-        size = 2 * self._states
-        if not self._layout.sequence_parallel:
-            return self._collective("all_reduce", size)
-        piece = size // self._layout.tensor_parallel
-        return self._collective("all_gather", piece) + self._collective("reduce_scatter", size)
-
-    def _collective(self, kind: Kind, size_bytes: int) -> list[Collective]:
-        ranks = self._layout.tensor_parallel
-        return [Collective(kind, size_bytes, Group("tp", ranks))] if ranks > 1 else []
-
-    def _matmul(self, rows: float, inner: float, columns: float) -> float:
-        traffic = self._stream(2 * (rows * inner + inner * columns + rows * columns))
-        return max(2 * rows * inner * columns / self._rates.flops_per_second, traffic)
-
-    def _stream(self, size_bytes: float) -> float:
-        return size_bytes / self._rates.bytes_per_second
+from forerun.simulator import Compute, Idle, Issue, RankClass, Receive, Send, Wait, Workload
+from forerun.simulator.workload import Collective, Group, Operation, Stage
 
 
 class CriticalPath(NamedTuple):
     """The parts of a step, in seconds, on the stage that has the most to do."""
 
     compute: float
-    tensor_parallel: float
+    within_blocks: float
+    """The exposed part of tensor, context and expert parallelism, and of FSDP's collectives."""
     pipeline_parallel: float
     data_parallel: float
     bubble: float
@@ -159,6 +39,13 @@ class CriticalPath(NamedTuple):
     @property
     def seconds(self) -> float:
         return sum(self)
+
+
+class Sync(NamedTuple):
+    """What the replicas of a block exchange once in a step."""
+
+    gradients: list[Collective]
+    weights: list[Collective]
 
 
 class Pipeline:
@@ -172,118 +59,224 @@ class Pipeline:
         links: LinkCosts,
         constants: Constants = FITTED,
     ) -> None:
-        self._model, self._layout, self._links = model, layout, links
+        self._model, self._layout, self._links, self._constants = model, layout, links, constants
         self._blocks = BlockCosts(model, layout, rates, links, constants)
+        self._syncs = [self._sync(weights) for weights in self._blocks.weights]
         self._stages, self._micro_batches = layout.pipeline_parallel, layout.micro_batches(model)
-        self._chunks = self._stages * layout.virtual_stages
-        self._stride = layout.tensor_parallel * layout.data_parallel
+        self._stage_blocks = stage_blocks(model, layout)
         # Each tensor-parallel rank passes on its own piece of the states.
-        states = 2 * layout.micro_batch_size * model.length * model.hidden_size
-        self._message_bytes = states // layout.tensor_parallel
+        size = 2 * layout.tokens(model) * model.hidden_size // layout.tensor_parallel
+        self._message = Collective("send", size, Group("pp", 2, layout.stage_gpus))
+        # Only the interleaved schedule has other work to do while a message is under way.
+        self._hides_messages = model.overlap_communication and layout.virtual_stages > 1
 
     def critical_path(self) -> CriticalPath:
         """The busiest stage never waits, once the first micro-batch has reached it and until the
         last has left it. The first stage ends last, and then sums its gradients and updates."""
-        stages, blocks, cost = self._stages, self._blocks, self._links.cost
-        loads = {stage: self._load(stage) for stage in {0, stages // 2, stages - 1}}
+        counts = Counter(self._stage_blocks)
+        loads = {blocks: self._load(blocks) for blocks in counts}
         busiest = max(loads.values(), key=sum)
-        ends = sum(sum(loads[stage]) for stage in {0, stages - 1})
-        others = ends + max(0, stages - 2) * sum(loads[stages // 2]) - sum(busiest)
-        compute, tensor, pipeline = (self._micro_batches * each for each in busiest)
+        others = sum(counts[blocks] * sum(load) for blocks, load in loads.items()) - sum(busiest)
+        compute, within_blocks, messages = (self._micro_batches * each for each in busiest)
         return CriticalPath(
-            compute=compute + blocks.update_seconds(0),
-            tensor_parallel=tensor,
-            pipeline_parallel=pipeline + sum(cost(each).seconds for each in self._embedding_sync()),
-            data_parallel=sum(cost(each).seconds for each in self._gradient_sync(0)),
-            bubble=others / self._layout.virtual_stages,
+            compute=compute + self._update_seconds(0),
+            within_blocks=within_blocks,
+            pipeline_parallel=messages + self._seconds(self._embedding_sync()),
+            data_parallel=self._exposed_sync(),
+            bubble=self._bubble(others, is_first_busiest=busiest == loads[self._stage_blocks[0]]),
         )
 
-    def _load(self, stage: int) -> tuple[float, float, float]:
+    def _bubble(self, others_seconds: float, *, is_first_busiest: bool) -> float:
+        """The busiest stage waits for one chunk of each other stage, forward and backward. The
+        first chunk holds the whole embedding, and there is no work yet to hide a message behind."""
+        embedding = 0 if is_first_busiest else sum(each.seconds for each in self._blocks.costs[0])
+        seconds = embedding + (others_seconds - embedding) / self._layout.virtual_stages
+        if self._hides_messages:
+            hops = [(2 * (self._stages - 1), self._message)]
+            sent = transfer(hops, self._links, self._constants)
+            seconds += sent.seconds - sent.contention_seconds
+        return seconds
+
+    def _load(self, blocks: StageBlocks) -> tuple[float, float, float]:
         """Time a stage's compute, collectives and messages for one micro-batch."""
-        blocks, is_first, is_last = self._blocks, stage == 0, stage == self._stages - 1
-        counts = self._model.layers // self._stages, is_first, is_last
-        kinds = blocks.layer, blocks.embedding, blocks.head
-        passes = [(n, cost) for n, block in zip(counts, kinds, strict=True) for cost in block]
-        messages = 2 * self._layout.virtual_stages - is_first - is_last
-        message = Collective("send", self._message_bytes, Group("pp", 2, self._stride))
+        pairs = zip(blocks, self._blocks.costs, strict=True)
+        passes = [(count, cost) for count, block in pairs for cost in block]
+        compute = sum(count * cost.compute_seconds for count, cost in passes)
+        messages = 2 * self._layout.virtual_stages - blocks.embedding - blocks.head
+        sent = [(messages, self._message)] if messages else []
+        window = compute if self._hides_messages else 0
         return (
-            sum(count * cost.compute_seconds for count, cost in passes),
+            compute,
             sum(count * cost.comm_seconds for count, cost in passes),
-            messages and messages * self._links.cost(message).seconds,
+            transfer(sent, self._links, self._constants).exposed_seconds(window),
         )
 
-    def _gradient_sync(self, stage: int) -> list[Collective]:
-        layout, parameters = self._layout, self._layout.parameters_on(stage, self._model)
-        group = Group("dp", layout.data_parallel, layout.tensor_parallel)
-        if group.size == 1:
-            return []
-        if not layout.shard_optimizer:
-            return [Collective("all_reduce", 4 * parameters, group)]
-        gather = Collective("all_gather", 2 * parameters // group.size, group)
-        return [Collective("reduce_scatter", 4 * parameters, group), gather]
+    def _sync(self, weights: Sequence[Weights]) -> Sync:
+        layout, sync = self._layout, Sync([], [])
+        for each in weights:
+            parameters, replicas = each
+            if layout.sharding != "none":  # Under hybrid sharding, the nodes sum their shards.
+                shards = each.shards(layout, self._links.ranks_per_node).size
+                nodes = Group("dp", replicas.size // shards, replicas.stride * shards)
+                sync.gradients.extend(collective("all_reduce", 2 * parameters / shards, nodes))
+            elif layout.shard_optimizer:
+                sync.gradients.extend(collective("reduce_scatter", 4 * parameters, replicas))
+                sync.weights.extend(collective("all_gather", 2 * parameters, replicas))
+            else:
+                sync.gradients.extend(collective("all_reduce", 4 * parameters, replicas))
+        return sync
+
+    def _whole_sync(self, stage: int) -> list[Collective]:
+        """Without overlap, a stage's gradients go in one buffer for each group of replicas."""
+        totals: Counter[Group] = Counter()
+        for count, weights in zip(self._stage_blocks[stage], self._blocks.weights, strict=True):
+            for parameters, replicas in weights if count else ():
+                totals[replicas] += count * parameters
+        sync = self._sync([Weights(parameters, group) for group, parameters in totals.items()])
+        return sync.gradients + sync.weights
+
+    def _exposed_sync(self) -> float:
+        """With overlap, a block's gradients leave after its last backward pass, and its weights
+        are awaited before its first forward pass. The embedding's have nothing to hide behind."""
+        if not self._model.overlap_communication:
+            return self._seconds(self._whole_sync(0))
+        blocks, virtual = self._stage_blocks[0], self._layout.virtual_stages
+        # An interleaved stage runs a chunk for several micro-batches before it takes the next.
+        repeats = (1 + (virtual - 1) * self._stages) / virtual
+        exposed = 0.0
+        for collectives, passes in (
+            ([sync.weights for sync in self._syncs], [each.forward for each in self._blocks.costs]),
+            (
+                [sync.gradients for sync in self._syncs],
+                [each.backward for each in self._blocks.costs],
+            ),
+        ):
+            pairs = zip(blocks[1:], collectives[1:], strict=True)
+            counted = ((count, each) for count, own in pairs for each in own)
+            window = repeats * sum(map(mul, blocks[1:], (each.seconds for each in passes[1:])))
+            exposed += self._seconds(collectives[0])
+            exposed += transfer(counted, self._links, self._constants).exposed_seconds(window)
+        return exposed
 
     def _embedding_sync(self) -> list[Collective]:
-        """The first and last stages add up the gradients of their copies of the embeddings."""
+        """The first and last stages add up the gradients of their copies of tied embeddings."""
+        if self._stages == 1 or not self._model.tied_embeddings:
+            return []
         size = 2 * self._model.embedding_parameters // self._layout.tensor_parallel
-        group = Group("pp", 2, self._stride * (self._stages - 1))
-        return [Collective("all_reduce", size, group)] if self._stages > 1 else []
+        ends = Group("pp", 2, self._layout.stage_gpus * (self._stages - 1))
+        return [Collective("all_reduce", size, ends)]
+
+    def _update_seconds(self, stage: int) -> float:
+        pairs = zip(self._stage_blocks[stage], self._blocks.weights, strict=True)
+        return sum(
+            count * self._blocks.update_seconds(each) for count, own in pairs for each in own
+        )
+
+    def _seconds(self, collectives: Sequence[Collective]) -> float:
+        return sum(self._links.cost(each).seconds for each in collectives)
 
     @property
     def operations(self) -> int:
         """The approximate number of operations in `workload`."""
-        per_layer = sum(1 + 2 * len(each.collectives) for each in self._blocks.layer)
-        return self._micro_batches * (self._model.layers * per_layer + 6 * self._chunks)
+        passes = self._blocks.costs[2]
+        per_layer = sum(1 + 2 * (len(each.collectives) + len(each.overlapped)) for each in passes)
+        return self._micro_batches * (self._model.layers * per_layer + 6 * self._layout.chunks)
 
     def workload(self) -> Workload:
         layers = [f"layer {index}" for index in range(self._model.layers)]
         classes = [
-            RankClass(_stage_name(stage), self._stride, list(self._program(stage)))
+            RankClass(_stage_name(stage), self._layout.stage_gpus, list(self._program(stage)))
             for stage in range(self._stages)
         ]
         return Workload(["embedding", *layers, "head", "update"], classes)
 
     def _program(self, stage: int) -> Iterator[Operation]:
+        stages, update = self._stages, self._model.layers + 2
+        own = [
+            number
+            for chunk in range(stage, self._layout.chunks, stages)
+            for number in self._numbers(chunk)
+        ]
+        if self._model.overlap_communication:
+            for number in own:
+                yield from (
+                    Issue(number, "wg", each) for each in self._syncs[self._kind(number)].weights
+                )
+        done: Counter[tuple[int, Stage]] = Counter()
+        for chunk, direction in self._schedule(stage):
+            yield from self._chunk(chunk, direction, done[chunk, direction])
+            done[chunk, direction] += 1
+        if self._model.overlap_communication:
+            yield from (
+                Wait(number, "wg") for number in own if self._syncs[self._kind(number)].gradients
+            )
+        else:
+            for each in self._whole_sync(stage):
+                yield from (Issue(update, "wg", each), Wait(update, "wg"))
+        for each in self._embedding_sync() if stage in (0, stages - 1) else []:
+            partner = _stage_name(stages - 1 - stage)
+            yield from (Issue(0, "wg", each, partners=(partner,)), Wait(0, "wg"))
+        yield Compute(update, "wg", round(1e9 * self._update_seconds(stage)))
+
+    def _schedule(self, stage: int) -> Iterator[tuple[int, Stage]]:
         stages, virtual = self._stages, self._layout.virtual_stages
         count, ahead = self._micro_batches * virtual, warmup(self._model, self._layout, stage)
         for turn in range(count + ahead):
             if turn < count:
-                yield from self._chunk(stage + stages * (turn // stages % virtual), "fwd")
+                yield stage + stages * (turn // stages % virtual), "fwd"
             if turn >= ahead:
-                which = virtual - 1 - (turn - ahead) // stages % virtual
-                yield from self._chunk(stage + stages * which, "ig")
-        update = self._model.layers + 2
-        for collective in self._gradient_sync(stage):
-            yield from (Issue(update, "wg", collective), Wait(update, "wg"))
-        for collective in self._embedding_sync() if stage in (0, stages - 1) else []:
-            partner = _stage_name(stages - 1 - stage)
-            yield from (Issue(0, "wg", collective, partners=(partner,)), Wait(0, "wg"))
-        yield Compute(update, "wg", round(1e9 * self._blocks.update_seconds(stage)))
+                yield stage + stages * (virtual - 1 - (turn - ahead) // stages % virtual), "ig"
 
-    def _chunk(self, chunk: int, stage: Stage) -> Iterator[Operation]:
-        """A message is booked to the layer that sends it, which waits until it has gone."""
-        size, step = self._model.layers // self._chunks, 1 if stage == "fwd" else -1
-        first, last = 1 + chunk * size, (chunk + 1) * size
-        numbers = range(first - (chunk == 0), last + 1 + (chunk == self._chunks - 1))[::step]
-        if 0 <= chunk - step < self._chunks:
+    def _chunk(self, chunk: int, stage: Stage, micro_batch: int) -> Iterator[Operation]:
+        """A message is booked to the layer that sends it."""
+        chunks, step = self._layout.chunks, 1 if stage == "fwd" else -1
+        numbers = self._numbers(chunk)[::step]
+        if 0 <= chunk - step < chunks:
             yield Receive(numbers[0] - step, stage, _stage_name((chunk - step) % self._stages))
         for number in numbers:
-            block = self._block(number)
-            yield from _run(number, stage, block.forward if stage == "fwd" else block.backward)
-        if 0 <= chunk + step < self._chunks:
+            yield from self._block(number, stage, micro_batch)
+        if 0 <= chunk + step < chunks:
             to = _stage_name((chunk + step) % self._stages)
-            yield Send(numbers[-1], stage, to, self._message_bytes, self._stride)
-            yield Wait(numbers[-1], stage)
+            yield Send(numbers[-1], stage, to, self._message.size_bytes, self._layout.stage_gpus)
+            yield (
+                self._contention([self._message])
+                if self._hides_messages
+                else Wait(numbers[-1], stage)
+            )
 
-    def _block(self, number: int) -> BlockCost:
-        if number == 0:
-            return self._blocks.embedding
-        return self._blocks.layer if number <= self._model.layers else self._blocks.head
+    def _block(self, number: int, stage: Stage, micro_batch: int) -> Iterator[Operation]:
+        costs, sync = self._blocks.costs[self._kind(number)], self._syncs[self._kind(number)]
+        overlaps = self._model.overlap_communication
+        if overlaps and stage == "fwd" and micro_batch == 0 and sync.weights:
+            yield from (Wait(number, "wg"), self._contention(sync.weights if number else []))
+        yield from _run(number, stage, costs.forward if stage == "fwd" else costs.backward)
+        if overlaps and stage == "ig" and micro_batch == self._micro_batches - 1:
+            yield from (Issue(number, "wg", each) for each in sync.gradients)
+            yield self._contention(sync.gradients if number else [])
+
+    def _contention(self, collectives: Sequence[Collective]) -> Idle:
+        """Charge compute for the collectives that run beside it."""
+        beside = transfer(((1, each) for each in collectives), self._links, self._constants)
+        return Idle(round(1e9 * beside.contention_seconds))
+
+    def _numbers(self, chunk: int) -> range:
+        """Number a chunk's blocks: the embedding is 0, and the head follows the last layer."""
+        layers = chunk_layers(self._model.layers, self._layout.chunks)[chunk]
+        is_last = chunk == self._layout.chunks - 1
+        return range(layers.start + (chunk > 0), layers.stop + 1 + is_last)
+
+    def _kind(self, number: int) -> int:
+        """Return a block's place in `StageBlocks`."""
+        return (number > 0) + (number > self._model.dense_layers) + (number > self._model.layers)
 
 
 def _run(layer: int, stage: Stage, work: PassCost) -> Iterator[Operation]:
+    yield from (Issue(layer, stage, each) for each in work.overlapped)
     yield Compute(layer, stage, round(1e9 * work.compute_seconds))
-    for collective in work.collectives:
-        yield from (Issue(layer, stage, collective), Wait(layer, stage))
+    if work.overlapped:
+        yield from (Idle(round(1e9 * work.stall_seconds)), Wait(layer, stage))
+    for each in work.collectives:
+        yield from (Issue(layer, stage, each), Wait(layer, stage))
 
 
 def _stage_name(stage: int) -> str:
