@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.console.messages import warnings_muted
 from forerun.diagnostics.kernels import Comparison, largest_error
 from forerun.diagnostics.synthetic import write_corpus
 from forerun.distributed.context import ParallelContext
@@ -58,7 +57,7 @@ class TrainingRuns:
     def fsdp(self) -> Comparison:
         """Resume a DDP run under FSDP, which in bf16 also rounds the weights that it gathers."""
         self._train("sharded", stop_after_step=_STOP_AFTER)
-        with warnings_muted():  # The change of sharding is meant.
+        with _quiet(logging.ERROR):  # The change of sharding is meant, and needs no warning.
             error = self._distance_from_unbroken("sharded", sharding="fsdp")
         return Comparison(error, 2 * _ROUNDING_OF_A_RUN)
 
@@ -106,11 +105,11 @@ def training_runs(precision: str, context: ParallelContext) -> Iterator[Training
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide a run's progress, but not its warnings, which belong in a bug report."""
+def _quiet(shown: int = logging.WARNING) -> Iterator[None]:
+    """Hide a run's progress, but by default not its warnings, which belong in a bug report."""
     logger = logging.getLogger("forerun")
     level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
+    logger.setLevel(max(level, shown))
     try:
         yield
     finally:
