@@ -109,18 +109,13 @@ def cross_entropy(execution: Execution) -> Comparison:
 
 
 def encoder_step(execution: Execution, architecture: str) -> Comparison:
-    """Make the comparison with which a run guards its own fast paths. A compiled step has the
-    sampled softmax of a default run, whose formula is then another than the plain path's."""
-    negatives = None
-    if execution.compile:
-        ids = torch.arange(0, _VOCAB_SIZE, 4, device=execution.device)
-        negatives = losses.NegativeSamples(ids, torch.rand(len(ids)).to(execution.device))
+    """Make the comparison with which a run guards its own fast paths."""
     model, batch = _model(architecture), synthetic.masked_batch(LENGTHS, _VOCAB_SIZE)
     model.initialize(torch.Generator().manual_seed(0))
     agreement = compare_with_plain(
         model.train(),
         execution,
-        lambda each: collate_masked(each.collator(model, training=True), batch, None, negatives),
+        lambda each: collate_masked(each.collator(model, training=True), batch),
     )
     return Comparison(max(agreement.loss_error, agreement.gradient_error), agreement.tolerance)
 

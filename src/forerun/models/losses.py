@@ -56,7 +56,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         loss = weight.new_zeros(())
         for chunk, (rows, rows_grad, targets) in enumerate(zip(*parts, strict=True)):
             for ids, logits_grad, part in _tiles(rows, matrix, biases, targets):
-                loss += part
+                # Compiled by torch 2.11, a result that was summed in place passes on no gradient.
+                loss = loss + part
                 _add_product(rows_grad, logits_grad, matrix[ids], accumulate=True)
                 _add_product(weight_grad[ids], logits_grad.T, rows, accumulate=chunk > 0)
                 total = logits_grad.sum(0, dtype=bias.dtype)
