@@ -79,16 +79,22 @@ def test_a_resume_repeats_an_unbroken_run_to_the_bit(run, tmp_path, changes):
     assert same_weights(run["output_dir"], tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_fine_tuning_learns_with_dropout_in_the_kernel(run, tmp_path, compile):
+@pytest.mark.parametrize(
+    ("problem", "compile"),
+    [("classification", False), ("classification", True), ("regression", False)],
+)
+def test_fine_tuning_learns_with_dropout_in_the_kernel(run, tmp_path, problem, compile):
     rows, sentences = tmp_path / "rows.csv", [each[0] for each in samples.make_documents(160)]
     rows.write_text("text,label\n" + "".join(f"{s},{int('red' in s)}\n" for s in sentences))
     settings = {"model": train(run, num_train_steps=1)["model"], "output_dir": tmp_path / "tuned"}
     settings |= {"train_file": rows, "eval_file": rows, "max_seq_length": 32, "compile": compile}
     settings |= {"device": run["device"], "precision": run["precision"], "global_batch_size": 16}
-    summary = samples.call("finetune", settings, max_epochs=12, learning_rate=3e-3)
+    summary = samples.call("finetune", settings, problem=problem, max_epochs=24, learning_rate=3e-3)
     assert_never_fell_back(tmp_path / "tuned")
-    assert summary["accuracy"] > 0.9 > summary["majority_accuracy"]
+    if problem == "regression":
+        assert summary["pearson"] > 0.7
+    else:
+        assert summary["accuracy"] > 0.9 > summary["majority_accuracy"]
 
 
 @pytest.mark.parametrize("drops", [False, True])
