@@ -29,3 +29,12 @@ def is_running(process):
 def steps_logged(run):
     metrics = run / "metrics.jsonl"
     return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
+def workers_of(launcher):
+    """The children of a launcher, without its fork server."""
+    return [
+        child
+        for child in launcher.children()
+        if "RANK" in child.environ() or child.name().startswith("forerun:")
+    ]

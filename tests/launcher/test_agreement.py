@@ -12,7 +12,6 @@ from forerun.launcher.exits import ExitReason, root_cause
 from forerun.launcher.messages import (
     AttemptResult,
     AttemptStart,
-    Heartbeat,
     JoinRequest,
     WorkersExited,
     decode,
@@ -116,8 +115,8 @@ def test_a_silent_launcher_is_given_up_and_then_missed(rendezvous):
     def news_after(seconds):
         for _ in range(seconds):
             coordinator.tick()
-            coordinator.receive(first, Heartbeat())
-        return [message for message in heard if message != Heartbeat()][-1]
+            coordinator.hear(first)
+        return heard[-1]
 
     assert isinstance(news_after(10), AttemptStart)
     lost = ExitReason("lost", "the launcher of rank 1 has been silent for 10 s")

@@ -8,11 +8,14 @@ from pathlib import Path
 import psutil
 import pytest
 import samples
-from processes import steps_logged, wait_until
+from filelock import FileLock
+from processes import is_running, steps_logged, wait_until, workers_of
 
 import forerun
 from forerun.cli.main import main
+from forerun.cluster import reservation
 from forerun.commands.launch import run_in_workers
+from forerun.files.lock import LOCK_NAME
 from forerun.settings.cluster import ClusterSettings
 
 
@@ -21,7 +24,7 @@ def test_train_starts_its_workers_and_ctrl_c_saves(job, capsys):
     launcher = psutil.Popen(samples.command("train", job), stderr=subprocess.PIPE, text=True)
     try:
         wait_until(lambda: steps_logged(job["output_dir"]))
-        assert len(launcher.children()) == 2
+        assert len(workers_of(launcher)) == 2
     finally:
         launcher.send_signal(signal.SIGINT)
     errors = launcher.communicate()[1]
@@ -32,6 +35,33 @@ def test_train_starts_its_workers_and_ctrl_c_saves(job, capsys):
     assert samples.train(job, stop_after_step=step + 2)["step"] == step + 2
     assert str(checkpoint) in capsys.readouterr().err
     assert (job["output_dir"] / "logs" / "workerlog.1").read_text().count("rank 1 starts") == 2
+
+
+def test_a_restart_is_warm_and_keeps_the_folder_from_another_run(job):
+    job |= {"nproc_per_node": 2, "num_train_steps": 100_000}
+    launcher = psutil.Popen(samples.command("train", job), stderr=subprocess.PIPE, text=True)
+    try:
+        wait_until(lambda: steps_logged(job["output_dir"]) >= 3)
+        # With the launcher held, the moment between two attempts lasts for as long as we need.
+        launcher.suspend()
+        first_workers = workers_of(launcher)
+        for worker in first_workers:
+            worker.kill()
+        with FileLock(job["output_dir"] / LOCK_NAME, timeout=60):
+            pass  # The dead workers have let go of their own lock.
+        with pytest.raises(forerun.UserError, match="another run is using this folder"):
+            samples.train(job, nproc_per_node=1, stop_after_step=1)
+        steps = steps_logged(job["output_dir"])
+        launcher.resume()
+        wait_until(lambda: steps_logged(job["output_dir"]) > steps)
+        names = sorted(worker.name() for worker in workers_of(launcher))
+        assert names == ["forerun:0", "forerun:1"]
+        family = launcher.children(recursive=True)
+    finally:
+        launcher.kill()
+    assert "restart 1 of 3" in launcher.communicate()[1]
+    wait_until(lambda: not any(map(is_running, family)), seconds=10)
+    reservation.claim(job["output_dir"])
 
 
 def test_launch_and_its_command_share_their_flags(monkeypatch, capsys):

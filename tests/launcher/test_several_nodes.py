@@ -13,6 +13,7 @@ from threading import Thread
 import pytest
 from processes import free_port, wait_until
 
+from forerun.cluster import reservation
 from forerun.cluster.discovery import discover
 from forerun.files.errors import UserError
 from forerun.launcher import agent, coordinator
@@ -117,6 +118,44 @@ def test_a_lost_node_can_be_replaced(lost, script, node, start, port, caplog):
     wait_until(lambda: f"the launcher of rank {lost}" in caplog.text)
     Path("replaced").touch()
     assert node(pod(lost)).result().run_id == survivor.result().run_id
+
+
+def test_a_folder_stays_reserved_while_the_first_node_is_replaced(script, node, start, port):
+    script("""
+        from forerun.cluster import reservation
+        job = os.environ["TORCHELASTIC_RUN_ID"]
+        mark(f"started{job}")
+        if rank == 0:
+            await_mark(f"started{job}.1")
+            reservation.claim(Path("."))
+            mark(f"claimed{job}")
+        await_mark(f"claimed{job}.0")
+        reservation.ask_launcher_to_reserve(Path("."))
+        time.sleep(0.5)
+        mark("ready")
+        Path("replaced").exists() or time.sleep(60)
+    """)
+    survivor = node(pod(1), max_restarts=1)
+    victim = start(f"--started_port={port}", "worker.py", env=os.environ | pod(0))
+    wait_until(lambda: Path("ready.0").exists() and Path("ready.1").exists())
+    victim.kill()
+    victim.wait()
+    with pytest.raises(UserError, match="another run is using this folder"):
+        reservation.claim(Path())
+    Path("replaced").touch()
+    assert node(pod(0)).result().restarts == survivor.result().restarts == 0
+    reservation.claim(Path())
+
+
+def test_a_frozen_first_launcher_is_given_up(script, node, start, port, caplog):
+    script("mark('ready'); time.sleep(60)")
+    first = start(f"--started_port={port}", "worker.py", env=os.environ | pod(0))
+    wait_until(lambda: any(each.status == "LISTEN" for each in first.net_connections()))
+    second = node(pod(1), peer_timeout_seconds=2)
+    wait_until(Path("ready.1").exists)
+    first.suspend()
+    assert isinstance(second.exception(30), UserError)
+    assert "the launcher of rank 0, on 127.0.0.1, is gone or silent" in caplog.text
 
 
 def test_an_absent_node_is_named_on_all_that_came(script, node):

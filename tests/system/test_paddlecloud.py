@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
-from processes import steps_logged, wait_until
+from processes import steps_logged, wait_until, workers_of
 
 START = Path(__file__).parents[2] / "examples" / "cluster" / "paddlecloud.sh"
 
@@ -32,7 +32,7 @@ def test_hosts_without_a_shared_folder_train_and_outlive_a_worker(link, flags, c
     runs = tmp_path / "first", tmp_path / "second"
     nodes = [start_node(link, n, *flags, f"--output_dir={runs[n]}", "--json") for n in (0, 1)]
     wait_until(lambda: steps_logged(runs[0]) >= 20)
-    (worker,) = nodes[1].children()
+    (worker,) = workers_of(nodes[1])
     worker.kill()
 
     for node in nodes:

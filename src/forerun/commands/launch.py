@@ -133,7 +133,9 @@ def _run(
     from forerun.launcher.worker import OutputStreams
 
     echo = OutputStreams(stdout, None if cluster.is_follower else sys.stderr)
-    start = run_job(LaunchJob(command, cluster, settings, log_dir, devices, echo))
+    is_forerun = tuple(command[: len(_FORERUN)]) == _FORERUN
+    arguments = command[len(_FORERUN) :] if is_forerun else None
+    start = run_job(LaunchJob(command, cluster, settings, log_dir, devices, echo, arguments))
     return {
         "world_size": start.assignment.world_size,
         "nnodes": start.assignment.nnodes,

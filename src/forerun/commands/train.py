@@ -4,6 +4,8 @@ Each resumes the run that `output_dir` holds, if there is one, and returns the c
 `summary.json`. After `stop_after_step`, its `finished` is false.
 """
 
+import gc
+import importlib
 from typing import Any
 
 from forerun.commands.launch import run_in_workers
@@ -19,6 +21,9 @@ from forerun.tasks.mlm.job import PretrainingJob
 from forerun.training.job import JobSpec
 from forerun.training.ranks import gpus_for_workers
 from forerun.training.trainer import Trainer
+
+# A run imports these only when it first needs them. torch's optimizers need the first.
+_LATE_IMPORTS = "torch._dynamo", "forerun.cli.main", "numba", "rich.progress"
 
 
 def train(settings: TrainSettings) -> dict[str, Any]:
@@ -51,3 +56,12 @@ def start_workers(command: str, settings: Any) -> dict[str, Any] | None:
     None in such a worker and in a process that is the whole job, which do the work themselves."""
     gpus = gpus_for_workers(settings)
     return run_in_workers(command, settings, len(gpus) or 1, gpus)
+
+
+def warm_up() -> None:
+    """Do the part of a worker's start-up that depends on no setting, in a process that will fork
+    workers. It must leave CUDA and the thread pools alone."""
+    for module in _LATE_IMPORTS:
+        importlib.import_module(module)
+    importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+    gc.freeze()  # The workers' collector would otherwise copy every page that it visits.

@@ -1,7 +1,7 @@
 """Heartbeats, which tell which rank has died or hangs.
 
 A failed collective says only that some socket closed or timed out. So each rank keeps a
-heartbeat in the store, with the number of collectives that it has started.
+heartbeat in the store, beside the number of collectives that it has started.
 """
 
 import logging
@@ -22,6 +22,23 @@ _BEATS_TO_DIAGNOSE = 4
 _NETWORK_ERRORS = ("gloo", "NCCL", "Timed out", "Connection closed", "Connection reset")
 
 
+class Heartbeats:
+    """A counter in a store for each rank or launcher, which it raises for as long as it lives."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self._seen: dict[int, int] = {}
+
+    def beat(self, member: int) -> None:
+        self._store.add(f"heartbeat/{member}", 1)
+
+    def silent(self, members: Sequence[int]) -> list[int]:
+        """Return those of `members` that have not beaten since the last call asked about them."""
+        before = self._seen
+        self._seen = {member: self._store.add(f"heartbeat/{member}", 0) for member in members}
+        return [member for member in members if before.get(member) == self._seen[member]]
+
+
 class HeartbeatMonitor:
     """Publishes this rank's heartbeat from a thread, and reads the others' after a failure."""
 
@@ -35,7 +52,7 @@ class HeartbeatMonitor:
 
     def start(self, *, log_stalls: bool) -> None:
         """NCCL answers a timeout by aborting the process, so there the thread must `log_stalls`."""
-        self._publish(0)
+        self._publish()
         self._thread = threading.Thread(
             target=self._send_heartbeats, args=[log_stalls], daemon=True
         )
@@ -58,12 +75,11 @@ class HeartbeatMonitor:
         with self.diagnosing_failures():
             if self._rank in ranks and self._store.add(f"{done}/count", 1) == len(ranks):
                 self._store.set(done, "")
-            heartbeats: dict[int, list[int]] = {}
+            heartbeats = Heartbeats(self._store)
             seconds = 1.0  # The wait is mostly over before any heartbeat has to be read.
             while not wait_for_key(self._store, done, time.monotonic() + seconds):
                 seconds = self._timeout_seconds
-                before, heartbeats = heartbeats, {rank: self._read(rank) for rank in ranks}
-                if silent := [rank for rank in ranks if before.get(rank) == heartbeats[rank]]:
+                if silent := heartbeats.silent(ranks):
                     raise PeerFailure(f"{format_ranks(silent)} died or froze")
 
     @contextmanager
@@ -79,11 +95,10 @@ class HeartbeatMonitor:
             raise PeerFailure(diagnosis or f"the ranks lost touch: {error}") from error
 
     def _send_heartbeats(self, log_stalls: bool) -> None:
-        beats, seen, stalled_beats = 0, 0, 0
+        seen = stalled_beats = 0
         with suppress(RuntimeError):  # The main thread will find the store gone too.
             while not self._stopped.wait(self._beat_seconds):
-                beats += 1
-                self._publish(beats)
+                self._publish()
                 before, seen = seen, self._collectives
                 stalled_beats = stalled_beats + 1 if before == seen else 0
                 if log_stalls and stalled_beats == int(self._timeout_seconds / self._beat_seconds):
@@ -93,12 +108,9 @@ class HeartbeatMonitor:
         if diagnosis := self._with_timeout(self._diagnose):
             logger.error("%s", diagnosis)
 
-    def _publish(self, beats: int) -> None:
-        self._store.set(f"heartbeat/{self._rank}", f"{beats} {self._collectives}")
-
-    def _read(self, rank: int) -> list[int]:
-        key = f"heartbeat/{rank}"
-        return list(map(int, self._store.get(key).split())) if self._store.check([key]) else [0, 0]
+    def _publish(self) -> None:
+        self._store.set(f"collectives/{self._rank}", str(self._collectives))
+        Heartbeats(self._store).beat(self._rank)
 
     def _shared_diagnosis(self) -> str:
         """The first diagnosis stands, since the ranks that then leave would be blamed too."""
@@ -108,13 +120,13 @@ class HeartbeatMonitor:
         return self._store.get(key).decode() if self._store.check([key]) else ""
 
     def _diagnose(self) -> str:
-        ranks = range(self._nranks)
-        before = [self._read(rank) for rank in ranks]
+        ranks, heartbeats = range(self._nranks), Heartbeats(self._store)
+        others = [rank for rank in ranks if rank != self._rank]
+        heartbeats.silent(others)
         time.sleep(_BEATS_TO_DIAGNOSE * self._beat_seconds)
-        after = [self._read(rank) for rank in ranks]
-        if silent := [rank for rank in ranks if rank != self._rank and before[rank] == after[rank]]:
+        if silent := heartbeats.silent(others):
             return f"{format_ranks(silent)} died or froze"
-        counts = [collectives for _, collectives in after]
+        counts = [self._store.add(f"collectives/{rank}", 0) for rank in ranks]
         if min(counts) == max(counts):
             return ""
         behind = [rank for rank in ranks if counts[rank] == min(counts)]

@@ -27,8 +27,7 @@ def exclusive(
         lock.acquire(blocking=False)
     except filelock.Timeout:
         if not waits:
-            cause = f"another {holder} is using this folder; wait for it, or choose another folder"
-            raise UserError(cause, folder) from None
+            raise in_use(folder, holder) from None
         logger.info("Waiting for another %s, which is using %s.", holder, folder)
         lock.acquire()
     except OSError as error:
@@ -37,6 +36,11 @@ def exclusive(
         yield
     finally:
         lock.release()
+
+
+def in_use(folder: Path, holder: str) -> UserError:
+    cause = f"another {holder} is using this folder; wait for it, or choose another folder"
+    return UserError(cause, folder)
 
 
 @contextmanager

@@ -8,10 +8,11 @@ import logging
 import math
 import os
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,10 @@ from torch.distributed.elastic.agent.server import (
 from forerun.cluster import machine, network
 from forerun.cluster.description import Cluster
 from forerun.cluster.inputs import endpoint
+from forerun.cluster.reservation import Reservations
 from forerun.files.errors import from_os_error
 from forerun.launcher.exits import ExitReason, ExitStatus, collected_signals
+from forerun.launcher.fork_server import ForkServer
 from forerun.launcher.messages import AttemptResult, AttemptStart, RankAssignment, WorkersExited
 from forerun.launcher.rendezvous import Rendezvous
 from forerun.launcher.worker import OutputStreams, WorkerProcess
@@ -38,6 +41,7 @@ from forerun.settings.cluster import PEER_TIMEOUT_VARIABLE, ClusterSettings
 logger = logging.getLogger(__name__)
 
 _MONITOR_SECONDS = 0.05
+_WARM_UP_AFTER_SECONDS = 5.0  # Any sooner, the fork server would slow the first workers' imports.
 _GRACE_SECONDS = 3.0  # After one worker fails, another may yet report the root cause.
 _SHUTDOWN_SECONDS = 30.0
 _MAX_VARIABLE_LENGTH = 120_000  # Linux starts no program that is given one of over 128 KiB.
@@ -51,6 +55,7 @@ class LaunchJob:
     log_dir: Path
     devices: Sequence[int]
     echo: OutputStreams  # The first worker's output goes here as well as to its log.
+    forerun_arguments: Sequence[str] | None = None  # They are given if `command` is forerun.
 
 
 def run_job(job: LaunchJob) -> AttemptStart:
@@ -62,6 +67,7 @@ def run_job(job: LaunchJob) -> AttemptStart:
         rendezvous = Rendezvous(job.cluster, job.settings, job.devices, signals)
         stack.callback(rendezvous.shutdown)
         agent = _Agent(job, rendezvous, signals, reports)
+        stack.callback(agent.close)
         agent.run()
         if not (cause := agent.cause):
             return rendezvous.start
@@ -90,7 +96,15 @@ class _Agent(SimpleElasticAgent):
         self._kill_at = math.inf
         self._is_idle = False
         self._signals_forwarded = 0
+        self._reservations = Reservations(reports)
+        self._fork_server: ForkServer | None = None
+        self._warm_up_at = math.inf
         self.cause: ExitReason | None = None
+
+    def close(self) -> None:
+        self._reservations.close()
+        if self._fork_server:
+            self._fork_server.close()
 
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
@@ -102,6 +116,11 @@ class _Agent(SimpleElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         start = self._handler.start
         self._remaining_restarts = start.max_restarts - start.restarts
+        self._reservations.rename_job(start.run_id)
+        if self._processes:
+            self._ensure_fork_server()
+        else:
+            self._warm_up_at = time.monotonic() + _WARM_UP_AFTER_SECONDS
         self._processes, self._kill_at, self._is_idle = [], math.inf, False
         try:
             for worker in worker_group.workers:
@@ -124,9 +143,32 @@ class _Agent(SimpleElasticAgent):
             report_file=self._reports / f"{rank}.json",
             echo=job.echo if rank == assignment.first_rank else OutputStreams(),
             on_exit=self._handler.send,
+            fork_server=self._fork_server,
         )
 
+    def _ensure_fork_server(self) -> None:
+        """Start one, unless one is running whose libraries saw this attempt's variables."""
+        job, assignment = self._job, self._handler.start.assignment
+        self._warm_up_at = math.inf
+        if job.forerun_arguments is None or sys.platform != "linux":
+            return
+        variables = {
+            **_default_variables(job.cluster, assignment, assignment.first_rank),
+            **os.environ,
+        }
+        environment = {name: str(value) for name, value in variables.items()}
+        if server := self._fork_server:
+            if server.is_alive and server.environment == environment:
+                return
+            server.close()
+        self._fork_server = None
+        with suppress(OSError):  # The workers are then started cold.
+            self._fork_server = ForkServer(job.forerun_arguments, environment)
+
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        self._reservations.grant_requests()
+        if time.monotonic() >= self._warm_up_at and self._remaining_restarts:
+            self._ensure_fork_server()
         for number in self._signals[self._signals_forwarded :]:
             self._signals_forwarded += 1
             self._forward_signal(number)

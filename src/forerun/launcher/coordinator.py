@@ -1,7 +1,8 @@
 """The one place where a job's launchers agree on who takes part and on why an attempt ended.
 
-torch's own rendezvous only counts nodes. It cannot name an absent one, nor tell the others that
-a failure was a user's error or a request to stop, which must not be answered with a restart.
+c10d's dynamic rendezvous only counts nodes. It cannot name an absent one, nor tell the others that
+a failure was a user's error or a request to stop, which must not be answered with a restart. It
+also orders the nodes itself, polls once a second, and unpickles what it finds in the store.
 """
 
 import secrets
@@ -16,7 +17,6 @@ from forerun.launcher.exits import ExitReason, ExitStatus, root_cause
 from forerun.launcher.messages import (
     AttemptResult,
     AttemptStart,
-    Heartbeat,
     JoinRequest,
     Message,
     RankAssignment,
@@ -65,8 +65,12 @@ class Coordinator:
         self._exit_reasons: list[ExitReason] = []
         self._final_result: AttemptResult | None = None
 
-    def receive(self, connection: Connection, message: Message) -> None:
+    def hear(self, connection: Connection) -> None:
+        """Note a launcher's heartbeat."""
         connection.silent_ticks = 0
+
+    def receive(self, connection: Connection, message: Message) -> None:
+        self.hear(connection)
         match message:
             case JoinRequest():
                 self._admit(connection, message)
@@ -92,7 +96,6 @@ class Coordinator:
         timeout, tick = self._settings.peer_timeout_seconds, tick_seconds(self._settings)
         for connection in list(self._connections):
             connection.silent_ticks += 1
-            connection.send(Heartbeat())
             if connection.silent_ticks * tick > timeout:
                 self.lose(connection, f"has been silent for {timeout:g} s")
         if not self._running:

@@ -1,12 +1,10 @@
-"""The messages between launchers and their coordinator, sent as lines of JSON."""
+"""The messages between launchers and their coordinator. They are JSON, and never pickles."""
 
 import json
 import typing
 from dataclasses import asdict, dataclass
 
 from forerun.launcher.exits import ExitReason
-
-MAX_MESSAGE_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -69,24 +67,19 @@ class AttemptResult:
     is_final: bool
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    """The coordinator sends one at each tick, and a launcher echoes it."""
-
-
-Message = JoinRequest | AttemptStart | ExitReason | WorkersExited | AttemptResult | Heartbeat
+Message = JoinRequest | AttemptStart | ExitReason | WorkersExited | AttemptResult
 _TYPES = {kind.__name__: kind for kind in typing.get_args(Message)}
 _NESTED = {"assignment": RankAssignment, "cause": ExitReason}
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps([type(message).__name__, asdict(message)]).encode() + b"\n"
+    return json.dumps([type(message).__name__, asdict(message)]).encode()
 
 
-def decode(line: bytes) -> Message:
-    """Parse one message. Anything else raises ValueError, such as a port scanner's greeting."""
+def decode(content: bytes) -> Message:
+    """Parse one message. Anything else raises ValueError."""
     try:
-        name, fields = json.loads(line)
+        name, fields = json.loads(content)
         nested = {key: kind(**fields[key]) for key, kind in _NESTED.items() if fields.get(key)}
         message: Message = _TYPES[name](**fields | nested)
     except (TypeError, KeyError, AttributeError, RecursionError) as error:

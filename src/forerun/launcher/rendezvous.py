@@ -53,9 +53,10 @@ class Rendezvous(RendezvousHandler):
         self._must_regroup = False
         self.start = self._await_start()
         assignment = self.start.assignment
-        store = RendezvousStoreInfo(self.host, self.start.store_port)
+        assert self._client and self._client.store
+        workers_store = RendezvousStoreInfo(self.host, self.start.store_port)
         rank, launchers = assignment.launcher_rank, assignment.launchers
-        return RendezvousInfo(dist.HashStore(), rank, launchers, store)
+        return RendezvousInfo(self._client.store, rank, launchers, workers_store)
 
     def send(self, message: Message) -> None:
         if self._client:
@@ -125,7 +126,7 @@ class Rendezvous(RendezvousHandler):
             raise
         self._port = listener.getsockname()[1]
         coordinator = Coordinator(cluster, self._settings, self._open_store, self._job_id())
-        return CoordinatorServer(coordinator, listener, tick_seconds(self._settings))
+        return CoordinatorServer(coordinator, listener, self.host, tick_seconds(self._settings))
 
     def _open_store(self) -> int:
         """Each attempt gets a new store, so that no worker reads an earlier attempt's addresses."""
@@ -146,7 +147,7 @@ class Rendezvous(RendezvousHandler):
                 cause = answer.cause or ExitReason("absent", "the job finished without this node")
                 is_repeat = cause.kind == "absent" and self.is_reported_elsewhere
                 raise cause.as_exception(is_repeat=is_repeat)
-            if client.was_answered:
+            if client.store:
                 last_heard = time.monotonic()
             elif time.monotonic() - last_heard > timeout:
                 place = endpoint(self.host, self._port)
@@ -156,8 +157,8 @@ class Rendezvous(RendezvousHandler):
 
     def _connect(self) -> CoordinatorClient:
         timeout = self._settings.peer_timeout_seconds
-        connection = connect_to_rank0(self.host, self._port, timeout, self._raise_if_signalled)
-        return CoordinatorClient(connection, timeout)
+        lifeline = connect_to_rank0(self.host, self._port, timeout, self._raise_if_signalled)
+        return CoordinatorClient(lifeline, self.host, timeout, self._cluster.launchers[-1])
 
     def _raise_if_signalled(self) -> None:
         if self._signals:

@@ -20,10 +20,9 @@ import psutil
 
 from forerun.cluster.machine import STOP_SIGNALS
 from forerun.launcher.exits import ExitReason, read_report, report_variables
+from forerun.launcher.fork_server import ForkServer
+from forerun.launcher.process_group import guarded_process_group
 
-# This leaves a shell in the worker's process group, which kills the group when its input closes.
-# That happens however the launcher ends, and unlike PR_SET_PDEATHSIG it reaches grandchildren.
-_GUARD = "trap '' HUP INT TERM USR1; exec 3<&0; { read -r _ <&3; kill -s KILL 0; } >&- 2>&- &"
 _STATUSES_OF_A_WRONG_COMMAND = 2, 126, 127
 _CANNOT_START = re.compile(r"^(Syntax|Indentation|Tab|Import|ModuleNotFound)Error: .*\s*\Z", re.M)
 # The traceback of a script ends like this when a call to forerun has refused its input.
@@ -54,6 +53,7 @@ class WorkerProcess:
         report_file: Path,
         echo: OutputStreams,
         on_exit: Callable[[ExitReason], None],
+        fork_server: ForkServer | None = None,
     ) -> None:
         self._rank, self._log_file, self._report_file = rank, log_file, report_file
         self._on_exit = on_exit
@@ -68,17 +68,16 @@ class WorkerProcess:
             self._stderr = _Relay(self._log, echo.stderr)
             write_fds.callback(os.close, self._stdout.write_fd)
             write_fds.callback(os.close, self._stderr.write_fd)
-            guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0
-            )
-            self._group = cleanup.enter_context(guard).pid
-            guard.wait()
-            self._process = subprocess.Popen(
+            self._group = cleanup.enter_context(guarded_process_group())
+            environment = {**environment, **report_variables(report_file)}
+            stdout, stderr = self._stdout.write_fd, self._stderr.write_fd
+            forked = fork_server and fork_server.fork(environment, stdout, stderr, self._group)
+            self._process = forked or subprocess.Popen(
                 command,
-                env={**environment, **report_variables(report_file)},
+                env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=self._stdout.write_fd,
-                stderr=self._stderr.write_fd,
+                stdout=stdout,
+                stderr=stderr,
                 process_group=self._group,
             )
             self._cleanup = cleanup.pop_all()

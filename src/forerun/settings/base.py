@@ -9,6 +9,7 @@ A flag of a training command also declares what a resume and `--resume_from` do 
 """
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -161,6 +162,11 @@ def _as_json(value: object) -> object:
 
 def declarations(settings: type[Settings]) -> dict[str, Declaration]:
     """Every setting of a class by name, group by group in the order of its bases."""
+    return dict(_declarations(settings))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _declarations(settings: type[Settings]) -> dict[str, Declaration]:
     found: dict[str, Declaration] = {}
     fields = {field.name: field for field in dataclasses.fields(settings)}
     for group in settings.__mro__:

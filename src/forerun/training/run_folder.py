@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from forerun.cluster import reservation
 from forerun.files.atomic import remove_leftovers, write_json, write_text
 from forerun.files.errors import UserError, reporting_os_errors
 from forerun.files.hub import checkpoint_folders
@@ -56,6 +57,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         with exclusive(self.path, "run"):
+            reservation.claim(self.path)
             manifest = self.read_manifest()
             if (
                 not manifest

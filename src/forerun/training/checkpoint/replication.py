@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from forerun.cluster.reservation import ask_launcher_to_reserve
 from forerun.distributed.file_sync import FileSystemGroups, copy_entries
 from forerun.distributed.host_collectives import HostCommunicator
 from forerun.files.checksums import file_digest
@@ -52,6 +53,7 @@ def open_run_dir(path: Path, comm: HostCommunicator) -> Iterator[RunStorage]:
     with ExitStack() as stack:
         has_lock = comm.rank in disks.leaders
         comm.run_and_sync(lambda: stack.enter_context(run.locked()), here=has_lock)
+        ask_launcher_to_reserve(path)
         newest = recover_checkpoint(run, comm, has_lock=has_lock)
         if len(disks.groups) > 1:
             _sync_replicas(run, comm, newest)
