@@ -7,6 +7,7 @@ import clicks
 import pytest
 import samples
 from hypothesis import HealthCheck, settings
+from services import Server
 
 settings.register_profile(
     "seeded",
@@ -92,6 +93,20 @@ def any_job(request, job, tmp_path):
         log = clicks.write_small_log(tmp_path / "log.csv", 200)
         job = common | {"train_files": log, "num_train_steps": 12}
     return request.param, job | {"save_checkpoints_steps": 3}
+
+
+@pytest.fixture
+def services(monkeypatch, tmp_path):
+    """The stand-in for every remote service, with all clients pointed at it."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr("forerun.files.remote._RETRY_SECONDS", (0, 0))
+    with Server() as server:
+        for name, value in server.environment(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,11 @@ One server plays all four, from one dict of files, and can be told to misbehave.
 """
 
 import hashlib
+import io
 import json
 import re
 import threading
+import uuid
 from datetime import UTC, datetime
 from email.utils import format_datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,6 +28,8 @@ class Server(ThreadingHTTPServer):
         self.statuses = []  # The next requests get these.
         self.serves_ranges = self.tells_versions = True
         self.after_download = lambda: None
+        self.intercept = lambda method, path: None  # It may wait, or give a status to answer with.
+        self.parts = {}  # For each upload to S3 that is under way, its parts by number.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def address(self, scheme):
@@ -51,6 +55,20 @@ class Server(ThreadingHTTPServer):
         """A client may hang up at any time."""
 
 
+def _element(name, content):
+    return f"<{name}>{content}</{name}>".encode()
+
+
+def _unchunked(source):
+    chunks = []
+    while size := int(source.readline().partition(b";")[0], 16):
+        chunks.append(source.read(size))
+        source.readline()
+    while source.readline().strip():  # Trailing headers hold checksums.
+        pass
+    return b"".join(chunks)
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         """The tests read `sent` and `headers`, so nothing is logged."""
@@ -58,16 +76,20 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         path, query = unquote(url.path), dict(parse_qsl(url.query))
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        body = self.body()
         server.headers.append(self.headers)
         if server.statuses:
             return self.reply(b"", server.statuses.pop(0))
+        if status := server.intercept(self.command, path):
+            return self.reply(b"", status)
+        if self.command not in ("GET", "HEAD") and re.match(rf"/{BUCKET}(/|$)", path):
+            return self.s3_change(path.removeprefix(f"/{BUCKET}")[1:], query, body)
         for pattern, answer in (
             (r"/web/(.*)", self.web),
             (rf"/storage/v1/b/{BUCKET}(?:/o/?(.*))?", self.cloud_storage),
             (rf"/{BUCKET}/?(.*)", self.s3),
             (rf"/api/{REPOSITORY}/tree/main/?(.*)", self.hub_tree),
-            (rf"/api/{REPOSITORY}/paths-info/main()", lambda *_: self.hub_paths(body)),
+            (rf"/api/{REPOSITORY}/paths-info/main()", lambda *_: self.hub_paths(body.decode())),
             (rf"/api/{REPOSITORY}()", lambda *_: self.reply({"id": "someone/corpus"})),
             (rf"/{REPOSITORY}/resolve/main/(.*)", lambda name, _: self.download(name)),
         ):
@@ -75,7 +97,16 @@ class _Handler(BaseHTTPRequestHandler):
                 return answer(found[1], query)
         return self.reply(b"", 404)
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+
+    def body(self):
+        if self.headers.get("Transfer-Encoding") == "chunked":
+            body = _unchunked(self.rfile)
+        else:
+            body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+            assert len(body) == size, "the client hung up"
+        is_wrapped = "aws-chunked" in self.headers.get("Content-Encoding", "")
+        return _unchunked(io.BytesIO(body)) if is_wrapped else body
 
     def reply(self, body, status=200, headers=(), most_bytes=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -94,7 +125,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def children(self, prefix):
         """Return the files and the folders, with a slash, that lie directly under a prefix."""
-        rests = (name.removeprefix(prefix) for name in self.server.files if name.startswith(prefix))
+        rests = (
+            name.removeprefix(prefix) for name in [*self.server.files] if name.startswith(prefix)
+        )
         names = sorted({prefix + "".join(rest.partition("/")[:2]) for rest in rests})
         return [n for n in names if not n.endswith("/")], [n for n in names if n.endswith("/")]
 
@@ -132,7 +165,9 @@ class _Handler(BaseHTTPRequestHandler):
     def s3(self, name, query):
         if name or self.command == "HEAD":
             return self.download(name) if name else self.reply(b"")
-        files, folders = self.children(query.get("prefix", ""))
+        files, folders = self.children(prefix := query.get("prefix", ""))
+        if "delimiter" not in query:
+            files, folders = [each for each in [*self.server.files] if each.startswith(prefix)], []
         items = [f"<CommonPrefixes><Prefix>{each}</Prefix></CommonPrefixes>" for each in folders]
         items += [
             f"<Contents><Key>{each}</Key><Size>{len(self.server.files[each])}</Size>"
@@ -141,6 +176,31 @@ class _Handler(BaseHTTPRequestHandler):
         ]
         head = f"<IsTruncated>false</IsTruncated><KeyCount>{len(items)}</KeyCount>"
         return self.reply(f"<ListBucketResult>{head}{''.join(items)}</ListBucketResult>".encode())
+
+    def s3_change(self, name, query, body):
+        """As in S3, an object appears whole or not at all."""
+        files, parts, upload = self.server.files, self.server.parts, query.get("uploadId")
+        if "uploads" in urlsplit(self.path).query.rstrip("=").split("&"):
+            parts[upload := uuid.uuid4().hex] = {}
+            content = f"<UploadId>{upload}</UploadId>"
+            return self.reply(_element("InitiateMultipartUploadResult", content))
+        if not name:
+            for key in re.findall("<Key>(.*?)</Key>", body.decode()):
+                files.pop(key, None)
+            return self.reply(_element("DeleteResult", ""))
+        if self.command == "POST":
+            sent = parts.pop(upload)
+            numbers = re.findall(r"<PartNumber>(\d+)<", body.decode())
+            files[name] = b"".join(sent[number] for number in numbers)
+            return self.reply(_element("CompleteMultipartUploadResult", "<ETag>0</ETag>"))
+        place, key = (parts, upload) if upload else (files, name)
+        if self.command == "DELETE":
+            place.pop(key, None)
+            return self.reply(b"", 204)
+        if upload:
+            place, key = parts[upload], query["partNumber"]
+        place[key] = body
+        return self.reply(b"", headers={"ETag": "0"})
 
     def cloud_storage(self, name, query):
         def described(name):

@@ -1,7 +1,6 @@
 """Remote and in-memory input. Every service is a stand-in on loopback."""
 
 import gzip
-import os
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -11,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import contents, files_in, make_documents, prepare, same_weights, train
-from services import Server
 
 import forerun
 from forerun import Texts, UserError
@@ -35,17 +33,9 @@ FILES = {
 
 
 @pytest.fixture
-def server(monkeypatch, tmp_path):
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    monkeypatch.setattr(remote, "_RETRY_SECONDS", (0, 0))
-    with Server() as server:
-        for name, value in server.environment(tmp_path).items():
-            monkeypatch.setenv(name, value)
-        server.files = dict(FILES)
-        yield server
-        server.shutdown()
+def server(services):
+    services.files = dict(FILES)
+    return services
 
 
 def fetch(address, folder):

@@ -59,7 +59,7 @@ def verify(folder: Path, prefix: str = "") -> None:
     """Raise `Damaged` for the first of the files with this prefix that is gone or has changed."""
     path = folder / CHECKSUMS
     try:
-        for name, digest in _listed(path).items():
+        for name, digest in listed_digests(path).items():
             if name.startswith(prefix):
                 _require_file(path := folder / name)
                 if digest_at(path, stamp_of(path)) != digest:
@@ -70,7 +70,7 @@ def verify(folder: Path, prefix: str = "") -> None:
         raise Damaged("is damaged: the disk cannot read it", path) from None
 
 
-def _listed(path: Path) -> dict[str, str]:
+def listed_digests(path: Path) -> dict[str, str]:
     _require_file(path)
     with path.open("rb") as file:
         text = file.read(_LIMIT_BYTES).decode(errors="replace")

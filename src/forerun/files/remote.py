@@ -67,7 +67,7 @@ def _mirror(address: str, downloads: Path) -> Path:
 
 
 def _list(service: Service) -> list[RemoteFile]:
-    files = _retried(service, service.name, service.files)
+    files = retried(service.credentials_hint, service.name, service.files)
     if not files:
         raise UserError("matches no files", service.name)
     return files
@@ -139,15 +139,19 @@ def _download(
                     sink.truncate(sink.seek(0))
                 raise ConnectionError(f"got {received:,} of its {file.size:,} bytes")
 
-        _retried(service, redacted(file.address), attempt, sink.tell)
+        retried(service.credentials_hint, redacted(file.address), attempt, sink.tell)
         os.fsync(sink.fileno())
     copy.parent.mkdir(parents=True, exist_ok=True)
     partial.replace(copy)
     _mark(root, file, "done").touch()
 
 
-def _retried(
-    service: Service, name: str, action: Callable[[], T], position: Callable[[], int] = int
+def retried(
+    credentials_hint: str,
+    name: str,
+    action: Callable[[], T],
+    position: Callable[[], int] = int,
+    advice: str = "the same command goes on from here",
 ) -> T:
     """Only failures in a row count: one after which `position` is further starts them anew."""
     failures, furthest = 0, position()
@@ -157,7 +161,7 @@ def _retried(
         except UserError:
             raise
         except Exception as error:  # Each service's client has exceptions of its own.
-            cause, is_lasting = describe_failure(error, service.credentials_hint)
+            cause, is_lasting = describe_failure(error, credentials_hint)
         cause = re.sub(r"\w+://[^\s'\"]+", lambda found: redacted(found[0]), cause)
         if position() > furthest:
             failures, furthest = 0, position()
@@ -165,7 +169,7 @@ def _retried(
             raise UserError(cause, name)
         if failures == len(_RETRY_SECONDS):
             outcome = f"failed {failures + 1} times in a row ({cause})"
-            raise UserError(f"{outcome}; the same command goes on from here", name)
+            raise UserError(f"{outcome}; {advice}", name)
         logger.warning("%s: %s; trying again in %g s", name, cause, _RETRY_SECONDS[failures])
         time.sleep(_RETRY_SECONDS[failures])
         failures += 1

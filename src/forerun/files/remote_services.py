@@ -35,6 +35,13 @@ class RemoteFile(NamedTuple):
     """This changes with the content. It is empty if the service does not tell."""
 
 
+class Patience(NamedTuple):
+    """How long S3's client waits for a silent server, and how often it repeats a request."""
+
+    timeout_seconds: float
+    retries: int
+
+
 class Service:
     """The files that one address stands for: a file, those in a folder, or a glob's matches."""
 
@@ -43,7 +50,7 @@ class Service:
     def __init__(self, address: str, path: str, system: Any, credentials_hint: str) -> None:
         self.name, self.identity = redacted(address), address
         self.credentials_hint = credentials_hint
-        self._scheme, self._path, self._system = address.partition(":")[0].lower(), path, system
+        self._scheme, self._path, self.system = address.partition(":")[0].lower(), path, system
         wildcard = re.search(f"[{re.escape(self.wildcards)}]", self._globbed_part())
         self._is_glob = wildcard is not None
         self._root = path[: path.rfind("/", 0, wildcard.start()) + 1] if wildcard else path
@@ -54,7 +61,7 @@ class Service:
 
     def files(self) -> list[RemoteFile]:
         if not self._is_glob and not self._is_folder():
-            return [self._file(self._system.info(self._path))]
+            return [self._file(self.system.info(self._path))]
         from fsspec.utils import glob_translate
 
         pattern = self._path.removeprefix(self._root).strip("/").split("/") if self._is_glob else []
@@ -73,7 +80,7 @@ class Service:
 
     def open(self, file: RemoteFile, start: int) -> tuple[BinaryIO, int]:
         """Open a file at `start` if the service can, and return it with its real position."""
-        source = self._system.open(file.path, "rb", cache_type="none")
+        source = self.system.open(file.path, "rb", cache_type="none")
         source.seek(start)
         return source, start
 
@@ -81,12 +88,12 @@ class Service:
         return self._path
 
     def _is_folder(self) -> bool:
-        return bool(self._system.info(self._path.rstrip("/"))["type"] == "directory")
+        return bool(self.system.info(self._path.rstrip("/"))["type"] == "directory")
 
     def _entries(self, folder: str) -> Mapping[str, Mapping[str, Any]]:
         """Return what a folder holds, by name."""
         folder = folder.rstrip("/")
-        listed = {each["name"].rstrip("/"): each for each in self._system.ls(folder, detail=True)}
+        listed = {each["name"].rstrip("/"): each for each in self.system.ls(folder, detail=True)}
         return {path.rpartition("/")[2]: each for path, each in listed.items() if path != folder}
 
     def _with_version(self, entry: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -123,7 +130,7 @@ class _CloudStorageService(Service):
     def open(self, file: RemoteFile, start: int) -> tuple[BinaryIO, int]:
         # pyarrow's seekable file makes its first request with the GIL held, and reports a failure
         # only by being closed. So it is used only to go on with a download.
-        source = self._system.open(file.path, "rb", seekable=bool(start))
+        source = self.system.open(file.path, "rb", seekable=bool(start))
         if source.closed:
             raise ConnectionError("the download could not be started")
         if start:
@@ -138,7 +145,7 @@ class _CloudStorageService(Service):
         from pyarrow.fs import FileSelector
 
         folder = folder.rstrip("/")
-        for each in self._system.fs.get_file_info(FileSelector(folder, recursive=True)):
+        for each in self.system.fs.get_file_info(FileSelector(folder, recursive=True)):
             names = tuple(each.path.removeprefix(f"{folder}/").split("/"))
             if each.is_file and names[-1] and not any(name.startswith(".") for name in names):
                 yield names, {"name": each.path, "size": each.size, "mtime": each.mtime}
@@ -152,7 +159,7 @@ class _WebService(Service):
     def open(self, file: RemoteFile, start: int) -> tuple[BinaryIO, int]:
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         # A size spares fsspec from asking for it, and a stream makes one request of the whole.
-        source = self._system.open(file.path, block_size=0, size=file.size, headers=headers)
+        source = self.system.open(file.path, block_size=0, size=file.size, headers=headers)
         return source, start if source.r.status == 206 else 0
 
     def _globbed_part(self) -> str:
@@ -166,14 +173,14 @@ class _WebService(Service):
     def _entries(self, folder: str) -> Mapping[str, Mapping[str, Any]]:
         """Links that sort the page, lead elsewhere or skip a level are no entries."""
         entries = {}
-        for entry in self._system.ls(folder, detail=True):
+        for entry in self.system.ls(folder, detail=True):
             link = entry["name"].removeprefix(folder).removeprefix("./")
             if re.fullmatch(r"[^/?#:]+/?", link):
                 entries[unquote(link.rstrip("/"))] = entry | {"name": folder + link}
         return entries
 
     def _with_version(self, entry: Mapping[str, Any]) -> Mapping[str, Any]:
-        return dict(self._system.info(entry["name"]))
+        return dict(self.system.info(entry["name"]))
 
     def _file(self, entry: Mapping[str, Any]) -> RemoteFile:
         if entry["url"].endswith("/") and entry.get("mimetype") == "text/html":
@@ -200,6 +207,12 @@ def open_service(address: str) -> Service:
     return opener(address, path)
 
 
+def open_bucket(address: str, patience: Patience) -> Service:
+    """Open an `s3://` or `gs://` address that is also written to."""
+    scheme, _, path = address.partition("://")
+    return _s3(address, path, patience) if scheme.lower() == "s3" else _cloud_storage(address, path)
+
+
 def _web(address: str, path: str) -> Service:
     if not find_spec("aiohttp"):
         raise UserError("needs aiohttp: pip install 'forerun[http]'", redacted(address))
@@ -221,17 +234,25 @@ def _hub(address: str, path: str) -> Service:
     return Service(address, path, system, "for a private or gated repository, set HF_TOKEN")
 
 
-def _s3(address: str, path: str) -> Service:
+def _s3(address: str, path: str, patience: Patience | None = None) -> Service:
     from pyarrow import fs
 
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    options: dict[str, Any] = {"request_timeout": _TIMEOUT_SECONDS}
+    if patience:
+        options = {
+            "request_timeout": patience.timeout_seconds,
+            "connect_timeout": patience.timeout_seconds,
+            "retry_strategy": fs.AwsDefaultS3RetryStrategy(max_attempts=patience.retries),
+            "background_writes": False,  # They would hold all that a slow server has yet to take.
+        }
 
     def connect() -> Any:
         return fs.S3FileSystem(
             endpoint_override=endpoint,
             region=None if endpoint else fs.resolve_s3_region(path.partition("/")[0]),
-            request_timeout=_TIMEOUT_SECONDS,
+            **options,
         )
 
     hint = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; to use an EC2 "
@@ -265,11 +286,19 @@ def _wrapped(connect: Callable[[], Any], address: str) -> Any:
         raise UserError(f"cannot be reached: {error}", address) from None
 
 
-_OPENERS = {"s3": _s3, "gs": _cloud_storage, "hf": _hub, "https": _web, "http": _web}
+_OPENERS: dict[str, Callable[[str, str], Service]] = {
+    "s3": _s3,
+    "gs": _cloud_storage,
+    "hf": _hub,
+    "https": _web,
+    "http": _web,
+}
 
 
 def describe_failure(error: BaseException, credentials_hint: str) -> tuple[str, bool]:
     """Return the cause of a client's error, and whether trying again would be of no use."""
+    if isinstance(error, UserError):
+        return error.cause, True
     # fsspec calls any failure of a web request a missing file, and keeps the real cause.
     if isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__

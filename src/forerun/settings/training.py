@@ -221,6 +221,12 @@ class RunSettings(MonitoringSettings):
     keep_checkpoint_max: int = setting(
         5, "the newest checkpoints to keep; 0 for all", at_least=0, resume="free"
     )
+    upload_to: str | None = runtime_setting(
+        None, "copy checkpoints, logs and the model to s3://, gs:// or a folder, and resume from it"
+    )
+    upload_wait_seconds: float | None = runtime_setting(
+        None, "the longest wait for the last upload; by default 600, or 20 after a signal", above=0
+    )
     early_stop: bool = setting(
         False, "evaluate at each checkpoint, stop once the score stalls, and export the best"
     )

@@ -43,9 +43,15 @@ class RunRequest(Generic[SettingsT]):
     """This is the manifest of the run to resume, or None for a new run."""
     checkpoint: Path | None = None
     state: TrainingState = field(default_factory=TrainingState)
+    is_download: bool = False
+    """Whether the run in the folder has just come from `--upload_to`."""
 
     def refuse_or_start_anew(self, changes: Sequence[str]) -> None:
         """Refuse to resume with any changes. A run that has saved nothing starts anew instead."""
+        if changes and self.is_download:
+            cause = f"holds a run that this command would change: {'; '.join(changes)}"
+            advice = "Restore that, or choose another --upload_to"
+            raise UserError(f"{cause}. {advice}", self.settings.upload_to)
         if changes and (self.run.newest_checkpoint() or self.run.model.exists()):
             raise UserError(
                 f"holds a run that this command would change: {'; '.join(changes)}. Restore that, "

@@ -73,6 +73,8 @@ class Manifest:
     ranks: int = 1
     threads: int = 1
     versions: dict[str, str] = field(default_factory=dict)
+    upload_id: str | None = None
+    """With `--upload_to`, this tells the run's upload from that of any other."""
 
     @classmethod
     def create(

@@ -32,6 +32,7 @@ from forerun.training.optim.step_budget import StepBudget, TimeBudget
 from forerun.training.ranks import join_ranks
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 from forerun.training.state import TrainingState
+from forerun.training.upload.run_upload import RunUpload
 
 logger = logging.getLogger(__name__)
 
@@ -75,22 +76,28 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         """Do the same among ranks that have joined already."""
         comm = context.comm
         self.monitor.attach(context)
-        comm.on_rank0(lambda: self._find_inputs(context))
+        upload = RunUpload(self.job.command, self.settings, comm)
+        upload.restore()
+        comm.on_rank0(lambda: self._find_inputs(context, is_download=upload.is_only_copy))
         with open_run_dir(self.settings.output_dir, comm) as storage:
-            if result := comm.broadcast_from_rank0(self._check_resume):
-                return dict(result)
-            log_replication(storage, comm)
-            config = self._broadcast_run_config(comm.on_rank0(self._resolve), storage.run, comm)
-            loop = self._build_loop(config, storage, context)
-            return self._train(loop, config)
+            with upload.undone_if_refused(storage):
+                result = comm.broadcast_from_rank0(self._check_resume)
+                resolved = None if result else comm.on_rank0(self._resolve)
+            with upload.running():
+                if not result:
+                    log_replication(storage, comm)
+                    config = self._broadcast_run_config(resolved, storage.run, comm)
+                    result = self._train(self._build_loop(config, storage, context), config)
+                return dict(result) | upload.finish()
 
-    def _find_inputs(self, context: ParallelContext) -> None:
+    def _find_inputs(self, context: ParallelContext, *, is_download: bool) -> None:
         """On rank 0, inherit settings and find the files, before a typo can leave a folder."""
         settings, run, parent = self.settings, RunFolder(self.settings.output_dir), None
         if settings.resume_from:
             parent = Parent.find(settings.resume_from, run, self.job.command)
             settings = self.job.inherit(settings, parent)
         self._request = RunRequest(self.settings, settings, run, context, parent)
+        self._request.is_download = is_download
         self._inputs = self.job.find_inputs(self._request)
 
     def _check_resume(self) -> dict[str, Any] | None:
