@@ -20,6 +20,8 @@ from forerun.data.corpus.blocks import read_blocks
 from forerun.data.corpus.sources import find_sources
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.labelled import read_labelled
+from forerun.data.labelled.questions import read_questions
+from forerun.data.labelled.tagged import read_tagged
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.models.registry import read_model_config
 from forerun.planning.gpt.model_config import KNOWN_MODELS, read_shape
@@ -31,7 +33,7 @@ from forerun.settings.config_file import read_config
 from forerun.settings.corpus import ReadingSettings
 from forerun.settings.deepspeed import read_deepspeed_config
 from forerun.settings.dlrm import ColumnSettings
-from forerun.settings.finetune import LabelSettings
+from forerun.settings.finetune import ColumnFlags, LabelSettings
 from forerun.simulator import read_busbw, read_model, read_network, read_system
 from forerun.simulator.chakra.reader import read_groups
 
@@ -74,6 +76,19 @@ def stop_words(path):
 def labelled(path):
     found = read_labelled(path, LabelSettings(train_file=path, eval_file=path))
     return found.texts, found.targets(found.classes("auto"))
+
+
+def label_sets(path):
+    found = read_labelled(path, LabelSettings(train_file=path))
+    return found.texts, found.labels, found.classes("auto")
+
+
+def tagged(path):
+    return [each[:4] for each in read_tagged(path, ColumnFlags())[1]]
+
+
+def questions(path):
+    return [each[:4] for each in read_questions(path, ColumnFlags())[1]]
 
 
 def click_log(path):
@@ -141,6 +156,17 @@ _PAIRS = [
     ("sentence1", "sentence2", "score"),
     *((*pair, score) for pair, score in zip(_SENTENCES, [0.5, 3.25, 4.0], strict=True)),
 ]
+_TOPICS = [("text", "labels"), *zip(_TEXTS, ["food|talk", "talk", "night|food"], strict=True)]
+_CONLL = "".join(
+    "".join(f"{word} {'O' if word.isascii() else 'B-LOAN'}\n" for word in text.split()) + "\n"
+    for text in _TEXTS
+)
+_SPANS = [("text", "spans"), *((text, [[0, text.index(" "), "FIRST"]]) for text in _TEXTS)]
+_QUESTIONS = [("question", "context", "answer"), *(("What?", t, t.split()[1]) for t in _TEXTS)]
+_SQUAD = [
+    {"context": text, "qas": [{"question": question, "answers": [{"text": answer}]}]}
+    for question, text, answer in _QUESTIONS[1:]
+]
 _CLICKS = [
     ("label", "price", "age", "user_id", "city", "tags"),
     (1, 12.5, 31, 7, "Zürich", "a|b"),
@@ -177,6 +203,13 @@ READERS = {
     "reviews.tsv": Reader(labelled, table(_REVIEWS, "\t")),
     "pairs.csv": Reader(labelled, table(_PAIRS)),
     "reviews.jsonl": Reader(labelled, json_lines(_REVIEWS)),
+    "topics.csv": Reader(label_sets, table(_TOPICS)),
+    "words.conll": Reader(tagged, _CONLL),
+    "spans.jsonl": Reader(tagged, json_lines(_SPANS)),
+    "questions.csv": Reader(questions, table(_QUESTIONS)),
+    "squad.json": Reader(
+        questions, json.dumps({"data": [{"paragraphs": _SQUAD}]}, indent=1, ensure_ascii=False)
+    ),
     "clicks.csv": Reader(click_log, table(_CLICKS)),
     "criteo.tsv": Reader(click_log, table(_CRITEO, "\t")),
     "config.json": Reader(config, json.dumps(_SETTINGS, indent=2, ensure_ascii=False) + "\n"),

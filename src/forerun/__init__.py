@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from forerun.commands.inspect import inspect as inspect
     from forerun.commands.launch import launch as launch
     from forerun.commands.plan import plan as plan
+    from forerun.commands.predict import Predictor as Predictor
+    from forerun.commands.predict import predict as predict
     from forerun.commands.prepare import prepare as prepare
     from forerun.commands.profile import profile as profile
     from forerun.commands.report import report as report
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from forerun.settings.dlrm import ScoreSettings as ScoreSettings
     from forerun.settings.doctor import DoctorSettings as DoctorSettings
     from forerun.settings.finetune import FinetuneSettings as FinetuneSettings
+    from forerun.settings.finetune import PredictSettings as PredictSettings
     from forerun.settings.planning import DlrmPlanSettings as DlrmPlanSettings
     from forerun.settings.planning import GptPlanSettings as GptPlanSettings
     from forerun.settings.planning import ProfileSettings as ProfileSettings
@@ -91,9 +94,10 @@ _EXPORTS = {
     ],
     "settings.simulation": ["SimulateSettings"],
     "training.signals": ["Interrupted"],
-    "settings.finetune": ["FinetuneSettings"],
     "settings.doctor": ["DoctorSettings"],
     "commands.doctor": ["doctor"],
+    "settings.finetune": ["FinetuneSettings", "PredictSettings"],
+    "commands.predict": ["Predictor", "predict"],
     "commands.score": ["score"],
     "commands.evaluate": ["evaluate"],
     "commands.export": ["export"],

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from samples import SMALL_BERT, TOKENS, read_lines, same_weights, write_vocabulary
 
 import forerun
-from forerun.tasks.finetune.sequence import scores
+from forerun.tasks.finetune.metrics import scores
 from forerun.tasks.finetune.task import FinetuneTask
 
 WORDS = [token for token in TOKENS if token.isalpha()][:6]

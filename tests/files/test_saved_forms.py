@@ -18,7 +18,9 @@ JSON = [name for name in READERS if name.endswith(".json")]
 JSONL = [name for name in READERS if name.endswith(".jsonl")]
 SIMULATOR_TEXT = ["dlrm.txt", "moe.txt", "system.txt", "busbw.yaml"]
 NOT_BY_LINE = [
-    name for name in READERS if name not in ("vocab.txt", "sentences.txt", "documents.txt")
+    name
+    for name in READERS
+    if name not in ("vocab.txt", "sentences.txt", "documents.txt", "words.conll")
 ]
 
 

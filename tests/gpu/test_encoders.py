@@ -11,6 +11,7 @@ import pytest
 import samples
 import torch
 from flash_reference import as_on_cuda
+from labelled_samples import write_problem
 from samples import read_lines, same_weights, train
 
 from forerun.data.batching.ragged import offsets_of
@@ -95,6 +96,22 @@ def test_fine_tuning_learns_with_dropout_in_the_kernel(run, tmp_path, problem, c
         assert summary["pearson"] > 0.7
     else:
         assert summary["accuracy"] > 0.9 > summary["majority_accuracy"]
+
+
+@pytest.mark.parametrize("compile", [False, True] if ON_GPU else [True])
+@pytest.mark.parametrize("problem", ["tagging", "qa", "multilabel"])
+def test_each_problem_gives_the_losses_of_the_cpu(run, tmp_path, monkeypatch, problem, compile):
+    write_problem(rows := tmp_path / "rows.jsonl", problem, 48)
+    settings = {"model": train(run, num_train_steps=1)["model"], "train_file": rows, "dropout": 0}
+    settings |= {"max_seq_length": 16, "global_batch_size": 16, "max_epochs": 1, "print_steps": 1}
+    fast = {"device": run["device"], "precision": run["precision"], "compile": compile}
+    samples.call("finetune", settings | fast, output_dir=tmp_path / "fast")
+    assert_never_fell_back(tmp_path / "fast")
+    monkeypatch.setattr(VariableLengthLayout, "works", lambda *_: False)
+    samples.call(
+        "finetune", settings, device="cpu", precision="fp32", output_dir=tmp_path / "plain"
+    )
+    assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=0.02)
 
 
 @pytest.mark.parametrize("drops", [False, True])

@@ -52,6 +52,20 @@ def labelled(path):
     path.write_text("sentence\tlabel\n" + "".join(rows))
 
 
+def entities(path):
+    words = (each[0].split() for each in DOCUMENTS[:20])
+    lines = (
+        [f"{word} {'B-COLOUR' if word == 'red' else 'O'}\n" for word in each] for each in words
+    )
+    path.write_text("\n".join(map("".join, lines)))
+
+
+def classifier(path):
+    public_model(base := Path("props-model"))
+    labelled(rows := Path("props.tsv"))
+    samples.call("finetune", {"model": base, "train_file": rows, "max_epochs": 1}, output_dir=path)
+
+
 def criteo(path):
     rows = [[row % 2, *[row % 7] * 13, *[f"{row % 11:08x}"] * 26] for row in range(200)]
     path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
@@ -123,6 +137,8 @@ def nccl_log(path):
 
 MAKERS = {
     r"examples/.*": lambda path: shutil.copy(ROOT / path, path),
+    r"runs/classifier": classifier,
+    r"entities\.conll": entities,
     r"runs/\w+": run,
     r"runs/\w+/.*": in_a_run,
     r"corpus|books": text_folder,

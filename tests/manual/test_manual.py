@@ -54,7 +54,9 @@ def test_the_commands_run(block, tmp_path, monkeypatch):
         assert main(words + shortening) == 0, shlex.join(words)
 
 
-@pytest.mark.parametrize("page", ["python.md", "dlrm.md", "cluster.md", "remote.md"])
+@pytest.mark.parametrize(
+    "page", ["python.md", "dlrm.md", "cluster.md", "finetuning.md", "remote.md"]
+)
 def test_the_python_runs(page, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     train = forerun.train
@@ -83,5 +85,6 @@ def test_every_flag_that_the_manual_names_exists():
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
     foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
     foreign |= {"--fit"}
+    foreign |= {"--tasks", "--seeds", "--peer", "--cases"}
     for page, path in PAGES.items():
         assert set(re.findall(r"(?<![\w-])--[a-z]\w*", path.read_text())) <= known | foreign, page

@@ -22,7 +22,11 @@ from forerun.settings.cluster import ClusterSettings, DiscoverySettings, LaunchS
 logger = logging.getLogger(__name__)
 
 _MLM_METRICS = "masked_lm_loss", "unigram_loss", "masked_lm_accuracy", "next_sentence_accuracy"
-_FINETUNE_METRICS = "accuracy", "majority_accuracy", "f1", "matthews", "pearson", "spearman", "loss"
+_FINETUNE_METRICS = (
+    *("accuracy", "majority_accuracy", "exact_match", "f1", "micro_f1", "macro_f1"),
+    *("precision", "recall", "has_answer_f1", "no_answer_accuracy", "matthews"),
+    *("pearson", "spearman", "loss"),
+)
 _DLRM_METRICS = "auc", "log_loss", "base_log_loss"
 
 
@@ -82,8 +86,23 @@ def _train(settings: "forerun.TrainSettings", as_json: bool) -> None:
 
 
 def _finetune(settings: "forerun.FinetuneSettings", as_json: bool) -> None:
-    """Train a model to classify or score sentences or pairs, and report its accuracy."""
+    """Train a model to classify, score, tag or answer, and report how well it does."""
     _print_run(forerun.finetune(settings), as_json, "tokens", _FINETUNE_METRICS)
+
+
+def _predict(settings: "forerun.PredictSettings", as_json: bool) -> None:
+    """Apply a fine-tuned model to new files, and score it if they have labels."""
+    from forerun.commands.predict import predictions, write_records
+
+    if settings.output or as_json:
+        result = forerun.predict(settings)
+        written = f"{result['examples']:,} predictions are in {settings.output}"
+        _print_result(result, as_json, *_metric_lines(result, _FINETUNE_METRICS), written)
+        return
+    result = {}
+    write_records(predictions(settings, result), sys.stdout)
+    for line in _metric_lines(result, _FINETUNE_METRICS):
+        logger.info(line)
 
 
 def _dlrm(settings: "forerun.DlrmSettings", as_json: bool) -> None:
@@ -316,6 +335,7 @@ COMMANDS = {
     "export": ParsedCommand(_export),
     "schedule": ParsedCommand(_schedule),
     "finetune": ParsedCommand(_finetune),
+    "predict": ParsedCommand(_predict),
     "dlrm": ParsedCommand(_dlrm),
     "score": ParsedCommand(_score),
     "report": ParsedCommand(_report),

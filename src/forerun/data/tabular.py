@@ -1,7 +1,7 @@
 """The one table reader, for corpora, labelled data and click logs.
 
-`DelimitedTable` reads CSV and TSV, `parse_record` a line of JSONL, and `open_parquet` Parquet.
-`matching_columns` matches column names for all three.
+`DelimitedTable` reads CSV and TSV, `parse_record` a line of JSONL, `open_parquet` Parquet and
+`open_arrow` Arrow. `matching_columns` matches column names for all of them.
 """
 
 import csv
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 DELIMITERS = (",", ";", "\t", "|")
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_RECORD_CHARACTERS = 1 << 28
+MAX_ARROW_BATCH_BYTES = 1 << 31
+_ARROW_END = b"\xff\xff\xff\xff\0\0\0\0"
 _SAMPLE_ROWS = 50
 _NO_DELIMITER = "\x1f"
 _MAX_WARNINGS = 3
@@ -183,10 +185,16 @@ class DelimitedTable:
     """
 
     def __init__(
-        self, path: Path, head: str, count_known: Callable[[Row], int], *, wide_titles: bool = True
+        self,
+        path: Path,
+        head: str,
+        count_known: Callable[[Row], int],
+        *,
+        wide_titles: bool = True,
+        delimiters: Sequence[str] = DELIMITERS,
     ) -> None:
         self.path = path
-        dialects = [Dialect.of(head, delimiter) for delimiter in DELIMITERS]
+        dialects = [Dialect.of(head, delimiter) for delimiter in delimiters]
         samples = {dialect: dialect.sample(head) for dialect in dialects}
         dialects.sort(key=lambda dialect: _regularity(samples[dialect]), reverse=True)
         self.dialect, self.sample = dialects[0], samples[dialects[0]]
@@ -293,6 +301,11 @@ def is_number(text: str) -> bool:
     return _ANY_STYLE.fullmatch(text.strip().replace("−", "-")) is not None
 
 
+def spreadsheet_cell(text: str) -> str:
+    """Quote a cell that a spreadsheet would take for a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
 def unclosed_quote(limit: int, path: Path, line: int) -> UserError:
     return UserError(f"a quote in this row is not closed within {limit:,} characters", path, line)
 
@@ -328,14 +341,16 @@ def without_lone_surrogates(text: str) -> str:
     return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
 
 
-def parse_record(line: str, path: Path, number: int) -> dict[str, object]:
+def parse_record(
+    line: str, path: Path, number: int, parse_float: Callable[[str], object] | None = None
+) -> dict[str, object]:
     expected = "each line must hold one JSON object"
     line = line.removeprefix("\ufeff")  # where files were joined end to end
     if line.lstrip().startswith("["):
         cause = f"{expected}, but this is an array; `jq -c '.[]'` converts it"
         raise UserError(cause, path, number)
     try:
-        record = json.loads(line, strict=False)
+        record = json.loads(line, strict=False, parse_float=parse_float)
     except json.JSONDecodeError as error:
         found = repr(line[error.pos :][:20]) if error.pos < len(line) else "the line's end"
         cause = f"broken JSON at column {error.colno}, {found} ({error.msg}); {expected}"
@@ -368,3 +383,31 @@ def open_parquet(path: Path) -> Iterator[Any]:
             yield file
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"is not a readable Parquet file ({error})", path) from None
+
+
+@contextmanager
+def open_arrow(path: Path) -> Iterator[tuple[Any, Iterator[tuple[Any, float]]]]:
+    """Open Arrow's stream format, which `datasets` writes, or its file format, which is Feather.
+    Give the schema, and each record batch with the share of the file that has been read."""
+    import pyarrow as pa
+
+    def batches() -> Iterator[tuple[Any, float]]:
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            if batch.nbytes > MAX_ARROW_BATCH_BYTES:
+                cause = f"a batch is larger than the limit of {MAX_ARROW_BATCH_BYTES:,} bytes"
+                raise UserError(cause, path)
+            yield batch, min(raw.tell() / size, 1)
+        if not is_file:  # A stream that is cut between two batches lacks only its end mark.
+            stream.seek(stream.tell() - len(_ARROW_END))
+            if stream.read(len(_ARROW_END)) != _ARROW_END:
+                raise UserError("is cut off: the Arrow stream has no end mark", path)
+
+    with open_decompressed(path) as (stream, raw):
+        size = max(path.stat().st_size, 1)
+        try:
+            is_file = stream.read(6) == b"ARROW1"
+            stream.seek(0)
+            reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+            yield reader.schema, batches()
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"is not a readable Arrow file ({error})", path) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -100,6 +101,11 @@ class Encoder(nn.Module):
             states = states.index_select(0, inputs.selected)
         result: Tensor = self.final_norm(states)
         return result
+
+    def encode_all(self, inputs: EncoderInputs) -> Tensor:
+        """Return the final hidden states of all tokens and the padding, [tokens, hidden]."""
+        tokens = torch.arange(len(inputs.input_ids), device=inputs.input_ids.device)
+        return self.encode(replace(inputs, selected=tokens, selected_layout=inputs.layout))
 
     def _run_on_route(self, layer: nn.Module, states: Tensor, route: Route) -> Tensor:
         results = self._run(layer, states.index_select(0, route.tokens), route.layout)

@@ -18,6 +18,7 @@ class WeightNames(NamedTuple):
     layer_modules: Mapping[str, tuple[str, ...]]
     classifier_modules: Mapping[str, str] = {}
     """The modules that have another name in a sequence classifier."""
+    answer_module: str = "qa_outputs"
 
     def of(self, name: str) -> list[str]:
         """Name the tensors that make up a parameter: three for BERT's query, key and value."""

@@ -21,7 +21,7 @@ from forerun.formats.tf_checkpoint import find_checkpoint, read_bert_weights
 from forerun.models.config import EncoderConfig
 from forerun.models.heads import PretrainingModel
 from forerun.models.registry import model_class, read_model_config
-from forerun.models.tensor_files import read_tensors, verify_weights, write_tensors
+from forerun.models.tensor_files import StoredTensors, read_tensors, verify_weights, write_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _REDUNDANT = ("decoder.weight", "embeddings.position_ids")
 _HEADS = ("head.", "pooler.", "pair_head.")
+_TUNED_HEADS = ("classifier.", "qa_outputs.")
 
 
 class Pretrained:
@@ -61,6 +62,15 @@ class Pretrained:
         """The length of the sequences that forerun trained the model on, if it did."""
         length = read_json(self.config_path, limit=1 << 24).get("forerun", {}).get("max_seq_length")
         return length if isinstance(length, int) else None
+
+    def head_tensors(self) -> dict[str, Tensor]:
+        """Return what a fine-tuned model has above its encoder, under the names of its file."""
+        if self._tf_prefix:
+            return {}
+        path = self.files.weights()
+        verify_weights(path.parent)
+        stored = read_tensors(path) if path.suffix == ".bin" else StoredTensors(path)
+        return {name: stored[name] for name in stored if name.startswith(_TUNED_HEADS)}
 
     def load(
         self,
@@ -163,7 +173,11 @@ def _config_error(cause: str, path: Path | None, key: str) -> UserError:
 
 
 def write_description(
-    folder: Path, model: PretrainingModel, vocabulary: Vocabulary | None, trained_length: int | None
+    folder: Path,
+    model: PretrainingModel,
+    vocabulary: Vocabulary | None,
+    trained_length: int | None,
+    tokenizer_length: int | None = None,
 ) -> None:
     """Write all of a model but its weights into a folder that is being staged."""
     config = model.config
@@ -177,7 +191,9 @@ def write_description(
     }
     (folder / CONFIG).write_text(json.dumps(content, indent=2) + "\n")
     if vocabulary:
-        vocabulary.save(folder, config.max_length, has_segments=config.has_segments)
+        vocabulary.save(
+            folder, tokenizer_length or config.max_length, has_segments=config.has_segments
+        )
 
 
 def export_model(

@@ -1,15 +1,16 @@
 """What every fine-tuned model shares: an encoder under a head, and its files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.atomic import staged_files
-from forerun.models.heads import PretrainingModel
+from forerun.models.heads import ClassificationHead, PretrainingModel
 from forerun.models.inputs import EncoderInputs
 from forerun.models.names import WeightNames
 from forerun.models.pretrained import CONFIG, WEIGHTS, write_description
@@ -29,6 +30,13 @@ class TunedModel(nn.Module):
         super().__init__()
         self.encoder = encoder
         encoder.pair_head = None
+        self.notes: dict[str, Any] = {}
+        """What `config.json` gets under "forerun", for a resume and for `predict`."""
+        self.kept_keys: dict[str, Any] = {}
+        """The keys of `config.json` that came with a trained head."""
+        self.output_scale = 1.0
+        """The size of a regression's values, if it is far from 1. The loss is divided by its
+        square, and the head's learning rate is multiplied by it."""
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -52,6 +60,10 @@ class TunedModel(nn.Module):
         """Return what the head adds to `config.json`."""
         return {}
 
+    def tokenizer_length(self, trained_length: int) -> int:
+        """Return where the exported tokenizer cuts a text if it is asked to."""
+        return self.encoder.config.max_length
+
     def weights(self) -> dict[str, Tensor]:
         """Return the parameters in use under the encoder's names, so a checkpoint is a model."""
         used: dict[str, Tensor] = {
@@ -63,11 +75,15 @@ class TunedModel(nn.Module):
 
     def describe(self, folder: Path, vocabulary: Vocabulary, length: int) -> None:
         """Write all but the weights, for a checkpoint or an export. A subclass may add files."""
-        write_description(folder, self.encoder, vocabulary, length)
+        write_description(folder, self.encoder, vocabulary, length, self.tokenizer_length(length))
         config = json.loads((folder / CONFIG).read_text()) | {
             "architectures": [self.encoder.names.class_prefix + self.architecture],
+            **self.kept_keys,
             **self.config_keys(),
         }
+        config["forerun"] |= self.notes
+        if self.output_scale != 1:
+            config["forerun"]["output_scale"] = self.output_scale
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     def export(
@@ -77,3 +93,24 @@ class TunedModel(nn.Module):
         with staged_files(folder) as staging:
             self.describe(staging, vocabulary, length)
             write_tensors(staging / WEIGHTS, tensors)
+
+
+class LinearHeadModel(TunedModel):
+    """A family without a pooler has the masked-LM head's dense layer before the outputs."""
+
+    def __init__(self, encoder: PretrainingModel, outputs: int, generator: torch.Generator) -> None:
+        super().__init__(encoder)
+        self.output = ClassificationHead(encoder.config.hidden_size, outputs)
+        nn.init.normal_(self.output.weight, 0, encoder.config.initializer_range, generator)
+        nn.init.zeros_(self.output.bias)
+        (encoder.head if encoder.pooler else encoder.head.bias).requires_grad_(False)
+
+    def head_weights(self) -> dict[str, Tensor]:
+        return dict(self.output.named_parameters("classifier"))
+
+
+def label_keys(names: Sequence[str]) -> dict[str, Any]:
+    return {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: index for index, name in enumerate(names)},
+    }

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from forerun.data.tabular import spreadsheet_cell
 from forerun.files.atomic import write_text
 from forerun.simulator.bus_costs import bus_bytes
 from forerun.simulator.results import LayerTimes, Result, StageTimes
@@ -37,7 +38,7 @@ def write_astra_csv(path: Path, result: Result, run_name: str) -> None:
             f"{ns / 1000:.6f}" if first else ""
             for ns in (result.compute_ns, result.exposed_comm_ns)
         ]
-        rows.append([_escaped(layer.name), _escaped(run_name), *cells])
+        rows.append([spreadsheet_cell(layer.name), spreadsheet_cell(run_name), *cells])
     _write(path, rows)
 
 
@@ -59,8 +60,8 @@ def write_simai_csv(path: Path, result: Result, run_name: str, passes: int) -> N
     comm = [title for stage in _ORDER for title in (f"{stage} total comm", "algbw", "busbw")]
     rows = [
         ["File name", *(f" {title}" for title in terms), " Total time"],
-        [_escaped(run_name), *shares, f" {total_ns / 1000:.0f}"],
-        ["layer_name", _escaped(run_name), *_COMPUTE_AND_EXPOSED, *comm],
+        [spreadsheet_cell(run_name), *shares, f" {total_ns / 1000:.0f}"],
+        ["layer_name", spreadsheet_cell(run_name), *_COMPUTE_AND_EXPOSED, *comm],
     ]
     for layer in result.layers:
         stages = _stages(layer)
@@ -68,7 +69,7 @@ def write_simai_csv(path: Path, result: Result, run_name: str, passes: int) -> N
         cells += [f"{stage.exposed_comm_ns / 1000:.0f}" for stage in stages]
         for stage in stages:
             cells += [f"{stage.comm_ns / 1000:.0f}", *_bandwidths(stage, passes)]
-        rows.append([_escaped(layer.name), _escaped(run_name), *cells])
+        rows.append([spreadsheet_cell(layer.name), spreadsheet_cell(run_name), *cells])
     _write(path, rows)
 
 
@@ -81,7 +82,10 @@ def write_ranks_csv(path: Path, result: Result) -> None:
 
 def write_sweep_csv(path: Path, sweep: Sweep) -> None:
     points = sweep.to_json()
-    _write(path, [list(points[0]), *([_escaped(str(v)) for v in each.values()] for each in points)])
+    _write(
+        path,
+        [list(points[0]), *([spreadsheet_cell(str(v)) for v in each.values()] for each in points)],
+    )
 
 
 def _stages(layer: LayerTimes) -> tuple[StageTimes, ...]:
@@ -94,11 +98,6 @@ def _bandwidths(stage: StageTimes, passes: int) -> list[str]:
     per_byte = passes / stage.comm_ns / file_bandwidth(1)
     sizes = stage.collective.size_bytes, bus_bytes(stage.collective)
     return [f"{size * per_byte:.2f}" for size in sizes]
-
-
-def _escaped(cell: str) -> str:
-    """Quote a cell that a spreadsheet would take for a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def _write(path: Path, rows: Iterable[Sequence[str]]) -> None:

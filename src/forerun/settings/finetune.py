@@ -17,41 +17,56 @@ from forerun.settings.training import (
     SpeedSettings,
 )
 
+ProblemName = Literal["auto", "classification", "regression", "multilabel", "tagging", "qa"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSettings(Settings):
-    """Labelled text."""
+class ColumnFlags(Settings):
+    """Columns."""
 
-    train_file: Path = setting(
-        REQUIRED,
-        "sentences or pairs in TSV, CSV or JSONL",
-        common=True,
-        aliases=("train_files",),
-        resume="content",
-        inherit="path",
-        per_node=True,
-    )
-    eval_file: Path = setting(
-        REQUIRED,
-        "the same, to evaluate on",
-        common=True,
-        aliases=("eval_files",),
-        resume="content",
-        inherit="path",
-        per_node=True,
-    )
     text_columns: tuple[str, ...] = setting(
-        (), "one, or two for pairs; by default as in GLUE", aliases=("text_column",)
+        (),
+        "one, or two for pairs, by name or by number from 1; by default by the usual names",
+        aliases=("text_column",),
     )
-    label_column: str | None = setting(None, "by default label, or as in GLUE")
-    problem: Literal["auto", "classification", "regression"] = setting(
-        "auto", "regression if the labels are numbers and not all whole", inherit="locked"
+    label_column: str | None = setting(
+        None, "the labels, tags or answers, or several columns of 0 and 1 with commas between"
+    )
+    ignore_labels: tuple[str, ...] | None = setting(
+        None, "labels that stand for none, or `none`; by default -1 and -, unless they are classes"
     )
 
     def validate(self) -> None:
         super().validate()
         if len(self.text_columns) > 2:
             raise UserError("--text_columns: give one column, or two for pairs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelSettings(ColumnFlags):
+    """Labelled text."""
+
+    train_file: Path = setting(
+        REQUIRED,
+        "a table, JSONL, Parquet, Arrow, CoNLL or SQuAD's JSON",
+        common=True,
+        aliases=("train_files",),
+        resume="content",
+        inherit="path",
+        per_node=True,
+    )
+    eval_file: Path | None = setting(
+        None,
+        "the same, to evaluate on; by default a tenth of the examples is held out",
+        common=True,
+        aliases=("eval_files",),
+        resume="content",
+        inherit="path",
+        per_node=True,
+    )
+    problem: ProblemName = setting(
+        "auto", "by default as the training file and its labels show", inherit="locked"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +99,15 @@ class FinetuneSettings(
     )
     max_seq_length: int | None = setting(
         None,
-        "longer examples are cut, the longer text first; by default 128",
+        "longer examples are cut or windowed; by default 128 to 512, to hold 99% of them",
         at_least=5,
         at_most=MAX_SEQ_LENGTH,
     )
     max_epochs: float | None = setting(
-        None, "a limit in epochs; by default 3", above=0, at_most=1e6
+        None,
+        "a limit in epochs; by default 3, or up to 20 to reach 500 steps",
+        above=0,
+        at_most=1e6,
     )
     max_minutes: float | None = setting(
         None, "a time limit too; the learning rate decays by then", above=0
@@ -104,7 +122,7 @@ class FinetuneSettings(
         None, "examples in one forward pass; by default as many as fit", at_least=1, resume="warn"
     )
     learning_rate: float | None = setting(
-        None, "AdamW's peak; by default from the model's width, 3e-5 at 768", above=0
+        None, "AdamW's peak; by default from the model's width and depth", above=0
     )
     weight_decay: float = setting(0.01, "decoupled decay of the matrices", at_least=0)
     dropout: float = setting(0.1, "in the encoder and before the output", at_least=0, below=1)
@@ -113,10 +131,49 @@ class FinetuneSettings(
         "keep only the model's shape and vocabulary, to see what pre-training is worth",
         inherit="locked",
     )
+    keep_head: bool = setting(
+        True, "go on from the model's own head if its labels fit", inherit="locked"
+    )
     precision: Precision = runtime_setting("auto", "chosen as for `train`")
     compile: bool = setting(False, "use torch.compile", resume="warn")
 
     def recipe_defaults(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """With `--resume_from`, the parent run supplies what is otherwise required."""
-        supplied = ("model", "train_file", "eval_file") if given.get("resume_from") else ()
+        supplied = ("model", "train_file") if given.get("resume_from") else ()
         return dict.fromkeys(supplied)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ColumnFlags, DeviceSettings):
+    """Predicting."""
+
+    model: str = setting(
+        REQUIRED, "a run of `finetune`, a model's folder or a name on the hub", positional=True
+    )
+    input_files: tuple[str, ...] = setting(
+        (),
+        "files as for `finetune`, or with a text on each line; labels give the metrics",
+        common=True,
+        aliases=("input_file",),
+    )
+    output: Path | None = setting(
+        None,
+        "a file for a record of each input, in JSONL, or in CSV or TSV if it is named so; "
+        "by default they are printed",
+        common=True,
+        aliases=("output_file",),
+    )
+    overwrite: bool = setting(False, "replace that file if it exists")
+    max_seq_length: int | None = setting(
+        None,
+        "by default as in forerun's training, or else the model's limit",
+        at_least=5,
+        at_most=MAX_SEQ_LENGTH,
+    )
+    batch_size: int | None = setting(
+        None, "sequences in one forward pass; by default as many as fit", at_least=1
+    )
+    allow_no_answer: bool | None = setting(
+        None, "let a question go unanswered; by default if forerun trained the model on such"
+    )
+    precision: Precision = setting("fp32", "bf16 is faster where the processor has it")

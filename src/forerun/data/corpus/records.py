@@ -17,22 +17,20 @@ from forerun.data.tabular import (
     DelimitedTable,
     fold_name,
     matching_columns,
+    open_arrow,
     open_parquet,
     parse_record,
     quote_names,
     without_lone_surrogates,
 )
-from forerun.files.compression import open_decompressed
 from forerun.files.errors import UserError
 from forerun.files.text import split_lines
 
 NO_TEXT = "no_text"
-MAX_ARROW_BATCH_BYTES = 1 << 31
 _USUAL_COLUMNS = ("text", "content", "body", "article", "document", "sentence")
 _BATCH_ROWS = 256
 _RECORDS_TO_LOOK_AT = 100
 _SHORTEST_MEAN_TEXT = 40  # In a folder, an array of shorter strings is taken for a list of names.
-_ARROW_END = b"\xff\xff\xff\xff\0\0\0\0"
 _WIKI_TITLE = re.compile(r'title="(.*)">\s*$')
 
 
@@ -233,36 +231,15 @@ def parquet_texts(
 
 
 def arrow_texts(path: Path, column: str | None, notes: Notes) -> Iterator[tuple[list[str], float]]:
-    """Read Arrow's stream format, which `datasets` writes, or its file format, which is Feather."""
-    import pyarrow as pa
-
-    with open_decompressed(path) as (stream, raw):
-        size = max(path.stat().st_size, 1)
-        try:
-            is_file = stream.read(6) == b"ARROW1"
-            stream.seek(0)
-            reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
-            names = reader.schema.names
-            index = _choose_column(names, column, path, None, notes)
-            batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-            rows = 0
-            for batch in batches:
-                if batch.nbytes > MAX_ARROW_BATCH_BYTES:
-                    cause = f"a batch is larger than the limit of {MAX_ARROW_BATCH_BYTES:,} bytes"
-                    raise UserError(cause, path)
-                cells = batch.column(index)
-                cells.validate(full=True)  # Damaged offsets would otherwise crash the process.
-                for first in range(0, len(cells), _BATCH_ROWS):
-                    part = cells.slice(first, _BATCH_ROWS)
-                    texts = _column_texts(part, names[index], rows + first, path, notes)
-                    yield texts, min(raw.tell() / size, 1)
-                rows += len(cells)
-            if not is_file:  # A stream that is cut between two batches lacks only its end mark.
-                stream.seek(stream.tell() - len(_ARROW_END))
-                if stream.read(len(_ARROW_END)) != _ARROW_END:
-                    raise UserError("is cut off: the Arrow stream has no end mark", path)
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UserError(f"is not a readable Arrow file ({error})", path) from None
+    with open_arrow(path) as (schema, batches):
+        index, rows = _choose_column(schema.names, column, path, None, notes), 0
+        for batch, done in batches:
+            cells = batch.column(index)
+            cells.validate(full=True)  # Damaged offsets would otherwise crash the process.
+            for first in range(0, len(cells), _BATCH_ROWS):
+                part = cells.slice(first, _BATCH_ROWS)
+                yield _column_texts(part, schema.names[index], rows + first, path, notes), done
+            rows += len(cells)
 
 
 def _column_texts(cells: Any, name: str, rows_before: int, path: Path, notes: Notes) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from forerun.data.batching.ragged import Ints
 from forerun.models.config import (
@@ -36,6 +36,7 @@ class ModernBertConfig(EncoderConfig):
     mlp_bias: bool = False
     classifier_bias: bool = False
     classifier_activation: Activation = "gelu"
+    classifier_pooling: Literal["cls", "mean"] = "mean"
     local_attention: int = 128
     local_layers: tuple[bool, ...] = ()
     global_rope_theta: float = 160_000.0
@@ -120,6 +121,8 @@ class ModernBertConfig(EncoderConfig):
 
     @classmethod
     def from_transformers(cls, content: Mapping[str, Any], **derived: Any) -> Self:
+        if "ForSequenceClassification" in str(content.get("architectures")):
+            content = {"classifier_pooling": "cls", **content}  # This is transformers' default.
         config = super().from_transformers({**content, **_rope_thetas(content)})
         if config.head_size % 2:
             cause = f"does not divide hidden_size {config.hidden_size} into heads of an even size"
@@ -131,9 +134,6 @@ class ModernBertConfig(EncoderConfig):
         # transformers 4 knows only a period, which serves wherever the layers have one.
         period = [*kinds[1:], _FULL].index(_FULL) + 1
         return super().to_transformers() | {"layer_types": kinds, _PERIOD: period}
-
-    def classifier_keys(self) -> dict[str, Any]:
-        return {"classifier_pooling": "mean"}
 
 
 def _rope_thetas(content: Mapping[str, Any]) -> dict[str, Any]:

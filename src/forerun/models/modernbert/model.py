@@ -1,6 +1,5 @@
 """ModernBERT's modules on packed tokens. They compute what transformers' models compute."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -106,7 +105,9 @@ class ModernBert(PretrainingModel):
             "mixer.expand": ("mlp.Wi",),
             "mixer.contract": ("mlp.Wo",),
         },
+        answer_module="classifier",
     )
+    config: ModernBertConfig
 
     def __init__(self, config: ModernBertConfig) -> None:
         super().__init__(config)
@@ -119,16 +120,19 @@ class ModernBert(PretrainingModel):
         self.pooler = self.pair_head = None
 
     def pool(self, inputs: EncoderInputs) -> Tensor:
-        """The mean of a sequence's states goes through the masked-LM head's dense layer."""
-        positions = inputs.position_ids
-        tokens = torch.arange(len(positions), device=positions.device)
-        states = self.encode(replace(inputs, selected=tokens, selected_layout=inputs.layout))
+        """The first state of a sequence, or the mean of all, goes through the masked-LM head's
+        dense layer."""
+        is_first = self.config.classifier_pooling == "cls"
+        pooled: Tensor = self.head(self.encode(inputs) if is_first else self._mean_state(inputs))
+        return pooled
+
+    def _mean_state(self, inputs: EncoderInputs) -> Tensor:
+        positions, states = inputs.position_ids, self.encode_all(inputs)
         # Padding has position 0 too, and so falls into the rows past the last sequence.
         rows = torch.arange(1, len(inputs.selected) + 1, device=positions.device)
         members = (positions == 0).cumsum(0) == rows[:, None]
         shares = members / members.sum(1, keepdim=True).clamp(min=1)
-        pooled: Tensor = self.head(shares.to(states) @ states)
-        return pooled
+        return shares.to(states) @ states
 
     def initial_std(self, name: str) -> float:
         """What is added to the residual stream starts smaller, since nothing normalises the sum."""

@@ -16,6 +16,7 @@ from forerun.models.config import EncoderConfig
 from forerun.models.heads import PretrainingModel
 from forerun.models.pretrained import Pretrained
 from forerun.settings.finetune import FinetuneSettings
+from forerun.tasks.finetune.trained_head import PURPOSES, TrainedHead
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,28 @@ class BaseModel:
             raise UserError("has no vocabulary beside it; give --vocab_file", settings.model)
         config = source.config.with_dropout(settings.dropout)
         return cls(source, config, vocabulary, is_checkpoint=bool(checkpoint))
+
+    @classmethod
+    def trained(cls, name: str) -> Self:
+        """Open a model to predict with."""
+        source = Pretrained(name)
+        if not (vocabulary := source.vocabulary()):
+            raise UserError("has no vocabulary beside it", name)
+        return cls(source, source.config, vocabulary, is_checkpoint=False)
+
+    @cached_property
+    def head(self) -> TrainedHead | None:
+        return TrainedHead.find(self.source, self.description)
+
+    def head_for(self, architecture: str, settings: FinetuneSettings) -> TrainedHead | None:
+        """Return the model's own head, if it is of this kind and fine-tuning may keep it."""
+        is_wanted = self.is_checkpoint or (settings.keep_head and not settings.random_weights)
+        if not (is_wanted and self.head):
+            return None
+        if self.head.architecture != architecture:
+            self.head.warn_of_misfit(f"the file is for {PURPOSES[architecture]}")
+            return None
+        return self.head
 
     @cached_property
     def description(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a fine-tuning run decides by itself: its batch, its learning rate and its steps."""
 
+import math
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,7 +15,9 @@ from forerun.training.manifest import Choices
 from forerun.training.optim.step_budget import choose_budget
 from forerun.training.state import TrainingState
 
-_EPOCHS = 3.0
+_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 3.0, 20, 500
+# This is the highest of the three learning rates that BERT's paper suggests, for its base model.
+_BASE_LEARNING_RATE, _BASE_SIZE = 5e-5, 768 * math.sqrt(12)
 _EXAMPLES_MEASURED = 1 << 16
 
 
@@ -27,7 +30,15 @@ def given_or_recorded(request: RunRequest[FinetuneSettings], flag: str) -> Any:
 
 
 def choose_epochs(request: RunRequest[FinetuneSettings], problem: Problem) -> float:
-    return given_or_recorded(request, "max_epochs") or problem.defaults().max_epochs or _EPOCHS
+    """A small set needs more epochs, or the run ends before the head has learned. Whoever sets
+    the learning rate or the batch has likely tuned it for the usual three."""
+    settings, defaults = request.settings, problem.defaults()
+    if epochs := given_or_recorded(request, "max_epochs") or defaults.max_epochs:
+        return float(epochs)
+    if settings.learning_rate or settings.global_batch_size:
+        return _EPOCHS
+    steps = max(problem.training.count(0) // defaults.global_batch_size, 1)
+    return float(np.clip(math.ceil(_ENOUGH_STEPS / steps), _EPOCHS, _MAX_EPOCHS))
 
 
 def choose(
@@ -62,5 +73,8 @@ def choose(
 
 
 def _learning_rate(problem: Problem) -> float:
-    """BERT-base is usually fine-tuned at 3e-5, and narrower models need much more."""
-    return float(f"{3e-5 * (768 / problem.base.config.hidden_size) ** 1.25:.1g}")
+    """Adam moves every parameter by about the learning rate. A layer's output then changes in
+    proportion to its width, and the changes of the layers add up like a random walk."""
+    config = problem.base.config
+    size = config.hidden_size * math.sqrt(config.num_hidden_layers)
+    return float(f"{_BASE_LEARNING_RATE * _BASE_SIZE / size:.2g}")

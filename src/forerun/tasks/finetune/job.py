@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,7 +39,7 @@ from forerun.training.manifest import Choices, Digests, Manifest, Parent, Resolv
 from forerun.training.optim.lr_scheduler import WARMUP_SHARE, LRScheduler, Trapezoid
 from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.step_budget import StepBudget
-from forerun.training.optim.updater import DenseUpdater, updater_class
+from forerun.training.optim.updater import DenseUpdater, SparseGradientUpdater, updater_class
 from forerun.training.ranks import describe_ranks
 from forerun.training.run_folder import FORMAT_VERSION
 
@@ -57,7 +57,7 @@ class Inputs(NamedTuple):
 
 
 class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
-    command, scoring_command = "finetune", "eval"
+    command, scoring_command = "finetune", "predict"
     out_of_memory_hint = "lower --micro_batch_size or --max_seq_length"
     resolved_type = Resolved
 
@@ -121,7 +121,9 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             if context.rank > 0:
                 with warnings_muted():  # Rank 0 has given them.
                     base = BaseModel.find(settings, config.checkpoint)
-                    self._problem = read_problem(settings, base)
+                    # Without a checkpoint to tell the problem, it is inferred as on rank 0.
+                    asked = settings if config.checkpoint else config.settings
+                    self._problem = read_problem(asked, base)
                     self._problem.tokenize(length)
             return _load_model(self._problem, config.checkpoint)
 
@@ -160,14 +162,23 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
         adamw = OptimizerSettings(
             optimizer="adamw", adam_beta2=0.999, weight_decay=settings.weight_decay
         )
-        roles = {each: ParameterRole() for each in model.parameters() if each.requires_grad}
-        return task, updater_class(device)(
-            model,
-            make_optimizers(roles, adamw, execution.precision),
-            max_grad_norm=adamw.max_grad_norm,
-            scale_loss=execution.precision == "fp16",
-            parallel=task.parallel,
-        )
+        head = set(model.head_weights().values())
+        roles = {
+            each: ParameterRole(scale=model.output_scale if each in head else 1.0)
+            for each in model.parameters()
+            if each.requires_grad
+        }
+        optimizers = make_optimizers(roles, adamw, execution.precision)
+        options: dict[str, Any] = {
+            "max_grad_norm": adamw.max_grad_norm,
+            "scale_loss": execution.precision == "fp16",
+            "parallel": task.parallel,
+        }
+        is_plain = not (execution.compile or hardware.reads_late(device))
+        if device.type == "cpu" and context.nranks == 1 and is_plain:
+            table = encoder.embeddings.words
+            return task, SparseGradientUpdater(model, optimizers, table, **options)
+        return task, updater_class(device)(model, optimizers, **options)
 
     def lr_scheduler(self, config: Config, task: object, budget: StepBudget) -> LRScheduler:
         choices = config.resolved.choices

@@ -26,6 +26,8 @@ class ParameterRole:
     is_hidden_matrix: bool = False
     parts: int = 1
     """The number of tensors that the parameter fuses along its first dimension."""
+    scale: float = 1.0
+    """Its values are this many times the usual size, and Adam treats it as if they were not."""
 
 
 def make_optimizers(
@@ -56,15 +58,21 @@ def _adam(
     is_lamb = settings.optimizer == "lamb"
     matrices: dict[int, list[nn.Parameter]] = defaultdict(list)
     for parameter, role in parameters.items():
-        if parameter.ndim > 1:
+        if parameter.ndim > 1 and role.scale == 1:
             matrices[role.parts].append(parameter)
     lr_factor = _EMBEDDING_LR_FACTOR if settings.optimizer == "muon" else 1.0
     options = {"weight_decay": settings.weight_decay, "lamb": is_lamb, "lr_factor": lr_factor}
     groups: list[dict[str, Any]] = [
         {"params": members, "parts": parts, **options} for parts, members in matrices.items()
     ]
-    groups.append({"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0})
+    vectors = [each for each, role in parameters.items() if each.ndim <= 1 and role.scale == 1]
+    groups.append({"params": vectors, "weight_decay": 0.0})
     betas, eps = (_ADAM_BETA1, settings.adam_beta2), settings.adam_epsilon
+    for parameter, role in parameters.items():
+        if role.scale != 1:
+            decay = settings.weight_decay / role.scale if parameter.ndim > 1 else 0.0
+            rescaled = {"lr_factor": role.scale, "eps": eps / role.scale, "weight_decay": decay}
+            groups.append({"params": [parameter], **rescaled})
     if settings.bias_correction and not is_lamb and next(iter(parameters)).device.type != "xla":
         return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True)
     return BertAdam(groups, betas=betas, eps=eps, bias_correction=settings.bias_correction)

@@ -197,6 +197,33 @@ class DeviceUpdater(DenseUpdater):
         self._calm_steps = torch.full((), self._growth_tracker, device=device)
 
 
+class SparseGradientUpdater(DenseUpdater):
+    """Updates as `DenseUpdater` does, in one process, where a step looks up few rows of `table`.
+
+    A dense gradient of the table would be allocated and zeroed for each micro-batch, and read
+    again for the norm and the clipping, which costs a small model more than its layers do. Here
+    those passes see only the rows in use, which the optimizer then finds in a buffer of zeros.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], table: nn.Embedding, **options: Any
+    ) -> None:
+        super().__init__(model, optimizers, **options)
+        table.sparse = True
+        self._table, self._zeros = table.weight, torch.zeros_like(table.weight)
+
+    def _gradients(self) -> list[Tensor]:
+        assert self._table.grad is not None
+        self._sparse, self._table.grad = self._table.grad.coalesce(), None
+        return [*super()._gradients(), self._sparse.values()]
+
+    def _apply(self, learning_rate: float) -> None:
+        rows = self._sparse.indices()[0]
+        self._table.grad = self._zeros.index_copy_(0, rows, self._sparse.values())
+        super()._apply(learning_rate)
+        self._zeros.index_fill_(0, rows, 0)
+
+
 def updater_class(device: torch.device) -> type[DenseUpdater]:
     return DeviceUpdater if hardware.reads_late(device) else DenseUpdater
 
