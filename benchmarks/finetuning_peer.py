@@ -5,6 +5,8 @@ shares forerun's file readers and SQuAD's answer scores; seqeval and scikit-lear
 """
 
 import time
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -143,6 +145,7 @@ def finetune(settings, folder):
     hardware.tune_process(torch.device("cpu"))
     transformers.set_seed(settings["seed"])
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     name, problem = settings["model"], settings["problem"]
     files = [LabelSettings(train_file=settings[f]).train_file for f in ("train_file", "eval_file")]
     prepare = {"tagging": tagging, "qa": answering}.get(problem, sentences)
@@ -171,7 +174,11 @@ def finetune(settings, folder):
     watch = Stopwatch()
     trainer = transformers.Trainer(model, arguments, collator, sets[0], callbacks=[watch])
     trainer.remove_callback(transformers.PrinterCallback)
-    with hardware.flushed_to_zero():
+    # Trainer sorts fewer batches together in a small set, which would pad a sample more than the
+    # whole set that it stands for.
+    utilities = transformers.trainer_pt_utils
+    grouping = partial(utilities.get_length_grouped_indices, mega_batch_mult=50)
+    with hardware.flushed_to_zero(), patch.object(utilities, "get_length_grouped_indices", grouping):
         trainer.train()
     # Grouping would shuffle the predictions too.
     arguments.train_sampling_strategy, arguments.dataloader_drop_last = "random", False

@@ -22,7 +22,7 @@ import forerun
 from forerun.training import loop
 
 TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
-CASES = f"{TINY}:trec:2560", f"{TINY}:stsb:1600", f"{TINY}:ncbi:1600", f"{MINILM}:stsb:320"
+CASES = f"{TINY}:trec:1600", f"{TINY}:stsb:1600", f"{TINY}:ncbi:1600", f"{MINILM}:trec:1600"
 TARGET = 1.5
 
 

@@ -137,6 +137,8 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             micro_batch_size=settings.micro_batch_size
             or fitting_micro_batch_size(encoder.config, settings, context),
             compile=hardware.should_compile(settings.compile, device, pays_off=False),
+            # On a CPU, a thread that collates would stall the step's many small operators.
+            prefetch=0 if device.type == "cpu" else Execution.prefetch,
         ).for_run(encoder.config, settings, context.nranks, sequences)
         encoder.recompute_activations = settings.gradient_checkpointing
         execution.compile_model(model.train())
