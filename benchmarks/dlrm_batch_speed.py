@@ -24,7 +24,7 @@ from forerun.data.batching.sampling import Cursor
 from forerun.data.clicks.batches import RowSet, hold_out
 from forerun.distributed.placement import Placement
 from forerun.tasks.dlrm import batches
-from forerun.tasks.dlrm.placement import config_of, placement_of
+from forerun.tasks.dlrm.placement import placement_of, table_specs
 
 TARGET = 3e6
 CUDA, CPU = "CUDA's layout", "the CPU's layout"
@@ -68,7 +68,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         arguments.folder, size = arguments.folder or Path(scratch), arguments.batch_size
         store = convert(settings := settings_for(arguments), arguments.rows)
-        placement = placement_of(settings, store, config_of(settings, store), size, 1, 1 << 40)
+        placement = placement_of(settings, table_specs(store), size, 1, 1 << 40)
         rows = hold_out(store, len(store) // 10, seed=0)[0]
         work = {
             layout: collating(rows, placement, size, arguments.steps, layout)

@@ -16,7 +16,7 @@ from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.model_parallel import DefaultDataParallelWrapper, get_default_sharders
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
 from torchrec.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -67,7 +67,9 @@ def _steps(config: DlrmConfig, names, batches, size, rate, sharding, bucket_mega
     ]
     bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
     widths = config.bottom_widths[1:], config.top_widths[1:]
-    model = DLRMTrain(DLRM(bags, config.dense_features, *widths, dense_device=CPU))
+    cross = (config.cross_layers, config.cross_rank) if config.cross_layers else ()
+    kind = DLRM_DCN if cross else DLRM
+    model = DLRMTrain(kind(bags, config.dense_features, *widths, *cross, dense_device=CPU))
     dense = sum(each.numel() for each in model.parameters() if not each.is_meta)
     assert dense == config.dense_parameters, "the peer has another shape"
     apply_optimizer_in_backward(RowWiseAdagrad, bags.parameters(), {"lr": rate})

@@ -56,6 +56,7 @@ def settings_for(arguments: argparse.Namespace) -> DlrmSettings:
         output_dir=arguments.folder,
         table_rows=TABLE_ROWS,
         table_rate_factor=1,
+        interaction=getattr(arguments, "interaction", "dot"),
     )
 
 
@@ -154,13 +155,15 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=8, help="in each turn")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--interaction", choices=["dot", "dcn"], default="dot")
+    parser.add_argument("--shaped", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--nrings", type=int)
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.folder:
         return worker(arguments)
-    if reason := why_unavailable():
+    if arguments.shaped and (reason := why_unavailable()):
         raise SystemExit(reason)
 
     with tempfile.TemporaryDirectory() as name:
@@ -169,6 +172,8 @@ def main() -> None:
         print(f"{machine()}; {arguments.batch_size} samples a step\nLoopback:", flush=True)
         result = on_two_ranks(folder, "127.0.0.1", [([], "lo")] * 2)
         met = [against_peer(result["rates"], 1.0)]
+        if not arguments.shaped:
+            raise SystemExit(not all(met))
 
         seconds = arguments.batch_size / statistics.median(result["rates"][OVERLAPPED])
         megabits = round(8 * result["bytes"] / seconds / 1e6)

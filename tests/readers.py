@@ -15,6 +15,7 @@ from profiles import cpu_profile, links, printed_by_nccl_tests
 from forerun.data.batching.masking import StopWords
 from forerun.data.clicks.columns import choose_columns
 from forerun.data.clicks.rows import read_rows
+from forerun.data.clicks.schema import read_schema
 from forerun.data.corpus.added_words import read_words
 from forerun.data.corpus.blocks import read_blocks
 from forerun.data.corpus.sources import find_sources
@@ -175,6 +176,15 @@ _CLICKS = [
     (1, 3.0, 19, 9, "Málaga", "c|a"),
 ]
 _CRITEO = [[row % 2, *range(row, row + 13), *[f"68fd1e6{row}"] * 26] for row in range(4)]
+_SCHEMA = """\
+label: rating
+label_threshold: 4
+time: "été à"
+columns:
+  prix_payé: dense
+  scène: {kind: dense, width: 8}
+  déjà_vus: {kind: categorical, separator: "^", pooling: mean}
+"""
 _SETTINGS = {"output_dir": "runs/café", "learning_rate": 0.0005, "num_train_steps": 2000}
 
 READERS = {
@@ -212,6 +222,9 @@ READERS = {
     ),
     "clicks.csv": Reader(click_log, table(_CLICKS)),
     "criteo.tsv": Reader(click_log, table(_CRITEO, "\t")),
+    "clicks.libsvm": Reader(click_log, "+1 3:1 7:0.5\n-1 2:1\n-1 2:1 3:1 7:-4e1\n"),
+    "clicks.libffm": Reader(click_log, "1 0:3:1 1:8:1 1:9:1\n0 0:4:1 2:20:0.5\n"),
+    "schema.yaml": Reader(read_schema, _SCHEMA),
     "config.json": Reader(config, json.dumps(_SETTINGS, indent=2, ensure_ascii=False) + "\n"),
     "config.toml": Reader(config, "".join(f"{k} = {v!r}\n" for k, v in _SETTINGS.items())),
     "config.yaml": Reader(config, "".join(f"{k}: {v}\n" for k, v in _SETTINGS.items())),

@@ -36,12 +36,14 @@ if TYPE_CHECKING:
     from forerun.commands.train import train as train
     from forerun.data.batching.step_sampler import Step as Step
     from forerun.data.batching.step_sampler import StepSampler as StepSampler
+    from forerun.data.clicks.encoder import ClickEncoder as ClickEncoder
     from forerun.data.corpus.store import TokenStore as TokenStore
     from forerun.distributed.context import ParallelContext as ParallelContext
     from forerun.distributed.strategy import ParallelStrategy as ParallelStrategy
     from forerun.files.errors import PeerFailure as PeerFailure
     from forerun.files.errors import UserError as UserError
     from forerun.files.texts import Texts as Texts
+    from forerun.models.dlrm.serving import load_dlrm as load_dlrm
     from forerun.models.token_dropper import TokenDropper as TokenDropper
     from forerun.planning.plans import Plan as Plan
     from forerun.settings.cluster import DiscoverySettings as DiscoverySettings
@@ -99,6 +101,8 @@ _EXPORTS = {
     "settings.finetune": ["FinetuneSettings", "PredictSettings"],
     "commands.predict": ["Predictor", "predict"],
     "commands.score": ["score"],
+    "data.clicks.encoder": ["ClickEncoder"],
+    "models.dlrm.serving": ["load_dlrm"],
     "commands.evaluate": ["evaluate"],
     "commands.export": ["export"],
     "commands.inspect": ["inspect"],

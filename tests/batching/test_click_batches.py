@@ -4,9 +4,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forerun.data.batching.keys import Key
 from forerun.data.batching.sampling import Cursor
-from forerun.data.clicks.bags import Shard, gather_bags
-from forerun.data.clicks.batches import hold_out, rank_slices
+from forerun.data.clicks import batches as click_batches
+from forerun.data.clicks.bags import IdDropout, Shard, gather_bags
+from forerun.data.clicks.batches import hold_out, hold_out_latest, rank_slices
 from forerun.data.clicks.rows import ClickRows
 
 
@@ -24,6 +26,29 @@ def test_each_epoch_has_every_training_row_once(rows, held, size, seed, data):
     done = data.draw(st.integers(1, len(batches) - 1))
     numbers, cursor = next(training.shuffled(size, seed, batches[done - 1][1]))
     assert (numbers.tolist(), cursor) == (batches[done][0].tolist(), batches[done][1])
+
+
+@given(st.lists(st.sampled_from([-np.inf, 0.0, 1.0, 2.5]), min_size=2, max_size=30), st.data())
+def test_the_latest_rows_are_held_out_and_the_others_trained_on(monkeypatch, times, data):
+    monkeypatch.setattr(click_batches, "_ROWS_AT_ONCE", 7)
+    count = data.draw(st.integers(1, len(times) - 1))
+    rows = ClickRows(None, None, np.zeros((len(times), 0)), None, times=np.array(times))
+    training, evaluation = hold_out_latest(rows, count)
+    in_time = sorted(range(len(times)), key=times.__getitem__)
+    epoch, _ = next(training.shuffled(len(training), 0, Cursor()))
+    assert sorted(epoch) == sorted(in_time[:-count])
+    assert np.concatenate(list(evaluation.in_order(4))).tolist() == sorted(in_time[-count:])
+
+
+def test_dropped_ids_go_to_the_shared_row_alike_in_any_batch():
+    rows = ClickRows(None, None, np.full((2000, 2), 2, np.uint16), np.zeros(8000, np.uint32))
+    dropout = IdDropout(np.array([1]), np.array([0.25]), np.array([3]), Key(7))
+    shards = [Shard(0, 0, 4), Shard(1, 0, 4)]
+    members = gather_bags(rows, np.arange(2000), shards, dropout).members.reshape(-1, 4)
+    assert not members[:, :2].any() and set(members[:, 2:].ravel()) == {4, 7}
+    assert 0.22 < (members[:, 2:] == 7).mean() < 0.28 and not rows.ids.any()
+    some = np.arange(2000)[::-3].copy()
+    assert (gather_bags(rows, some, shards, dropout).members.reshape(-1, 4) == members[some]).all()
 
 
 @given(st.integers(0, 50), st.integers(1, 9))

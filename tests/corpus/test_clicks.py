@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 from forerun import UserError
 from forerun.data.clicks import build, readers
-from forerun.data.clicks.columns import Columns, choose_columns, infer_columns
+from forerun.data.clicks.cells import UNLABELLED
+from forerun.data.clicks.columns import choose_columns, infer_columns
 from forerun.data.clicks.rows import read_logs, read_rows
+from forerun.data.clicks.schema import Columns
 from forerun.data.clicks.store import ClickStore
 from forerun.data.corpus.sources import find_sources
 from forerun.settings.dlrm import ColumnSettings
@@ -28,7 +30,7 @@ clicked,price,age,user_id,city,tags
 0,,40,,Oslo,c
 1,1200.25,7,17,,b|c|a
 """
-COLUMNS = Columns("clicked", ["price", "age"], ["user_id", "city", "tags"], "|")
+COLUMNS = Columns("clicked", ["price", "age"], ["user_id", "city", "tags"], "|", user="user_id")
 CRITEO_ROW = ["1", *map(str, range(13)), *(f"{n:08x}" for n in range(26))]
 
 
@@ -207,7 +209,7 @@ def test_named_columns_win_and_the_rest_are_inferred(write):
         ("clicked", ["price"], ["age", "city"], ["user_id", "tags"])
     )
     assert chosen(dense_columns="user_id", ignored_columns="tags") == (
-        ("clicked", ["user_id"], ["city"], ["price", "age", "tags"])
+        ("clicked", ["user_id"], ["age", "city"], ["price", "tags"])
     )
     assert chosen("zip,n,bought\n01067,3,1\n80331,4,0\n") == ("bought", ["n"], ["zip"], [])
     with pytest.raises(UserError, match="no column 'prize'; did you mean price"):
@@ -331,4 +333,4 @@ def test_files_without_rows_are_passed_over_and_labels_may_be_placeholders(write
     ((rows, _),) = read_rows(
         write(header + "NA,1,2,3,a,b\n1,1,2,3,a,b\n"), COLUMNS, needs_labels=False
     )
-    assert rows.labels is None
+    assert rows.labels.tolist() == [UNLABELLED, 1]

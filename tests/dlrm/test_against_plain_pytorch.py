@@ -10,6 +10,7 @@ import torch
 from ranks import results
 from safetensors.torch import load_file
 from samples import read_lines
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import forerun
@@ -32,6 +33,7 @@ COMMON = {
     "top_mlp": [16, 10],
     "table_rows": list(ROWS.values()),
     "table_rate_factor": 3,
+    "ignored_columns": "weight",
 }
 TIGHT = {"table_memory_gb": 4e-6}  # room for about 120 rows, so user_id is split
 WAYS = {
@@ -42,16 +44,32 @@ WAYS = {
     "split": TIGHT,
     "sgd": {"optimizer": "sgd", **TIGHT},
     "fewer rows than ranks": {"global_batch_size": 2, "optimizer": "sgd", "learning_rate": 0.05},
+    "cross network, means and weights": {
+        "interaction": "dcn",
+        "cross_layers": 2,
+        "cross_rank": 3,
+        "pooling": "mean",
+        "weight_column": "weight",
+        "ignored_columns": (),
+        **TIGHT,
+    },
 }
 
 
 class PlainDlrm(nn.Module):
-    def __init__(self):
+    def __init__(self, is_dcn):
+        """The variant with the cross network also takes means, and weighs its rows."""
         super().__init__()
+        self.is_dcn, width, crosses = is_dcn, 5 * DIM, 2 if is_dcn else 0
+        self.cross = nn.ModuleList(
+            nn.ModuleDict({"down": nn.Linear(width, 3, bias=False), "up": nn.Linear(3, width)})
+            for _ in range(crosses)
+        )
         self.bottom = nn.ModuleList([nn.Linear(2, 12), nn.Linear(12, DIM)])
-        self.top = nn.ModuleList([nn.Linear(DIM + 10, 16), nn.Linear(16, 10), nn.Linear(10, 1)])
+        first = nn.Linear(width if is_dcn else DIM + 10, 16)
+        self.top = nn.ModuleList([first, nn.Linear(16, 10), nn.Linear(10, 1)])
         self.tables = nn.ModuleList(nn.Embedding(rows, DIM) for rows in ROWS.values())
-        start = DenseLayers(DlrmConfig(2, list(ROWS.values()), DIM, [12], [16, 10]))
+        start = DenseLayers(DlrmConfig(2, list(ROWS.values()), DIM, [12], [16, 10], crosses, 3))
         start.initialize(SEED)
         self.load_state_dict(start.state_dict(), strict=False)
         for index, table in enumerate(self.tables):
@@ -63,24 +81,34 @@ class PlainDlrm(nn.Module):
         vectors = [x]
         for table, (name, rows) in zip(self.tables, ROWS.items(), strict=True):
             ids = [hash_of(value) % rows for value in row[name].split("|")]
-            vectors.append(table(torch.tensor(ids)).sum(0))
-        dots = [vectors[i] @ vectors[j] for i in range(5) for j in range(i)]
-        x = torch.cat([x, torch.stack(dots)])
+            found = table(torch.tensor(ids))
+            vectors.append(found.mean(0) if self.is_dcn else found.sum(0))
+        if self.is_dcn:
+            x = x0 = torch.cat(vectors)
+            for layer in self.cross:
+                x = x0 * layer["up"](layer["down"](x)) + x
+        else:
+            dots = [vectors[i] @ vectors[j] for i in range(5) for j in range(i)]
+            x = torch.cat([x, torch.stack(dots)])
         return self.top[2](self.top[1](self.top[0](x).relu()).relu())[0]
 
-    def loss(self, rows):
+    def weights(self, rows):
+        return torch.tensor([float(row["weight"]) if self.is_dcn else 1.0 for row in rows])
+
+    def loss(self, rows, all_rows):
         labels = torch.tensor([float(row["label"]) for row in rows])
-        return nn.BCEWithLogitsLoss()(torch.stack([self(row) for row in rows]), labels)
+        loss = nn.BCEWithLogitsLoss(self.weights(rows) / self.weights(all_rows).mean())
+        return loss(torch.stack([self(row) for row in rows]), labels)
 
 
-def plain_run(log, rates, optimizer, batch_size):
-    rows, model = list(csv.DictReader(log.read_text().splitlines())), PlainDlrm()
+def plain_run(log, rates, optimizer, batch_size, is_dcn):
+    rows, model = list(csv.DictReader(log.read_text().splitlines())), PlainDlrm(is_dcn)
     training, held_out = hold_out(rows, HELD_OUT, SEED)
     batches = islice(training.shuffled(batch_size, SEED, Cursor()), STEPS)
     losses, squares = [], dict.fromkeys(model.parameters(), 0)
     for rate, (numbers, _) in zip(rates, batches, strict=True):
         model.zero_grad()
-        (loss := model.loss([rows[number] for number in numbers])).backward()
+        (loss := model.loss([rows[number] for number in numbers], rows)).backward()
         losses.append(loss.item())
         for name, weight in model.named_parameters():
             step, is_table = weight.grad, name.startswith("tables")
@@ -93,14 +121,17 @@ def plain_run(log, rates, optimizer, batch_size):
     return (
         losses,
         model.state_dict(),
-        clicks.auc_by_ranks(logits, labels),
-        model.loss(scored).item(),
+        roc_auc_score(labels, logits, sample_weight=model.weights(scored)),
+        model.loss(scored, scored).item(),
     )
 
 
 @pytest.fixture(scope="module")
 def log(tmp_path_factory):
-    return clicks.write_small_log(tmp_path_factory.mktemp("log") / "clicks.csv")
+    path = clicks.write_small_log(tmp_path_factory.mktemp("log") / "clicks.csv")
+    lines = enumerate(path.read_text().splitlines())
+    path.write_text("".join(f"{line},{n % 5 * 10 if n else 'weight'}\n" for n, line in lines))
+    return path
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +143,7 @@ def check(log):
         lines = read_lines(settings.output_dir / "metrics.jsonl")
         assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
         rates = tuple(line["learning_rate"] for line in lines)
-        key = rates, settings.optimizer, settings.global_batch_size
+        key = rates, settings.optimizer, settings.global_batch_size, settings.interaction == "dcn"
         if key not in known:
             known[key] = plain_run(log, *key)
         losses, weights, auc, log_loss = known[key]

@@ -17,6 +17,7 @@ from samples import read_lines
 import forerun
 from forerun import DlrmSettings, ScoreSettings, UserError
 from forerun.cli.main import main
+from forerun.data.clicks import build
 from forerun.tasks.dlrm import hybrid
 
 STATUS = Path("/proc/self/status")
@@ -149,6 +150,8 @@ def test_a_branch_trains_its_parents_tables_on_new_logs(job, tmp_path):
     summary = forerun.dlrm(branch)
     assert summary["step"] == parent["step"] + 10
     before, after = weights(parent)["tables.1.weight"], weights(summary)["tables.1.weight"]
+    assert len(after) == len(before) + 11  # other, and other0 to other9
+    after = after[: len(before)]
     assert (before == after).all(dim=1).sum() == 11  # item1 and item10 to item19 are gone
     assert (before[-1] != after[-1]).all()  # the row for values that the parent never saw
 
@@ -181,6 +184,7 @@ def test_a_log_with_no_dense_column_and_one_label_to_evaluate(job, tmp_path, cap
 
 def test_what_cannot_fit_is_refused_before_it_is_allocated(job, monkeypatch):
     monkeypatch.setattr(hybrid.HybridDlrm, "__init__", None)
+    monkeypatch.setattr(build, "read_logs", None)  # nor are the logs converted
     with pytest.raises(
         UserError, match=r"need 8\.2 TB, but there is room for .*user_id with 4,000,"
     ):

@@ -86,9 +86,12 @@ def job(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("bottom", "top"), [([8, 8], [8, 8, 8]), ([], [])])
-def test_the_order_is_the_simulators(job, bottom, top):
-    one_pass = simulated_pass(len(bottom) + 1, len(top) + 1)
+@pytest.mark.parametrize(
+    ("bottom", "top", "crosses"), [([8, 8], [8, 8, 8], 0), ([], [], 0), ([], [8], 2)]
+)
+def test_the_order_is_the_simulators(job, bottom, top, crosses):
+    one_pass = simulated_pass(len(bottom) + 1, crosses + len(top) + 1)
+    job |= {"interaction": "dcn", "cross_layers": crosses} if crosses else {}
     reductions = [event for event in one_pass if event[::2] == ("Wait", "wg")]
     # Nothing is outstanding in the first pass, and at the end everything is awaited.
     expected = [event for event in one_pass if event not in reductions]

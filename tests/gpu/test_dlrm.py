@@ -37,6 +37,11 @@ def test_the_losses_are_those_of_the_cpu(losses, optimizer, precision, tolerance
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
+def test_so_are_those_of_a_cross_network_with_means(losses):
+    run = partial(losses, interaction="dcn", pooling="mean", precision="fp32")
+    assert run("fast") == pytest.approx(run("plain", device="cpu"), abs=1e-3)
+
+
 def test_a_resumed_run_has_the_losses_of_an_unbroken_one(losses):
     losses("resumed", stop_after_step=5)
     assert losses("resumed") == pytest.approx(losses("unbroken"), abs=1e-6)

@@ -55,7 +55,7 @@ def test_the_commands_run(block, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["python.md", "dlrm.md", "cluster.md", "finetuning.md", "remote.md"]
+    "page", ["python.md", "dlrm-serving.md", "cluster.md", "finetuning.md", "remote.md"]
 )
 def test_the_python_runs(page, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)

@@ -182,8 +182,10 @@ def bars_of(path):
     return [each for each in json.loads(path.read_text())["traceEvents"] if each["ph"] == "X"]
 
 
-@pytest.mark.parametrize("way", ["buckets", "fsdp", "fsdp with muon", "dlrm"])
+@pytest.mark.parametrize("way", ["buckets", "fsdp", "fsdp with muon", "dlrm", "dcn"])
 def test_a_plan_sends_what_the_traced_run_sends(way, job, click_job, profile, tmp_path):
+    if way == "dcn":
+        way, click_job = "dlrm", click_job | {"interaction": "dcn"}
     name, kind = ("dlrm", DlrmPlanSettings) if way == "dlrm" else ("train", TrainPlanSettings)
     changes = {
         "buckets": PLAIN | {"bucket_megabytes": 0.01, "micro_batch_size": 2},

@@ -24,6 +24,12 @@ JOBS = {
 }
 # This run is scored on held-out text, so it also pins how that text is chosen.
 MIXED = _BERT | {"data_dir": "mixture", "eval_files": ()}
+# The second is a branch of the first on another log, so its tables have grown.
+_DCN = _RUN | {"embedding_dim": 2, "bottom_mlp": 2, "top_mlp": 2, "interaction": "dcn"}
+_DCN |= {"cross_layers": 1, "pooling": "mean", "id_dropout": 0.5}
+FIRST_DAY = _DCN | {"train_files": "day-1.csv", "num_train_steps": 2, "output_dir": "day-1"}
+SECOND_DAY = _RUN | {"train_files": "day-2.csv", "resume_from": "day-1", "output_dir": "day-2"}
+SECOND_DAY |= {"num_train_steps": 6, "stop_after_step": 4}
 
 
 def _store():
@@ -65,6 +71,18 @@ def _clicks():
     return forerun.score(settings)["probabilities"][:5].tolist()
 
 
+def _grown_model():
+    settings = forerun.ScoreSettings(model="day-2/checkpoints/step-4", input_files="day-2.csv")
+    scored = forerun.score(settings)
+    return [*scored["probabilities"][:5].tolist(), scored["auc"], scored["unseen_id_share"]]
+
+
+def _grown_run():
+    summary = samples.call("dlrm", SECOND_DAY, stop_after_step=None)
+    losses = [line["loss"] for line in samples.read_lines(Path("day-2", "metrics.jsonl"))]
+    return [*losses, summary["log_loss"]]
+
+
 def _ranks_planned():
     flags = {"profile": "profile.json", "data_dir": "store", "nodes": [1, 2]}
     return sorted({plan.ranks for plan in forerun.plan(forerun.TrainPlanSettings(**flags))})
@@ -75,11 +93,13 @@ def _runs_reported():
 
 
 STORE_FINDINGS = {"token store": _store, "sources": _sources, "mixed run": _mixed_run}
+CLICK_FINDINGS = {"grown DLRM": _grown_model, "grown DLRM run": _grown_run}
 
 
 def findings():
     return {
         **STORE_FINDINGS,
+        **CLICK_FINDINGS,
         "model": partial(_loss, "finished/model"),
         "checkpoint": partial(_loss, "stopped/checkpoints/step-2"),
         "sharded checkpoint": partial(_loss, "sharded/checkpoints/step-2"),

@@ -3,7 +3,8 @@ from it. Run it when a format's version rises, and never change a folder that it
 
     python tests/promises/make_examples.py tests/promises/stored/3
 
-With `--stores`, only the token stores and a run on their mixture are written.
+With `--stores`, only the token stores and a run on their mixture are written, and with
+`--clicks` only a DLRM and its branch.
 """
 
 import contextlib
@@ -17,7 +18,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import clicks
 import samples
-from promises.examples import JOBS, MIXED, STORE_FINDINGS, findings
+from promises.examples import (
+    CLICK_FINDINGS,
+    FIRST_DAY,
+    JOBS,
+    MIXED,
+    SECOND_DAY,
+    STORE_FINDINGS,
+    findings,
+)
 
 import forerun
 
@@ -45,6 +54,16 @@ def write_stores():
     samples.call("train", MIXED, output_dir="mixed")
 
 
+def write_clicks():
+    for day, job in enumerate((FIRST_DAY, SECOND_DAY), 1):
+        log = clicks.write_small_log(Path(job["train_files"]), 40, seed=day)
+        header, *rows = log.read_text().splitlines()
+        more = (f"2024-05-0{day} {7 * n % 24:02}:00,{1 + n % 3},{n / 8} -0.5" for n in range(40))
+        lines = [f"{header},time,sample_weight,image", *map("{},{}".format, rows, more)]
+        log.write_text("\n".join(lines) + "\n")
+        samples.call("dlrm", job)
+
+
 def write_others(documents):
     rows = [f"{each[0]},{int('red' in each[0])}\n" for each in documents]
     Path("labelled.csv").write_text("text,label\n" + "".join(rows))
@@ -64,12 +83,16 @@ def remove_what_is_no_format():
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        documents, only_stores = write_inputs(), "--stores" in sys.argv
-        write_stores()
+        only_stores, only_clicks = "--stores" in sys.argv, "--clicks" in sys.argv
+        if not only_clicks:
+            documents = write_inputs()
+            write_stores()
         if not only_stores:
+            write_clicks()
+        if not (only_stores or only_clicks):
             write_others(documents)
         remove_what_is_no_format()
         shutil.copytree(scratch, target)
-        wanted = STORE_FINDINGS if only_stores else findings()
+        wanted = STORE_FINDINGS if only_stores else CLICK_FINDINGS if only_clicks else findings()
         expected = {name: find() for name, find in wanted.items()}
     (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -27,7 +27,7 @@ _FINETUNE_METRICS = (
     *("precision", "recall", "has_answer_f1", "no_answer_accuracy", "matthews"),
     *("pearson", "spearman", "loss"),
 )
-_DLRM_METRICS = "auc", "log_loss", "base_log_loss"
+_DLRM_METRICS = "auc", "user_auc", "log_loss", "base_log_loss", "calibration", "unseen_id_share"
 
 
 def _print_result(result: object, as_json: bool, *lines: str) -> None:

@@ -96,6 +96,7 @@ def _checks(
         checks["skipped LAMB step"] = partial(kernels.updates_on_device, "lamb", device)
     tf32 = settings.precision == "auto" and hardware.has_tf32(device)
     checks["DLRM"] = partial(kernels.dlrm, device, tf32=tf32)
+    checks["DCNv2"] = partial(kernels.dlrm, device, tf32=tf32, cross_layers=2)
     checks["save and resume"] = runs.resume
     if has_peers:
         checks["FSDP"] = runs.fsdp

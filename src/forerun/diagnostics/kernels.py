@@ -194,9 +194,9 @@ def _plain_adamw(gradients: Tensor, group: dict[str, Any]) -> Iterable[Tensor]:
         yield mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + group["eps"])
 
 
-def dlrm(device: torch.device, *, tf32: bool) -> Comparison:
+def dlrm(device: torch.device, *, tf32: bool, cross_layers: int = 0) -> Comparison:
     """Compare one rank's hand-written backward pass and row-wise Adagrad with autograd."""
-    config, lr = DlrmConfig(4, [300] * 3, 16, [32], [64, 32]), 0.01
+    config, lr = DlrmConfig(4, [300] * 3, 16, [32], [64, 32], cross_layers, 8), 0.01
     rows: Any = synthetic.click_rows(1024, config.dense_features, 3, 300)
     labels = torch.from_numpy(rows.labels).float()
     specs = [TableSpec(str(index), size, 1) for index, size in enumerate(config.table_rows)]
@@ -231,7 +231,7 @@ def dlrm(device: torch.device, *, tf32: bool) -> Comparison:
     found += [layer.gradient for layer in (*model.schedule.bottom, *model.schedule.top)]
     gradients = [
         torch.cat([each.grad.flatten() for each in layer.parameters() if each.grad is not None])
-        for layer in (*dense.bottom, *dense.top)
+        for layer in (*dense.bottom, *dense.cross, *dense.top)
     ]
     error = largest_error(found, [*steps, *gradients])
     return Comparison(error, TOLERANCES["tf32" if tf32 else "fp32"])

@@ -25,9 +25,11 @@ class Placement:
     """Whole tables that every rank has, and looks up for its own samples."""
     shards: Sequence[Sequence[Shard]]
     """Each rank has a list of the rows that it alone holds, and looks up for every sample."""
+    replica_bytes: int = 0  # A replicated row needs this much more, for its gradient.
 
     def bytes_on(self, rank: int) -> int:
-        return self.row_bytes * sum(shard.rows for shard in (*self.replicated, *self.shards[rank]))
+        replicated = (self.row_bytes + self.replica_bytes) * _rows(self.replicated)
+        return replicated + self.row_bytes * _rows(self.shards[rank])
 
     def lookups_on(self, rank: int) -> float:
         """Return the rank's look-ups for each sample of the global batch."""
@@ -55,6 +57,10 @@ class Placement:
         )
 
 
+def _rows(shards: Sequence[Shard]) -> int:
+    return sum(shard.rows for shard in shards)
+
+
 def place(
     tables: Sequence[TableSpec],
     nranks: int,
@@ -62,23 +68,30 @@ def place(
     row_bytes: int,
     rank_bytes: int,
     replicate_up_to: int,
+    replica_bytes: int = 0,
 ) -> Placement:
     """Tables of up to `replicate_up_to` rows go to every rank, if there is room. The others are
     assigned heaviest first, and one that no rank has room for is split by rows. So the tables
     are refused only if all the ranks together cannot hold them."""
-    capacity = rank_bytes // row_bytes
-    spare = nranks * capacity - sum(table.rows for table in tables)
-    if spare < 0:
+
+    def capacity(replicated_rows: int) -> int:
+        """Return how many rows of its own each rank has room for."""
+        return (rank_bytes - replicated_rows * (row_bytes + replica_bytes)) // row_bytes
+
+    all_rows, copied_rows = sum(table.rows for table in tables), 0
+    if nranks * capacity(0) < all_rows:
         raise UserError(_too_large(tables, nranks, row_bytes, rank_bytes))
     replicated = []
     for index, table in sorted(enumerate(tables), key=lambda item: item[1].rows):
-        if nranks > 1 and table.rows <= min(replicate_up_to, spare // (nranks - 1)):
+        more = copied_rows + table.rows
+        fits = nranks * capacity(more) >= all_rows - more
+        if nranks > 1 and table.rows <= replicate_up_to and fits:
             replicated.append(Shard(index, 0, table.rows))
-            spare -= table.rows * (nranks - 1)
+            copied_rows = more
     copied = {shard.table for shard in replicated}
     others = {index: table for index, table in enumerate(tables) if index not in copied}
-    shards = _assign(others, nranks, capacity - sum(shard.rows for shard in replicated))
-    return Placement(tables, row_bytes, sorted(replicated), shards)
+    shards = _assign(others, nranks, capacity(copied_rows))
+    return Placement(tables, row_bytes, sorted(replicated), shards, replica_bytes)
 
 
 def _assign(tables: dict[int, TableSpec], nranks: int, capacity: int) -> list[list[Shard]]:

@@ -16,7 +16,7 @@ from forerun.data.clicks.store import ClickStore
 from forerun.distributed.placement import MAX_BYTES_TO_COPY, Placement
 from forerun.models.dlrm.model import DlrmConfig
 from forerun.planning import validation
-from forerun.planning.device_costs import DeviceCosts
+from forerun.planning.device_costs import DeviceCosts, Seconds
 from forerun.planning.link_costs import LinkCosts
 from forerun.planning.overheads import RunCosts, whole_run
 from forerun.planning.plans import Candidate, Plan, with_command
@@ -24,15 +24,16 @@ from forerun.planning.program import Program, simulate_step, simulated_plan
 from forerun.planning.target import Target
 from forerun.settings.planning import DlrmPlanSettings
 from forerun.simulator.workload import Kind, Priority, Stage
-from forerun.tasks.dlrm.job import ClickLogs, choose
-from forerun.tasks.dlrm.placement import config_of, placement_of, row_bytes
+from forerun.tasks.dlrm import memory
+from forerun.tasks.dlrm.job import choose
+from forerun.tasks.dlrm.logs import ClickLogs
+from forerun.tasks.dlrm.placement import config_of, placement_of, table_specs
 from forerun.training.run_folder import RunFolder
 from forerun.training.state import TrainingState
 
 _STEP_CALLS, _CALLS_PER_RANK = 60, 6  # These count the host's work outside any kernel.
 _COUNTS_BYTES = 64
-_SLACK = 1.3  # The allocator wastes this much on a step's temporary tensors.
-_BATCHES_AHEAD = 3
+_CROSS_PASSES = 2, 4  # forward and backward, beyond the ReLUs that two dense layers would have
 _RINGS = 4, 1, 2
 # These are about twice the largest whose plans were checked.
 _MAX_CHECKED_PARAMETERS, _MAX_CHECKED_BATCH_SIZE = 750_000, 12_000
@@ -71,18 +72,12 @@ class DlrmWorkload:
     def local_batch_size(self) -> int:
         return -(-self.batch_size // self.ranks)
 
-    def linears(self) -> list[tuple[int, int]]:
-        return [*pairwise(self.config.bottom_widths), *pairwise(self.config.top_widths)]
-
-    def layer_names(self) -> list[str]:
-        counts = {"bottom": len(self.config.bottom_mlp), "top": len(self.config.top_mlp)}
-        return ["tables", *(f"{mlp}_{n}" for mlp, last in counts.items() for n in range(last + 1))]
-
     def untried(self) -> list[str]:
         """List what no DLRM had whose plan was checked."""
         parameters = self.config.dense_parameters
         found = {
             f"{parameters:,} dense parameters": parameters > _MAX_CHECKED_PARAMETERS,
+            "a cross network": self.config.cross_layers > 0,
             f"batches of {self.batch_size:,}": self.batch_size > _MAX_CHECKED_BATCH_SIZE,
         }
         return [name for name, is_untried in found.items() if is_untried]
@@ -109,16 +104,15 @@ class DlrmWorkload:
         config, placement = self.config, self.placement
         tables = max(map(placement.bytes_on, range(self.ranks)))
         sharded, replicated = self.table_groups()
-        widths = sum(config.bottom_widths) + sum(config.top_widths)
-        per_sample = 2 * widths + config.vectors * (2 * config.vectors + 4 * config.embedding_dim)
-        floats: float = self.local_batch_size * per_sample
-        floats += 3 * config.embedding_dim * (sharded.bags + sharded.distinct)
-        ids = 32 * _BATCHES_AHEAD * (sharded.lookups + replicated.lookups)
-        is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY
-        checkpoint = tables + 8 * config.dense_parameters if is_copied else 0
-        return round(
-            tables + 12 * config.dense_parameters + checkpoint + _SLACK * (4 * floats + ids)
+        step = memory.step_bytes(
+            config,
+            self.local_batch_size,
+            bags=sharded.bags,
+            distinct=sharded.distinct,
+            lookups=sharded.lookups + replicated.lookups,
         )
+        is_copied = self.device == "cpu" and tables <= MAX_BYTES_TO_COPY
+        return tables + step + (tables + memory.checkpoint_bytes(config) if is_copied else 0)
 
 
 class DlrmStep:
@@ -132,11 +126,11 @@ class DlrmStep:
         groups = [_TableGroup._make(max(1, size) for size in group) for group in job.table_groups()]
         pooling = [costs("pooling", bags, lookups, dim, rows) for bags, lookups, _, rows in groups]
         updates = [costs("row_update", group.distinct, dim, group.rows).forward for group in groups]
-        routing = costs("routing", samples, config.vectors - 1, dim)
-        interaction = costs("interaction", samples, config.vectors, dim)
-        linears = dict(enumerate(job.linears(), 1))
-        dense = {layer: costs("dense", samples, max(1, a), b) for layer, (a, b) in linears.items()}
-        parameters = {layer: (a + 1) * b for layer, (a, b) in linears.items()}
+        routing = costs("routing", samples, max(1, config.vectors - 1), dim)
+        interaction = Seconds()
+        if not config.cross_layers:
+            interaction = costs("interaction", samples, config.vectors, dim)
+        dense, parameters = (dict(enumerate(each, 1)) for each in zip(*self._layers(), strict=True))
         exchanged = 4 * dim * job.batch_size * max(map(len, job.placement.shards))
         replicated = 4 * dim * job.table_groups()[1].rows
 
@@ -152,14 +146,14 @@ class DlrmStep:
         program.run(0, "wg", pooling[0].backward + sum(updates))
         program.run(0, "fwd", sum(each.forward for each in pooling) + self._overhead())
         issue(0, "fwd", "all_to_all", exchanged)
-        for layer in linears:
+        for layer in dense:
             if layer == first_top:
                 program.wait(0, "fwd")
                 program.run(layer, "fwd", routing.forward + interaction.forward)
             program.wait(layer, "wg")
             program.run(layer, "wg", costs("dense_update", parameters[layer]).forward)
             program.run(layer, "fwd", dense[layer].forward)
-        for layer in reversed(linears):
+        for layer in reversed(dense):
             program.run(layer, "wg", dense[layer].backward / 2)
             issue(layer, "wg", "all_reduce", 4 * parameters[layer])
             program.run(layer, "ig", dense[layer].backward / 2 if layer > 1 else 0)
@@ -171,6 +165,22 @@ class DlrmStep:
             issue(0, "wg", "all_reduce", replicated)
         program.wait(0, "ig")
         program.background_sum(_COUNTS_BYTES)
+
+    def _layers(self) -> Iterator[tuple[Seconds, int]]:
+        """Yield the time and the parameters of each dense layer, in the forward order."""
+        config, costs, samples = self._job.config, self._costs, self._job.local_batch_size
+
+        def linears(widths: Sequence[int]) -> Iterator[tuple[Seconds, int]]:
+            for inputs, outputs in pairwise(widths):
+                yield costs("dense", samples, max(1, inputs), outputs), (inputs + 1) * outputs
+
+        yield from linears(config.bottom_widths)
+        for _ in range(config.cross_layers):
+            # Beside its two products, a layer passes over [samples, width] floats several times.
+            passes = (costs.stream(4 * n * samples * config.cross_width) for n in _CROSS_PASSES)
+            down, up = linears([config.cross_width, config.cross_rank, config.cross_width])
+            yield Seconds.total(down[0], up[0], Seconds(*passes)), config.cross_layer_parameters
+        yield from linears(config.top_widths)
 
     def _overhead(self) -> float:
         """On a CPU, the thread that makes batches takes its time from the step."""
@@ -189,33 +199,40 @@ class DlrmCandidates:
         logs = ClickLogs(settings, RunFolder(scratch))
         logs.convert(settings)
         self._store = logs.stores[0]
+        features = self._store.features
         self._choices = choose(settings, len(self._store), TrainingState())
         self._evaluated = len(logs.stores[1]) if logs.stores[1:] else self._choices.held_out_rows
-        self._config = config_of(settings, self._store)
+        self._config = config_of(settings, features.columns, features.table_rows)
         self._distinct = _distinct_rows(self._store, self._choices.global_batch_size, settings.seed)
 
     def __call__(self, nodes: int) -> Iterator[Candidate]:
         settings, target, config = self._settings, self._target, self._config
         ranks, size = nodes * target.ranks_per_node, self._choices.global_batch_size
+        rank_bytes = (settings.memory_gb or 0) * 1e9
+        reserved = memory.reserved_bytes(config, self._store.lookups, size, ranks)
+        allowed = int(1e9 * (settings.table_memory_gb or 0)) or memory.room_for_tables(
+            rank_bytes or target.profile.memory_per_rank(target.ranks_per_node), reserved
+        )
         # Tables that do not fit are placed all the same, to tell how much they would need.
-        needed = row_bytes(settings) * (sum(config.table_rows) // ranks + 1)
-        allowed = int(1e9 * (settings.table_memory_gb or 0))
-        room = max(allowed or target.room_bytes * 3 // 4, needed)
-        unlimited = settings.replace(table_memory_gb=None)
+        needed = memory.row_bytes(settings) * -(-sum(config.table_rows) // ranks)
+        room, unlimited = max(allowed, needed), settings.replace(table_memory_gb=None)
         job = DlrmWorkload(
             config=config,
-            placement=placement_of(unlimited, self._store, config, size, ranks, room),
+            placement=placement_of(unlimited, table_specs(self._store), size, ranks, room),
             batch_size=size,
             distinct=self._distinct,
             device=target.profile.device.kind,
         )
-        memory = target.profile.device.resident_bytes + job.tensor_bytes()
+        peak = target.profile.device.resident_bytes + job.tensor_bytes()
         searched = {"nrings": _RINGS, "overlap": (True, False)}
         options = [
             [getattr(settings, name)] if name in settings.given or ranks == 1 else values
             for name, values in searched.items()
         ]
-        sizes = (needed, allowed) if 0 < allowed < needed else (memory, target.room_bytes)
+        sizes = peak, target.room_bytes
+        if allowed < needed:  # The run would refuse it.
+            beside = 0 if settings.table_memory_gb else reserved
+            sizes = needed + beside, allowed + beside
         for flags in map(DlrmFlags._make, product(*options)):
             yield Candidate(*sizes, partial(self._plan, job, flags, nodes, room))
 
@@ -227,21 +244,20 @@ class DlrmCandidates:
         links = LinkCosts(profile, per_node, rings=flags.nrings)
         step = DlrmStep(job, flags, costs)
         simulate = partial(
-            simulate_step, job.layer_names(), step.write, job.ranks, links, carries_over=True
+            simulate_step, job.config.layer_names, step.write, job.ranks, links, carries_over=True
         )
         chosen = flags._asdict() if job.ranks > 1 else {}
-        memory = profile.device.resident_bytes + job.tensor_bytes()
+        peak = profile.device.resident_bytes + job.tensor_bytes()
         nearest = validation.DLRM_ACROSS_NODES if nodes > 1 else validation.ON_MEASURED_CPUS
         accuracy = validation.accuracy_of(costs, nearest, job.untried())
-        plan = simulated_plan([simulate], costs, chosen, steps or 1, memory, accuracy)
+        plan = simulated_plan([simulate], costs, chosen, steps or 1, peak, accuracy)
         # Batches are made in parallel with the step, so the slower of the two sets the pace.
         plan = replace(plan, step_seconds=max(plan.step_seconds, step.batch_seconds()))
         config = job.config
         flops = config.training_flops_per_row * job.batch_size
         plan = replace(plan, tokens_per_step=job.batch_size, flops_per_step=flops)
-        state_bytes = (
-            row_bytes(self._settings) * sum(config.table_rows) + 8 * config.dense_parameters
-        )
+        table_bytes = memory.row_bytes(self._settings) * sum(config.table_rows)
+        state_bytes = table_bytes + memory.checkpoint_bytes(config)
         plan = whole_run(plan, self._settings, steps, RunCosts(self._evaluated, state_bytes), costs)
         if self._settings.optimizer == "sgd":
             plan = replace(plan, extrapolated=[*plan.extrapolated, "SGD, from Adagrad's timings"])

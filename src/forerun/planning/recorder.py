@@ -252,18 +252,15 @@ def record_steps(recorder: Recorder, loop: Loop) -> Callable[[], Model]:
 
 def _record_dlrm(recorder: Recorder, task: ClickPrediction) -> Callable[[], Model]:
     schedule = task.model.schedule
-    layers = {
-        "tables": schedule.embedding,
-        **{f"bottom_{index}": layer for index, layer in enumerate(schedule.bottom)},
-        **{f"top_{index}": layer for index, layer in enumerate(schedule.top)},
-    }
+    names = task.model.config.layer_names
+    layers = dict(zip(names, schedule.layers, strict=True))
     for name, layer in layers.items():
         recorder.watch_method(layer, "update", name, "fwd")  # Updates wait for the forward pass.
         recorder.watch_method(layer, "forward", name, "fwd")
         recorder.watch_method(layer, "weight_gradient", name, "wg")
         backward = "send_gradient" if layer is schedule.embedding else "input_gradient"
         recorder.watch_method(layer, backward, name, "ig")
-    recorder.watch_method(schedule.embedding, "vectors", "top_0", "fwd")
+    recorder.watch_method(schedule.embedding, "vectors", names[1 + len(schedule.bottom)], "fwd")
 
     def as_model() -> Model:
         tables, *measured = map(recorder.layer, layers)

@@ -10,6 +10,13 @@ from forerun.settings.cluster import ClusterSettings
 from forerun.settings.training import DeviceSettings, Precision, RunSettings
 
 MAX_TABLE_ROWS = 1 << 32  # as many as there are hashes
+AUTO = "auto"
+SCHEMA_FLAGS = (
+    *("label_column", "label_threshold", "time_column", "time_format", "weight_column"),
+    *("user_column", "dense_columns", "categorical_columns", "ignored_columns"),
+    *("value_separator", "pooling"),
+)
+"""These say what a schema file does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +25,7 @@ class LogSettings(Settings):
 
     train_files: tuple[str, ...] = setting(
         (),
-        "Criteo's TSV, or CSV or Parquet with named columns: files, folders or globs",
+        "CSV or Parquet with named columns, Criteo's TSV, or libsvm: files, folders or globs",
         common=True,
         resume="content",
         inherit="path",
@@ -33,7 +40,7 @@ class LogSettings(Settings):
     )
     held_out_share: float = setting(
         0.1,
-        "that share of the rows, drawn at random, up to a million",
+        "that share of the rows, up to a million: the latest, or without a time a random draw",
         at_least=0,
         below=1,
         one_of="evaluation_data",
@@ -49,14 +56,34 @@ class LogSettings(Settings):
 class ColumnSettings(Settings):
     """Columns and tables."""
 
+    schema: Path | None = runtime_setting(
+        None, "a file that says what each column is, such as an edited schema.yaml of a run"
+    )
     label_column: str | None = setting(
         None,
-        "by default label, click, target or y, or else the one column of 0s and 1s",
+        "by default label, click, clk, target or y, or else the one column of 0s and 1s",
         inherit="locked",
+    )
+    label_threshold: float | None = setting(
+        None, "for ratings: a label of at least this counts as 1", inherit="locked"
+    )
+    time_column: str | None = setting(
+        AUTO, "when each row happened, or None; it orders the split, and gives hour and weekday"
+    )
+    time_format: str | None = setting(
+        None,
+        "iso, seconds, milliseconds, microseconds, nanoseconds, number, or a pattern for "
+        "strptime; by default from the values",
+    )
+    weight_column: str | None = setting(
+        AUTO, "each row's weight in the loss and the metrics, or None; by default sample_weight"
+    )
+    user_column: str | None = setting(
+        AUTO, "what groups the rows for the per-user AUC, or None; by default such as user_id"
     )
     dense_columns: tuple[str, ...] | None = setting(
         None,
-        "the numeric features, or None; by default the columns that hold numbers and are no ids",
+        "the numeric features and vectors, or None; by default the columns that hold quantities",
         inherit="locked",
     )
     categorical_columns: tuple[str, ...] | None = setting(
@@ -64,14 +91,23 @@ class ColumnSettings(Settings):
     )
     ignored_columns: tuple[str, ...] = setting((), "columns to leave out", inherit="locked")
     value_separator: str | None = setting(
-        "|", "what stands between several values in a cell, or None", inherit="locked"
+        "|",
+        "what stands between several values in a cell, or None; unless this is given, ^ and "
+        "others are found too",
+        inherit="locked",
+    )
+    pooling: Literal["sum", "mean"] = setting(
+        "sum", "how the vectors of a cell's several values become one", inherit="locked"
+    )
+    min_id_count: int = setting(
+        2, "a value that occurs less often shares one row with those never seen", at_least=1
     )
     max_table_rows: int = setting(
         1_000_000,
-        "a table has a row for each value, or past this many is hashed into them",
+        "a table has a row for each value, or past this many is hashed into them; "
+        "with --resume_from, it grows up to this",
         at_least=1,
         at_most=MAX_TABLE_ROWS,
-        inherit="locked",
     )
     table_rows: tuple[int, ...] = setting(
         (),
@@ -81,18 +117,28 @@ class ColumnSettings(Settings):
         inherit="locked",
     )
 
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns to which a flag gives a part, other than grouping the rows by user."""
+        alone = self.label_column, self.time_column, self.weight_column
+        listed = *(self.dense_columns or ()), *(self.categorical_columns or ())
+        return [name for name in (*alone, *listed, *self.ignored_columns) if name and name != AUTO]
+
     def validate(self) -> None:
         super().validate()
+        if self.schema and (flags := [flag for flag in SCHEMA_FLAGS if flag in self.given]):
+            raise UserError(f"--schema and --{flags[0]} both say what the columns are; give one")
+        if self.time_format and not self.time_column:
+            raise UserError("--time_format has no use with --time_column None")
         if self.table_rows and "max_table_rows" in self.given:
             raise UserError("--table_rows and --max_table_rows both size the tables; give one")
         if self.categorical_columns == ():
             raise UserError("--categorical_columns: a DLRM needs at least one")
-        named = [
-            *([self.label_column] if self.label_column else []),
-            *(self.dense_columns or ()),
-            *(self.categorical_columns or ()),
-            *self.ignored_columns,
-        ]
+        named = self.named_columns
+        if self.time_column in (*(self.dense_columns or ()), *(self.categorical_columns or ())):
+            named.remove(self.time_column)  # A time may be a feature as well.
+        if self.user_column in self.ignored_columns:
+            named.append(self.user_column)
         if twice := next((name for name in named if named.count(name) > 1), None):
             raise UserError(f"column {twice!r} is named twice; it can play only one part")
 
@@ -112,7 +158,19 @@ class ShapeSettings(Settings):
     )
     top_mlp: tuple[int, ...] = setting(
         (256, 128),
-        "hidden widths between the dot products and the logit",
+        "hidden widths between the interaction and the logit",
+        at_least=1,
+        inherit="locked",
+    )
+    interaction: Literal["dot", "dcn"] = setting(
+        "dot",
+        "the vectors' dot products, or the low-rank cross network of DLRM-DCNv2",
+        inherit="locked",
+    )
+    cross_layers: int = setting(3, "with dcn, its depth", at_least=1, at_most=64, inherit="locked")
+    cross_rank: int | None = setting(
+        None,
+        "with dcn, the rank of a layer; by default a quarter of its width, up to 512",
         at_least=1,
         inherit="locked",
     )
@@ -141,6 +199,12 @@ class LearningSettings(Settings):
     )
     table_rate_factor: float = setting(
         2.0, "the tables' learning rate, as a multiple of that", above=0
+    )
+    id_dropout: float | None = setting(
+        None,
+        "the least share of a table's ids that train its row for unseen ones; by default 0.01",
+        at_least=0,
+        below=1,
     )
 
 
@@ -188,6 +252,9 @@ class DlrmSettings(
             raise UserError("--train_files is required: the click logs to train on")
         if self.eval_files and self.given.get("held_out_share"):
             raise UserError("--eval_files and --held_out_share both say what to evaluate on")
+        is_dot = self.interaction == "dot" and not self.resume_from
+        if is_dot and (flag := next(filter(self.given.get, ("cross_layers", "cross_rank")), None)):
+            raise UserError(f"--{flag} shapes the cross network; add --interaction dcn")
         if self.precision not in ("auto", "fp32"):
             raise UserError(f"--precision {self.precision}: a DLRM trains in fp32 only")
 

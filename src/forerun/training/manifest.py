@@ -189,7 +189,10 @@ class Manifest:
         automatic choice that carries over in `also`, and may hold flags back in `without`."""
         declared, values = declarations(type(settings)), settings.recorded_values()
         for name in sorted(settings.given):
-            if declared[name].inherit == "locked" and not self._has_same(name, values[name]):
+            # A run from before a flag existed ran as that flag's default does.
+            is_default = name not in self.settings and values[name] == declared[name].default
+            is_locked = declared[name].inherit == "locked" and not is_default
+            if is_locked and not self._has_same(name, values[name]):
                 recorded = _shown(self.settings.get(name))
                 raise UserError(f"--{name} cannot change with --resume_from: it was {recorded}")
         inherited = {

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     MIXTURE = 8
     SAMPLING = 16
     TOKEN_DROPPING = 17
+    ID_DROPOUT = 24
 
 
 @kernel

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.data.batching.keys import Key, fold_in, uniform
 from forerun.data.batching.ragged import Ints, kernel
 from forerun.data.clicks.rows import ClickRows
 from forerun.data.clicks.store import ClickStore
@@ -43,14 +44,52 @@ class Bags(NamedTuple):
         return members[firsts], Bags(pairs & (1 << bits) - 1, np.append(firsts, len(pairs)))
 
 
-def gather_bags(rows: ClickStore | ClickRows, numbers: Ints, shards: Sequence[Shard]) -> Bags:
+class IdDropout(NamedTuple):
+    """An id of `tables[i]` is taken for an unseen one with the probability `rates[i]`, and then
+    looks up `shared_rows[i]`. The draws depend on the key and the row, and not on the rank."""
+
+    tables: Ints
+    rates: NDArray[np.float64]
+    shared_rows: Ints
+    key: Key
+
+
+def gather_bags(
+    rows: ClickStore | ClickRows,
+    numbers: Ints,
+    shards: Sequence[Shard],
+    dropout: IdDropout | None = None,
+) -> Bags:
     """Return a bag for each row and shard, the shards varying fastest. The members count
     through the shards as if they lay end to end."""
     if not shards:
         return Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
     # Copying the scattered rows first, in tight loops, lets their cache misses overlap.
     ids, counts = _row_ids(rows.ids, rows.starts, numbers), rows.counts.take(numbers, axis=0)
+    if dropout:
+        _drop_ids(ids, counts, numbers, *dropout)
     return Bags(*_gather(counts, ids, np.array(shards, np.uint64)))
+
+
+@kernel
+def _drop_ids(
+    ids: NDArray[np.uint32],
+    counts: NDArray[np.uint16],
+    numbers: Ints,
+    tables: Ints,
+    rates: NDArray[np.float64],
+    shared_rows: Ints,
+    key: Key,
+) -> None:
+    cells = np.zeros(counts.shape[1] + 1, np.int64)
+    for row in range(len(numbers)):
+        row_key, cells[0] = fold_in(key, numbers[row]), cells[-1]
+        for column in range(counts.shape[1]):
+            cells[column + 1] = cells[column] + counts[row, column]
+        for index in range(len(tables)):
+            for position in range(cells[tables[index]], cells[tables[index] + 1]):
+                if uniform(row_key, position - cells[0]) < rates[index]:
+                    ids[position] = shared_rows[index]
 
 
 @kernel

@@ -26,11 +26,12 @@ _CRITEO = ["label", *CRITEO_DENSE, *CRITEO_CATEGORICAL]
 MAX_ROW_CHARACTERS = 1 << 22
 _BLOCK_CHARACTERS = 1 << 22
 _BLOCK_CELLS = 1 << 19
+_BLOCK_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
 class CellBlock:
-    path: Path
+    path: Path | None
     cells: pa.Table
     locate: Callable[[int], int]
     """This maps a row to its line in the file or, if the file has no lines, to its number."""
@@ -52,9 +53,9 @@ class CellBlock:
 
 
 class DelimitedLog:
-    def __init__(self, path: Path, expected: Collection[str]) -> None:
+    def __init__(self, path: Path, file: TextFile, expected: Collection[str]) -> None:
         """The `expected` column names tell the header from a title."""
-        self.path, self._file = path, TextFile(path)
+        self.path, self._file = path, file
         known = set(map(fold_name, expected))
 
         def count_known(row: Row) -> int:
@@ -189,13 +190,12 @@ class ParquetLog:
         """Parquet has no rows that are empty by accident, so all are kept."""
         size, done = self.path.stat().st_size, 0
         with open_parquet(self.path) as file:
-            for batch in file.iter_batches(_BLOCK_CELLS // len(names), columns=list(names)):
+            # A cell that is a vector can be as large as a thousand others.
+            at_once = min(_BLOCK_CELLS // len(names), _BLOCK_BYTES * file.metadata.num_rows // size)
+            for batch in file.iter_batches(max(at_once, 1), columns=list(names)):
                 locate, done = partial(add, done + 1), done + len(batch)
                 if len(batch):
                     read = size * done // file.metadata.num_rows
                     yield CellBlock(
                         self.path, pa.table(batch), locate, has_lines=False, bytes_read=read
                     )
-
-
-LogFile = DelimitedLog | ParquetLog

@@ -11,10 +11,12 @@ from forerun.files.arrays import map_array
 from forerun.files.errors import UserError
 from forerun.files.structured import read_versioned_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "clicks.json"
 LABELS, DENSE, COUNTS = "labels.bin", "dense.bin", "counts.bin"
 IDS, STARTS = "ids.bin", "starts.bin"
+OPTIONAL = {"times": "<f8", "weights": "<f4", "users": "<u4"}
+"""Each has a value for every row, in NAME.bin, if the schema has such a column."""
 
 
 class ClickStore:
@@ -37,6 +39,10 @@ class ClickStore:
         self.counts = self._map(COUNTS, "<u2", rows * len(ids)).reshape(rows, len(ids))
         self.ids = self._map(IDS, "<u4", sum(ids))
         self.starts = self._map(STARTS, "<i8", rows + 1)
+        self.times, self.weights, self.users = (
+            self._map(f"{name}.bin", dtype, rows) if name in manifest.get("arrays", ()) else None
+            for name, dtype in OPTIONAL.items()
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,6 +50,15 @@ class ClickStore:
     @cached_property
     def features(self) -> Features:
         return Features.load(self.folder)
+
+    @property
+    def has_time_order(self) -> bool:
+        """Tell whether some rows are later than others."""
+        return bool(self.manifest.get("has_time_order"))
+
+    @property
+    def mean_weight(self) -> float:
+        return float(self.manifest.get("total_weight", len(self))) / len(self)
 
     def _map(self, name: str, dtype: str, length: int) -> NDArray[Any]:
         remedy = "delete its folder, and the logs are converted again"

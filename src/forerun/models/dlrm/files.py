@@ -14,7 +14,7 @@ from forerun.files.structured import read_json, read_versioned_json
 from forerun.models.dlrm.model import DenseLayers, DlrmConfig, table_name
 from forerun.models.tensor_files import StoredTensors, serialized, verify_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS, MODEL_TYPE = "config.json", "model.safetensors", "dlrm"
 
 

@@ -1,5 +1,6 @@
 """The DLRM of Naumov et al. (2019): a bottom MLP for the dense features, a bag of embeddings for
-each categorical one, the dot product of every pair of those vectors, and a top MLP."""
+each categorical one, the dot product of every pair of those vectors, and a top MLP.
+DLRM-DCNv2 has the cross network of Wang et al. (2020) in place of the dot products."""
 
 import warnings
 from collections.abc import Sequence
@@ -28,6 +29,9 @@ class DlrmConfig:
     bottom_mlp: Sequence[int]
     """The hidden widths. A last layer of width `embedding_dim` follows, and of 1 in `top_mlp`."""
     top_mlp: Sequence[int]
+    cross_layers: int = 0
+    """With none, the interaction is the dot products."""
+    cross_rank: int = 0
 
     @property
     def vectors(self) -> int:
@@ -38,18 +42,48 @@ class DlrmConfig:
         return [self.dense_features, *self.bottom_mlp, self.embedding_dim]
 
     @property
+    def cross_width(self) -> int:
+        return self.vectors * self.embedding_dim
+
+    @property
     def top_widths(self) -> list[int]:
-        return [self.embedding_dim + self.vectors * (self.vectors - 1) // 2, *self.top_mlp, 1]
+        products = self.embedding_dim + self.vectors * (self.vectors - 1) // 2
+        return [self.cross_width if self.cross_layers else products, *self.top_mlp, 1]
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The layers in the order of the forward pass, as plans and traces call them."""
+        counts = len(self.bottom_mlp) + 1, self.cross_layers, len(self.top_mlp) + 1
+        parts = zip(("bottom", "cross", "top"), counts, strict=True)
+        return ["tables", *(f"{part}_{n}" for part, count in parts for n in range(count))]
+
+    @property
+    def cross_layer_parameters(self) -> int:
+        return (2 * self.cross_rank + 1) * self.cross_width
 
     @property
     def dense_parameters(self) -> int:
         shapes = *pairwise(self.bottom_widths), *pairwise(self.top_widths)
-        return sum((inputs + 1) * outputs for inputs, outputs in shapes)
+        in_mlps = sum((inputs + 1) * outputs for inputs, outputs in shapes)
+        return in_mlps + self.cross_layers * self.cross_layer_parameters
 
     @property
     def training_flops_per_row(self) -> int:
-        """Count the multiplies of the MLPs and the dot products, forward and backward."""
-        return 6 * self.dense_parameters + 4 * self.vectors**2 * self.embedding_dim
+        """Count the multiplies of the layers and the dot products, forward and backward."""
+        products = 0 if self.cross_layers else 4 * self.vectors**2 * self.embedding_dim
+        return 6 * self.dense_parameters + products
+
+
+class LowRankCross(nn.Module):
+    """One layer of the cross network. All its tensors are [samples, width]."""
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(width, rank, bias=False), nn.Linear(rank, width)
+
+    def forward(self, first: Tensor, hidden: Tensor) -> Tensor:
+        """`first` is the input of the whole network, and `hidden` that of this layer."""
+        return torch.addcmul(hidden, first, self.up(self.down(hidden)))
 
 
 class Interaction(nn.Module):
@@ -74,6 +108,8 @@ class Interaction(nn.Module):
     def input_gradient(self, vectors: Tensor, gradient: Tensor) -> Tensor:
         """With the pairs' gradients in a symmetric matrix this takes one product; autograd, two."""
         samples, count, dim = vectors.shape
+        if count == 1:  # A log of only dense features has no pairs.
+            return gradient[:, None]
         by_pair = gradient.index_select(1, self.pair_at + dim).view(samples, count, count)
         by_pair.diagonal(dim1=1, dim2=2).zero_()
         result = by_pair @ vectors
@@ -89,6 +125,9 @@ class DenseLayers(nn.Module):
         self.config = config
         self.bottom, self.top = _linears(config.bottom_widths), _linears(config.top_widths)
         self.interaction = Interaction(config.vectors)
+        self.cross = nn.ModuleList(
+            LowRankCross(config.cross_width, config.cross_rank) for _ in range(config.cross_layers)
+        )
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
@@ -96,11 +135,14 @@ class DenseLayers(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 std = (2 / (layer.in_features + layer.out_features)) ** 0.5
-                for each in (layer.weight, layer.bias):  # The draws are the CPU's on any device.
+                for each in layer.parameters():  # The draws are the CPU's on any device.
                     each.copy_(std * torch.randn(each.shape, generator=generator))
         for each in self.bottom[-1].parameters():
             each.mul_(_BOTTOM_SCALE)
-        self._pass_products_through()
+        for cross in cast(Sequence[LowRankCross], self.cross):
+            cross.up.bias.zero_()
+        if not self.cross:
+            self._pass_products_through()
 
     def _pass_products_through(self) -> None:
         """Start as a factorization machine: two units of each top layer carry the sum of the dot
@@ -121,7 +163,10 @@ class DenseLayers(nn.Module):
         """Map [samples, dense features] and [samples, tables, dim] to [samples] logits."""
         for layer in self.bottom:
             dense = layer(dense).relu()
-        hidden: Tensor = self.interaction(torch.cat([dense[:, None], pooled], dim=1))
+        vectors = torch.cat([dense[:, None], pooled], dim=1)
+        first = hidden = vectors.flatten(1) if self.cross else self.interaction(vectors)
+        for cross in self.cross:
+            hidden = cross(first, hidden)
         *hidden_layers, last = self.top
         for layer in hidden_layers:
             hidden = layer(hidden).relu()

@@ -32,7 +32,7 @@ KINDS = {
         "Pre-training", "tokens", "masked_lm_loss", ("masked_lm_loss", "masked_lm_accuracy")
     ),
     "finetune": RunKind("Fine-tuning", "tokens", "loss", ("accuracy", "pearson", "loss")),
-    "dlrm": RunKind("DLRM", "rows", "log_loss", ("auc", "log_loss")),
+    "dlrm": RunKind("DLRM", "rows", "log_loss", ("auc", "user_auc", "log_loss")),
 }
 BASELINES = {
     "masked_lm_loss": ("unigram_loss", "guessing by frequency"),
@@ -63,6 +63,8 @@ class RunData:
     passages_step: int
     inputs: Mapping[str, Figures]
     """The `share`, `tokens` and `repeats` of each input of a mixture."""
+    calibration_bins: Sequence[Figures]
+    """A finished DLRM's predicted and observed click rates, by range of probability."""
 
     @property
     def kind(self) -> RunKind:
@@ -158,6 +160,7 @@ def _read(run: RunFolder, name: str) -> RunData:
         passages=passages,
         passages_step=passages_step,
         inputs=_inputs(record),
+        calibration_bins=_calibration_bins(summary),
     )
 
 
@@ -166,6 +169,12 @@ def _inputs(record: Mapping[str, Any]) -> dict[str, Figures]:
         return {str(each["name"]): numbers_in(each) for each in record["data"]["inputs"]}
     except (KeyError, TypeError):
         return {}
+
+
+def _calibration_bins(summary: Mapping[str, Any]) -> list[Figures]:
+    stored = summary.get("calibration_bins")
+    bins = stored if isinstance(stored, list) else []
+    return [numbers_in(each) for each in bins if isinstance(each, dict)]
 
 
 def _timed(run: RunFolder, attempts: Sequence[Attempt]) -> Figures:

@@ -21,6 +21,7 @@ from forerun.reporting.pages.parts import (
     Tiles,
 )
 from forerun.reporting.pages.render import short, time_unit
+from forerun.reporting.runs.clicks import calibration_tables, id_tables
 from forerun.reporting.runs.data import BASELINES, KINDS, RunData, differing_settings
 from forerun.training.attempt_log import Attempt
 from forerun.training.logs import Figures
@@ -49,6 +50,8 @@ _TITLES = {
     "masked_lm_accuracy": "Masked-LM accuracy",
     "masked_lm_prob": "Mask rate",
     "auc": "AUC",
+    "user_auc": "AUC per user",
+    "calibration": "Predicted over observed clicks",
     "random_ltd": "Tokens kept by token dropping",
     "batch_size": "Examples in a batch",
     "batch_tokens": "Tokens in a batch",
@@ -65,6 +68,8 @@ def runs_page(runs: Sequence[RunData]) -> Page:
     sections = [
         Section("", [_headline(runs[0]) if is_alone else _comparison(runs), *curves.quality()]),
         Section("Inputs", list(_inputs(runs))),
+        Section("Calibration", list(calibration_tables(runs))),
+        Section("New and rare ids", list(id_tables(runs))),
         Section("Filled-in masks", list(_passages(runs))),
         Section("Speed", [*curves.throughput(), *_phases(runs), *_predictions(runs)]),
         Section("Schedules", list(curves.schedules())),

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.data.batching.ragged import Ints
-from forerun.data.clicks.bags import Bags, Shard, gather_bags
+from forerun.data.batching.ragged import Flags, Ints
+from forerun.data.clicks.bags import Bags, IdDropout, Shard, gather_bags
 from forerun.data.clicks.batches import rank_slices
 from forerun.data.clicks.store import ClickStore
 from forerun.distributed.context import ParallelContext
@@ -53,22 +53,35 @@ class ClickBatch(NamedTuple):
     replicated: TableInputs
     dense: Tensor  # [local samples, dense features]
     labels: Tensor  # [local samples]
+    weights: Tensor | None  # [local samples]
+    scales: Tensor | None  # [local samples, tables, 1], which make means of the sums
 
 
 def collate(
-    store: ClickStore, indices: Ints, placement: Placement, context: ParallelContext
+    store: ClickStore,
+    indices: Ints,
+    placement: Placement,
+    context: ParallelContext,
+    mean_pooled: Flags | None = None,
+    dropout: IdDropout | None = None,
 ) -> ClickBatch:
     device = context.device
 
     def table_inputs(samples: Ints, shards: Sequence[Shard]) -> TableInputs:
-        bags = gather_bags(store, samples, shards)
+        bags = gather_bags(store, samples, shards, dropout)
         return TableInputs.from_bags(bags, device)
 
     local = indices[rank_slices(len(indices), context.nranks)[context.rank]]
+    scales = None
+    if mean_pooled is not None:
+        counts = np.where(mean_pooled, store.counts.take(local, axis=0), 1)
+        scales = to_device(1 / counts[:, :, None].astype(np.float32), device)
     return ClickBatch(
         size=len(indices),
         sharded=table_inputs(indices, placement.shards[context.rank]),
         replicated=table_inputs(local, placement.replicated),
         dense=to_device(store.dense.take(local, axis=0), device),
         labels=to_device(store.labels[local].astype(np.float32), device),
+        weights=None if store.weights is None else to_device(store.weights[local], device),
+        scales=scales,
     )

@@ -14,13 +14,29 @@ from forerun.distributed.context import ParallelContext
 from forerun.distributed.embeddings import EmbeddingExchange, FusedTables, table_numbers
 from forerun.distributed.placement import Placement
 from forerun.distributed.rings import Handle
-from forerun.models.dlrm.model import Interaction
+from forerun.models.dlrm.model import Interaction, LowRankCross
 from forerun.tasks.dlrm.batches import ClickBatch
 from forerun.training.optim.sparse import RowOptimizer
 
 
-class DenseLayer:
-    """A linear map and its ReLU. The first layer of the top MLP begins with the interaction."""
+class ReplicatedLayer:
+    """A layer that every rank has. Its gradients share a buffer, so one all-reduce carries all."""
+
+    def __init__(self, module: nn.Module, optimizer: Optimizer) -> None:
+        parameters = list(module.parameters())
+        sizes = [parameter.numel() for parameter in parameters]
+        self.optimizer, self.gradient = optimizer, parameters[0].new_zeros(sum(sizes))
+        self._gradients = list(map(Tensor.view_as, self.gradient.split(sizes), parameters))
+        for parameter, gradient in zip(parameters, self._gradients, strict=True):
+            parameter.grad = gradient
+
+    def update(self, learning_rate: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.step()
+
+
+class DenseLayer(ReplicatedLayer):
+    """A linear map and its ReLU. The first layer of the top MLP begins with the dot products."""
 
     def __init__(
         self,
@@ -30,13 +46,10 @@ class DenseLayer:
         relu: bool = True,
         interaction: Interaction | None = None,
     ) -> None:
+        super().__init__(linear, optimizer)
         self._weight, self._bias = linear.weight.detach(), linear.bias.detach()
-        self.optimizer, self._relu, self._interaction = optimizer, relu, interaction
-        self.gradient = self._weight.new_zeros(self._weight.numel() + len(self._bias))
-        """The weight's and the bias's gradients share a buffer, so one all-reduce carries both."""
-        grad_weight, self._grad_bias = self.gradient.split([self._weight.numel(), len(self._bias)])
-        self._grad_weight = grad_weight.view_as(self._weight)
-        linear.weight.grad, linear.bias.grad = self._grad_weight, self._grad_bias
+        self._grad_weight, self._grad_bias = self._gradients
+        self._relu, self._interaction = relu, interaction
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map `[samples, in]`, or the interaction's `[samples, vectors, dim]`, to the outputs."""
@@ -59,9 +72,51 @@ class DenseLayer:
             return self._interaction.input_gradient(self._vectors, gradient)
         return gradient
 
-    def update(self, learning_rate: float) -> None:
-        self.optimizer.param_groups[0]["lr"] = learning_rate
-        self.optimizer.step()
+
+class CrossInput:
+    """The `[samples, width]` input of a cross network. Every layer multiplies by it, and so adds
+    to its gradient."""
+
+    values: Tensor
+    gradient: Tensor | None = None
+
+
+class CrossLayer(ReplicatedLayer):
+    """The output is `first * up(down(inputs)) + inputs`, where `first` is the network's input."""
+
+    def __init__(
+        self, cross: LowRankCross, optimizer: Optimizer, first: CrossInput, *, is_first: bool
+    ) -> None:
+        super().__init__(cross, optimizer)
+        self._down, self._up, self._bias = (each.detach() for each in cross.parameters())
+        self._grad_down, self._grad_up, self._grad_bias = self._gradients
+        self._first, self._is_first = first, is_first
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Map `[samples, width]`, in the first layer `[samples, vectors, dim]`, to the former."""
+        self._shape, self._inputs = inputs.shape, inputs.flatten(1)
+        if self._is_first:
+            self._first.values, self._first.gradient = self._inputs, None
+        self._low = self._inputs @ self._down.T  # [samples, rank]
+        self._gate = torch.addmm(self._bias, self._low, self._up.T)
+        return torch.addcmul(self._inputs, self._first.values, self._gate)
+
+    def weight_gradient(self, grad_output: Tensor) -> None:
+        self._grad_output, grad_gate = grad_output, grad_output * self._first.values
+        self._grad_low = grad_gate @ self._up
+        torch.mm(grad_gate.T, self._low, out=self._grad_up)
+        torch.sum(grad_gate, dim=0, out=self._grad_bias)
+        torch.mm(self._grad_low.T, self._inputs, out=self._grad_down)
+
+    def input_gradient(self) -> Tensor:
+        """The gate and the output's gradient have served by now, so their memory is used again."""
+        first = self._first
+        if first.gradient is None:
+            first.gradient = self._gate.mul_(self._grad_output)
+        else:
+            first.gradient.addcmul_(self._gate, self._grad_output)
+        gradient = self._grad_output.addmm_(self._grad_low, self._down)
+        return gradient.add_(first.gradient).view(self._shape) if self._is_first else gradient
 
 
 class EmbeddingLayer:
@@ -102,7 +157,14 @@ class EmbeddingLayer:
         pooled = vectors[:, 1:]
         pooled.index_copy_(1, self._replicated_tables, self._pooled_replicas)
         self._exchange.add_received(pooled)
+        self.scale(pooled)
         return vectors
+
+    def scale(self, pooled: Tensor) -> None:
+        """Turn sums into means, in `[local samples, tables, dim]` or in its gradient. Only the
+        receiver can do that, since a table that is split by rows arrives in parts."""
+        if self._batch.scales is not None:
+            pooled.mul_(self._batch.scales)
 
     def send_gradient(self, grad_pooled: Tensor) -> Handle:
         handle, self._shard_gradient = self._exchange.send_gradient(grad_pooled)

@@ -1,6 +1,7 @@
 """The hybrid-parallel step: what is computed, sent and awaited, and in which order.
 
 The order is that of `forerun.simulator.schedules.dlrm`, whose layer 0 is the embedding.
+The layers of a cross network are the first of the top ones.
 """
 
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from torch import Tensor
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.rings import Handle
 from forerun.tasks.dlrm.batches import ClickBatch
-from forerun.tasks.dlrm.layers import DenseLayer, EmbeddingLayer
+from forerun.tasks.dlrm.layers import CrossLayer, DenseLayer, EmbeddingLayer
 from forerun.training.hardware import tf32_matmuls
 
 EXCHANGE_RING = 0
 
-Layer = DenseLayer | EmbeddingLayer
+TopLayer = CrossLayer | DenseLayer
+Layer = TopLayer | EmbeddingLayer
 
 
 class HybridSchedule:
@@ -26,7 +28,7 @@ class HybridSchedule:
         self,
         embedding: EmbeddingLayer,
         bottom: Sequence[DenseLayer],
-        top: Sequence[DenseLayer],
+        top: Sequence[TopLayer],
         context: ParallelContext,
         *,
         overlap: bool,
@@ -64,6 +66,7 @@ class HybridSchedule:
             self._reduce(layer, gradient)
             gradient = layer.input_gradient()
         gradient, grad_pooled = gradient[:, 0], gradient[:, 1:]
+        self.embedding.scale(grad_pooled)
         exchange = self._wait_unless_overlapped(self.embedding.send_gradient(grad_pooled))
         for layer in reversed(self.bottom):
             self._reduce(layer, gradient)
@@ -77,7 +80,7 @@ class HybridSchedule:
         for layer in self.layers:
             self._apply_update(layer)
 
-    def _forward_layers(self, layers: Sequence[DenseLayer], hidden: Tensor) -> Tensor:
+    def _forward_layers(self, layers: Sequence[TopLayer], hidden: Tensor) -> Tensor:
         for layer in layers:
             self._apply_update(layer)
             hidden = layer.forward(hidden)

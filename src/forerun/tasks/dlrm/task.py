@@ -1,22 +1,25 @@
 """Click prediction, as a task of the training loop."""
 
-import math
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.data.batching.ragged import Ints
+from forerun.data.batching.keys import Key, Purpose, make_key
+from forerun.data.batching.ragged import Flags, Ints
 from forerun.data.batching.sampling import Cursor, prefetched
-from forerun.data.clicks.batches import RowSet
-from forerun.distributed.context import ParallelContext
+from forerun.data.clicks.bags import IdDropout
+from forerun.data.clicks.batches import RowSet, rank_slices
 from forerun.distributed.shards import RowShard
 from forerun.models.dlrm.files import write_description
 from forerun.tasks.dlrm.batches import ClickBatch, collate
 from forerun.tasks.dlrm.hybrid import HybridDlrm
+from forerun.tasks.dlrm.metrics import Evaluation, evaluate_clicks
 from forerun.training.job import StepBatch, Task
 
 _MIN_EVAL_BATCH_SIZE = 2048
@@ -31,6 +34,9 @@ class ClickPrediction(Task[ClickBatch]):
     seed: int
     target_metric: str = "auc"
     unit: str = "rows"
+    id_dropout: Mapping[int, float] | None = None
+    """The share of each table's ids that training takes for unseen ones."""
+    last_evaluation: Evaluation | None = None
 
     @property
     def precision(self) -> str:
@@ -40,28 +46,47 @@ class ClickPrediction(Task[ClickBatch]):
         return prefetched(self._step_batches(cursor), 2)
 
     def _step_batches(self, cursor: Cursor) -> Iterator[StepBatch[ClickBatch]]:
+        dropout, epoch = self._dropout(), cursor.epoch
         for indices, next_cursor in self.training.shuffled(
             self.global_batch_size, self.seed, cursor
         ):
-            batch, rows = self._collate(self.training, indices), len(indices)
-            flops = rows * self.model.config.training_flops_per_row
+            if dropout:
+                dropout = dropout._replace(key=make_key(self.seed, Purpose.ID_DROPOUT, epoch))
+            batch, rows = self._collate(self.training, indices, dropout), len(indices)
+            flops, epoch = rows * self.model.config.training_flops_per_row, next_cursor.epoch
             yield StepBatch([batch], rows, next_cursor, flops=flops)
 
+    def _dropout(self) -> IdDropout | None:
+        if not self.id_dropout:
+            return None
+        tables, rates = zip(*self.id_dropout.items(), strict=True)
+        shared_rows = [self.training.store.features.indexes[table].shared_row for table in tables]
+        return IdDropout(np.array(tables), np.array(rates), np.array(shared_rows), Key(0))
+
     def loss(self, micro_batch: ClickBatch, seed: int) -> Tensor:
+        """The weights count in proportion, so their scale has no bearing on the learning rate."""
         logits, labels = self.model.logits(micro_batch), micro_batch.labels
-        total = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        return total / micro_batch.size
+        total = functional.binary_cross_entropy_with_logits(
+            logits, labels, micro_batch.weights, reduction="sum"
+        )
+        return total / (micro_batch.size * self.training.store.mean_weight)
 
     def evaluate(self) -> dict[str, float]:
-        logits, labels = [], []
-        size = max(self.global_batch_size, _MIN_EVAL_BATCH_SIZE)
-        for indices in self.evaluation.in_order(size):
-            batch = self._collate(self.evaluation, indices)
-            logits.append(self.model.schedule.forward(batch))
-            labels.append(batch.labels)
+        logits, numbers, context = [], [], self.model.context
+        for indices in self.evaluation.in_order(max(self.global_batch_size, _MIN_EVAL_BATCH_SIZE)):
+            logits.append(self.model.schedule.forward(self._collate(self.evaluation, indices)))
+            numbers.append(indices[rank_slices(len(indices), context.nranks)[context.rank]])
         if not logits:
             return {}
-        return click_metrics(torch.cat(logits), torch.cat(labels), self.model.context)
+        store, local = self.evaluation.store, np.concatenate(numbers)
+        self.last_evaluation = evaluate_clicks(
+            torch.cat(logits),
+            torch.from_numpy(store.labels[local]),
+            context,
+            weights=None if store.weights is None else store.weights[local],
+            users=None if store.users is None else store.users[local],
+        )
+        return self.last_evaluation.metrics
 
     def state_dict(self) -> Mapping[str, Tensor | RowShard]:
         return self.model.weights()
@@ -69,34 +94,11 @@ class ClickPrediction(Task[ClickBatch]):
     def save_config(self, folder: Path) -> None:
         write_description(folder, self.model.config, self.training.store.features)
 
-    def _collate(self, rows: RowSet, indices: Ints) -> ClickBatch:
-        return collate(rows.store, indices, self.model.placement, self.model.context)
+    @cached_property
+    def _mean_pooled(self) -> Flags | None:
+        flags = np.array(self.training.store.features.columns.mean_pooled, bool)
+        return flags if flags.any() else None
 
-
-def click_metrics(logits: Tensor, labels: Tensor, context: ParallelContext) -> dict[str, float]:
-    """Score `[local samples]` logits. `auc` is left out unless both labels occur, and
-    `base_log_loss` is the loss of always predicting the click rate."""
-    loss = functional.binary_cross_entropy_with_logits(
-        logits.cpu().double(), labels.cpu().double(), reduction="sum"
-    )
-    clicked = labels == 1
-    ranks = context.comm.gather([len(labels), int(clicked.sum()), float(loss)])
-    rows, clicks, losses = zip(*ranks, strict=True)
-    rate = sum(clicks) / sum(rows)
-    pairs = sum(clicks) * (sum(rows) - sum(clicks))
-    metrics = {
-        "log_loss": sum(losses) / sum(rows),
-        "base_log_loss": sum(-share * math.log(share) for share in (rate, 1 - rate) if share),
-    }
-    if not pairs:
-        return metrics
-    # Only the positives are gathered, since they are few. Each rank ranks its negatives among them.
-    local = functional.pad(logits[clicked], (0, max(clicks) - clicks[context.rank]), value=math.inf)
-    gathered = local.new_empty(0)
-    context.all_gather(local, gathered)
-    positives = gathered.sort().values[: sum(clicks)]
-    negatives = logits[~clicked].sort().values
-    lower = torch.searchsorted(positives, negatives)
-    not_higher = torch.searchsorted(positives, negatives, right=True)
-    halves_lost = sum(context.comm.gather(int((lower + not_higher).sum())))  # A tie counts half.
-    return {"auc": 1 - halves_lost / (2 * pairs), **metrics}
+    def _collate(self, rows: RowSet, indices: Ints, dropout: IdDropout | None = None) -> ClickBatch:
+        placement, context = self.model.placement, self.model.context
+        return collate(rows.store, indices, placement, context, self._mean_pooled, dropout)
