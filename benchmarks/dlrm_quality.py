@@ -50,7 +50,7 @@ def peer_inputs(path: Path, pooling: str) -> tuple[list, dict[str, np.ndarray], 
     """Id 0 pads a list. An id that training has fewer than twice is 1, as FuxiCTR does it."""
     log = pd.read_csv(path, dtype=dict.fromkeys(SEVERAL, str), keep_default_na=False)
     moments, cut = pd.to_datetime(log["timestamp"], unit="s").dt, len(log) - len(log) // 10
-    log["hour"], log["weekday"] = moments.hour, moments.weekday
+    log["hour"], log["weekday"] = moments.hour, moments.day_of_week
     age = (log["age"] - log["age"].min()) / np.ptp(log["age"])
     features, inputs = [DenseFeat("age")], {"age": age.to_numpy()}
     for name in (*SINGLE, *SEVERAL):
@@ -110,6 +110,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3, help="the most that tuning tries")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
+    torch.set_num_threads(1)  # Each side has one thread for its arithmetic.
     best = tune(arguments.log, arguments.epochs) if arguments.tune_peer else BEST
     contenders = {
         "forerun": lambda seed: forerun_auc(arguments.log, seed),
@@ -125,6 +126,7 @@ def main() -> None:
         started = time.perf_counter()
         aucs[name].append(run(seed))
         seconds[name].append(time.perf_counter() - started)
+        print(f"  seed {seed}, {name}: {aucs[name][-1]:.4f} in {seconds[name][-1]:.2f} s", flush=True)
     for name in contenders:
         listed = ", ".join(map("{:.4f}".format, aucs[name]))
         mean, median = statistics.mean(aucs[name]), statistics.median(seconds[name])
