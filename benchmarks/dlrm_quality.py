@@ -37,9 +37,9 @@ SINGLE = "user_id", "movie_id", "gender", "occupation", "zip", "year", "hour", "
 SEVERAL = "genres", "history"
 DIM, SEEDS = 16, (1, 2, 3)
 GRID = [
-    *product(("sum", "mean"), (1e-3, 3e-3), [256]),
+    *product(["sum"], (1e-3, 3e-3), [256]),
     *product(["mean"], [3e-4], (256, 1024)),
-    ("sum", 3e-4, 256),
+    ("mean", 3e-3, 256),
     ("sum", 1e-2, 1024),
 ]
 """The peer's pooling, learning rate and batch size."""
