@@ -83,7 +83,9 @@ class _DryRun:
         self._schedules = Schedules(efficiency, settings.load_schedule_functions(), self._longest)
         self._forecast = Forecast(self._work(self._schedules.at(step)) for step in sampled_steps())
         budget = StepBudget([Fit(0, 0.0, self._total)])
-        self._share_of_peak = make_lr_scheduler(settings, 1.0, budget, self._forecast)
+        # A DeepSpeed scheduler may start from a rate that is no share of the peak.
+        self._peak = (settings.lr_schedule == "deepspeed" and settings.learning_rate) or 1.0
+        self._lr_scheduler = make_lr_scheduler(settings, self._peak, budget, self._forecast)
 
     def evenly_spaced(self, parts: int) -> list[int]:
         inner = (self._total * part // parts for part in range(1, parts))
@@ -104,7 +106,7 @@ class _DryRun:
         factor = learning_rate_factor(self._batching, int(work.examples), self.size)
         if self._batching:
             row["rate_factor"] = factor
-        row["rate_share"] = self._share_of_peak(step - 1, layer_tokens) * factor
+        row["rate_share"] = self._lr_scheduler(step - 1, layer_tokens) / self._peak * factor
         if peak := self._settings.learning_rate:
             row["learning_rate"] = peak * row["rate_share"]
         return row

@@ -70,6 +70,10 @@ class BertSettings(
         super().validate()
         if self.input_file and self.input_files:
             raise UserError("--input_file and --input_files both name the input; give one")
+        if self.lr_schedule == "deepspeed" and not self.scheduler_block:
+            raise UserError("--lr_schedule deepspeed needs a --deepspeed_config with a scheduler")
+        if self.efficiency.layer_token_schedule and self.lr_schedule in ("constant", "deepspeed"):
+            raise UserError("layer_token_lr_schedule needs --lr_schedule trapezoid or polynomial")
         weights, inputs = len(self.input_weights or ()), len(self.text_files)
         if weights and inputs and weights != inputs:
             raise UserError(

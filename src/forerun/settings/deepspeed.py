@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -28,8 +28,10 @@ from forerun.settings.data_efficiency import (
     EfficiencyConfig,
     LegacyCurriculum,
 )
+from forerun.settings.deepspeed_scheduler import read_scheduler
 
 BLOCKS = ("data_efficiency", "curriculum_learning")
+_READ_WHOLE = (*BLOCKS, "scheduler")
 _BATCH = "train_batch_size"
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _ACCUMULATION = "gradient_accumulation_steps"
@@ -55,6 +57,8 @@ _TRANSLATED: dict[str, Any] = {
     "communication_data_type": str,
     "optimizer.type": str,
     "optimizer.params.betas": tuple[_Amount, ...],
+    "optimizer.params.bias_correction": bool,
+    "optimizer.params.torch_adam": bool,
 }
 _KINDS = {path: kind for path, (_, kind) in _RENAMED.items()} | _TRANSLATED
 # DeepSpeed has these too, though each looks like a misspelling of a key above.
@@ -73,6 +77,16 @@ _OPTIMIZERS = {
     "muon": "muon",
 }
 _FIRST_BETA = 0.9
+# These are the defaults of DeepSpeed's Adam and LAMB, each with the key that would replace it.
+_OPTIMIZER_DEFAULTS = {
+    "learning_rate": ("optimizer.params.lr", 1e-3),
+    "weight_decay": ("optimizer.params.weight_decay", 0.0),
+    "adam_beta2": ("optimizer.params.betas", 0.999),
+    "adam_epsilon": ("optimizer.params.eps", 1e-8),
+    "bias_correction": ("optimizer.params.bias_correction", True),
+}
+_TORCH_ADAMW_DECAY = 0.01
+_ONE_CYCLE_BETA2 = 0.99
 _EXTENSION = r"\.(idx|bin)$"
 
 
@@ -90,6 +104,10 @@ class DeepSpeedConfig:
     """The keys at these JSON paths have no effect."""
     custom_loop_keys: tuple[str, ...]
     """These keys have an effect only in a user's own training loop."""
+    optimizer_defaults: Mapping[str, SourcedValue] = field(default_factory=dict)
+    """What DeepSpeed's optimizer does where its block is silent."""
+    schedule: Mapping[str, SourcedValue] = field(default_factory=dict)
+    """The settings that give DeepSpeed's learning rates. They win over the two mappings above."""
 
 
 def read_deepspeed_config(
@@ -134,7 +152,8 @@ def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
         reader.value(LegacyCurriculum, content.get("curriculum_learning"), "curriculum_learning"),
     )
     keys = _OtherKeys(content)
-    if keys.values.get("optimizer.type", "adam").lower() not in _OPTIMIZERS:
+    has_other_optimizer = keys.values.get("optimizer.type", "adam").lower() not in _OPTIMIZERS
+    if has_other_optimizer:
         for path in [path for path in keys.values if path.startswith("optimizer.")]:
             keys.unused.append(path)  # Another optimizer's hyperparameters would not suit ours.
             del keys.values[path]
@@ -146,8 +165,11 @@ def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
     for translate in (_batch_sizes, _precision, _distribution, _optimizer):
         settings |= translate(keys)
     settings |= _sampling(content, efficiency)
-    unused = *keys.unused, *reader.unused
-    return DeepSpeedConfig(efficiency, settings, unused, _custom_loop_keys(content, efficiency))
+    defaults, schedule = _optimizer_defaults(keys), _schedule(content, keys)
+    if has_other_optimizer and (peak := schedule.pop("learning_rate", None)):
+        keys.unused.append(peak.key)
+    unused, custom_loop_keys = (*keys.unused, *reader.unused), _custom_loop_keys(content, efficiency)
+    return DeepSpeedConfig(efficiency, settings, unused, custom_loop_keys, defaults, schedule)
 
 
 class _OtherKeys:
@@ -160,10 +182,10 @@ class _OtherKeys:
         self.unused: list[str] = []
         for key in _MISPLACED.keys() & content.keys():
             raise ConfigKeyError(key, f"belongs at {_MISPLACED[key]}")
-        self._visit({key: value for key, value in content.items() if key not in BLOCKS}, "")
+        self._visit({key: value for key, value in content.items() if key not in _READ_WHOLE}, "")
 
     def _visit(self, content: Mapping[str, Any], prefix: str) -> None:
-        paths = [path for path in (*_KINDS, *BLOCKS, *_LOOKALIKES) if path.startswith(prefix)]
+        paths = [path for path in (*_KINDS, *_READ_WHOLE, *_LOOKALIKES) if path.startswith(prefix)]
         known = {path.removeprefix(prefix).partition(".")[0] for path in paths}
         for key, value in content.items():
             path = f"{prefix}{key}"
@@ -229,6 +251,45 @@ def _optimizer(keys: _OtherKeys) -> dict[str, SourcedValue]:
         settings["adam_beta2"] = SourcedValue(betas[1], f"{path}[1]")
         if betas[0] != _FIRST_BETA:
             keys.unused.append(f"{path}[0]")
+    return settings
+
+
+def _optimizer_defaults(keys: _OtherKeys) -> dict[str, SourcedValue]:
+    if not (kind := keys.values.get("optimizer.type", "").lower()):
+        return {}
+    defaults = dict(_OPTIMIZER_DEFAULTS)
+    if kind == "muon":  # Its learning rate is on another scale than that of forerun's Muon.
+        defaults = {"weight_decay": defaults["weight_decay"]}
+    elif keys.values.get("optimizer.params.torch_adam"):
+        defaults["weight_decay"] = "optimizer.params.weight_decay", _TORCH_ADAMW_DECAY
+    return {
+        name: SourcedValue(keys.values.get(path, value), path)
+        for name, (path, value) in defaults.items()
+        if not keys.automatic & {path, "optimizer.params"}
+        if path not in keys.values or name == "bias_correction"
+    }
+
+
+def _schedule(content: Mapping[str, Any], keys: _OtherKeys) -> dict[str, SourcedValue]:
+    """Without a scheduler, DeepSpeed keeps the optimizer's learning rate constant."""
+    if content.get("scheduler") in (None, {}):
+        has_rate = "optimizer.params.lr" in keys.values or "learning_rate" in _optimizer_defaults(keys)
+        is_constant = has_rate and "optimizer.type" in keys.values
+        return {"lr_schedule": SourcedValue("constant", "optimizer.type")} if is_constant else {}
+    if content["scheduler"] == "auto":
+        return {}
+    if not (block := read_scheduler(content["scheduler"])):
+        keys.unused.append("scheduler")
+        return {}
+    keys.unused += block.unused
+    settings = {
+        "lr_schedule": SourcedValue("deepspeed", "scheduler"),
+        "deepspeed_scheduler": SourcedValue(block.to_json(), "scheduler"),
+    }
+    if key := block.peak_key:
+        settings["learning_rate"] = SourcedValue(block.params[key], f"scheduler.params.{key}")
+    if block.params.get("cycle_momentum"):
+        settings["adam_beta2"] = SourcedValue(_ONE_CYCLE_BETA2, "scheduler.params.cycle_momentum")
     return settings
 
 

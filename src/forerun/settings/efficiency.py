@@ -7,14 +7,16 @@ from typing import Any
 
 from forerun.files.errors import UserError
 from forerun.settings.base import Settings, declarations, setting
-from forerun.settings.blocks import JsonObject
+from forerun.settings.blocks import ConfigKeyError, JsonObject
 from forerun.settings.data_efficiency import EfficiencyConfig
-from forerun.settings.deepspeed import BLOCKS, DeepSpeedConfig, read_deepspeed_config
+from forerun.settings.deepspeed import BLOCKS, DeepSpeedConfig, SourcedValue, read_deepspeed_config
+from forerun.settings.deepspeed_scheduler import SchedulerBlock, read_scheduler
 from forerun.settings.functions import Function, Functions
 
 FUNCTIONS = ("metric_functions", "schedule_functions")
 # The first is given up where a flag has broken the file's own batch = micro-batch × accumulation.
 _BATCH_SIZES = ("gradient_accumulation_steps", "micro_batch_size", "global_batch_size")
+_SCHEDULE_FLAGS = {"decay_share", "poly_power", "start_warmup_step"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,9 @@ class EfficiencySettings(Settings):
     )
     curriculum_learning: JsonObject | None = setting(
         None, "the same for its legacy block", resume="content"
+    )
+    deepspeed_scheduler: JsonObject | None = setting(
+        None, "DeepSpeed's `scheduler` block, in place of the file's; it sets --lr_schedule"
     )
     metric_functions: Functions | None = setting(
         None,
@@ -72,7 +77,13 @@ class EfficiencySettings(Settings):
 
     @property
     def unused_deepspeed_keys(self) -> list[str]:
-        return [*self.deepspeed.unused, *self.deepspeed.custom_loop_keys]
+        keys = [*self.deepspeed.unused, *self.deepspeed.custom_loop_keys]
+        is_replaced = "deepspeed_scheduler" in self.deepspeed.schedule.keys() - self.from_deepspeed
+        return [*keys, "scheduler"] if is_replaced else keys
+
+    @property
+    def scheduler_block(self) -> SchedulerBlock | None:
+        return _scheduler_of(self.deepspeed_scheduler)
 
     def load_schedule_functions(self) -> dict[str, Function]:
         return self.schedule_functions.load() if self.schedule_functions else {}
@@ -82,7 +93,8 @@ class EfficiencySettings(Settings):
         path = given.get("deepspeed_config")
         config = read_deepspeed_config(path, {key: given[key] for key in BLOCKS if given.get(key)})
         declared, values = declarations(type(self)), {}
-        for name, (value, key) in config.settings.items():
+        sourced = {**config.optimizer_defaults, **config.settings, **_schedule_of(config, given)}
+        for name, (value, key) in sourced.items():
             try:
                 if name in declared and name not in given:
                     values[name] = declared[name].check(value)
@@ -101,6 +113,29 @@ class EfficiencySettings(Settings):
     def validate(self) -> None:
         super().validate()
         check_function_names(self.efficiency, self.metric_functions, self.schedule_functions)
+
+
+def _schedule_of(config: DeepSpeedConfig, given: Mapping[str, Any]) -> Mapping[str, SourcedValue]:
+    """The file's schedule gives way to flags that ask for another, and to one by layer tokens."""
+    if block := _scheduler_of(given.get("deepspeed_scheduler")):
+        config = read_deepspeed_config({"scheduler": block.to_json()})
+    elif config.efficiency.layer_token_schedule or any(
+        given.get(name) is not None for name in _SCHEDULE_FLAGS
+    ):
+        return {}
+    own = config.schedule.get("lr_schedule")
+    return config.schedule if own and given.get("lr_schedule") in (None, own.value) else {}
+
+
+def _scheduler_of(content: JsonObject | None) -> SchedulerBlock | None:
+    try:
+        block = None if content is None else read_scheduler(content, "--deepspeed_scheduler")
+    except ConfigKeyError as error:
+        raise UserError(str(error)) from None
+    if content is not None and not block:
+        known = "WarmupLR, WarmupDecayLR, WarmupCosineLR or OneCycle"
+        raise UserError(f"--deepspeed_scheduler: its type must be {known}")
+    return block
 
 
 def check_function_names(

@@ -96,8 +96,10 @@ class OptimizerSettings(Settings):
     learning_rate: float | None = setting(
         None, "the peak; by default from the optimizer, the model, the batch and the steps", above=0
     )
-    lr_schedule: Literal["trapezoid", "polynomial"] = setting(
-        "trapezoid", "warm up, hold and decay; or, as in the classic scripts, decay from step 0"
+    lr_schedule: Literal["trapezoid", "polynomial", "constant", "deepspeed"] = setting(
+        "trapezoid",
+        "warm up, hold and decay; decay from step 0, as in the classic scripts; only hold; or "
+        "follow a DeepSpeed config's scheduler",
     )
     num_warmup_steps: int | None = setting(
         None, "steps of learning-rate warm-up; by default 5% of the run", at_least=0

@@ -92,6 +92,11 @@ def warn_of_unused_in_train(
         _warn(typed, ["decay_share"], "it is for the trapezoid schedule")
     if settings.lr_schedule != "polynomial":
         _warn(typed, ["poly_power", "start_warmup_step"], "they are for the polynomial schedule")
+    block = settings.scheduler_block
+    if settings.lr_schedule != "deepspeed":
+        _warn(typed, ["deepspeed_scheduler"], "--lr_schedule names another")
+    elif block and block.type == "OneCycle":
+        _warn(typed, ["num_warmup_steps"], "OneCycle rises for cycle_first_step_size")
     if settings.num_workers:
         _warn(typed, ["num_workers"], "one thread makes batches faster than they are used")
 

@@ -108,6 +108,7 @@ class StepSampler:
         if rank == 0:
             settings = deepspeed.settings.items()
             others = [setting.key for name, setting in settings if name not in _USED_SETTINGS]
+            others += ["scheduler"] if "deepspeed_scheduler" in deepspeed.schedule else []
             warn_of_unused([*deepspeed.unused, *others])
             self._scheduler.log_summary(self._cursor)
 

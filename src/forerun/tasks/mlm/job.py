@@ -51,6 +51,7 @@ from forerun.tasks.mlm.task import MaskedLM
 from forerun.training.attempt_log import best_effort
 from forerun.training.job import JobSpec, RunConfig, RunRequest
 from forerun.training.manifest import Resolved
+from forerun.training.optim.deepspeed_schedulers import OneCycle
 from forerun.training.optim.lr_scheduler import LRScheduler, make_lr_scheduler
 from forerun.training.optim.optimizers import make_optimizers
 from forerun.training.optim.step_budget import StepBudget
@@ -119,7 +120,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         return inputs
 
     def adapt_settings(self, request: RunRequest[TrainSettings], inputs: Inputs) -> TrainSettings:
-        return inputs.with_record_length(request.settings)
+        return inputs.with_record_length(resume.with_schedule_as_begun(request.settings, request.run))
 
     def evaluate_only(
         self, request: RunRequest[TrainSettings], inputs: Inputs
@@ -229,6 +230,11 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             loss_read_interval=settings.iterations_per_loop if settings.use_tpu else 1,
         )
         optimizers = make_optimizers(task.parameter_roles(), settings, choices.precision, context)
+        block = settings.scheduler_block if settings.lr_schedule == "deepspeed" else None
+        if block and block.params.get("cycle_momentum"):
+            OneCycle(block.params).drive(optimizers, lambda: config.state.step)
+        if block and (total := block.params.get("total_num_steps")):
+            _warn_of_other_length(total, choices)
         max_norm = settings.max_grad_norm
         if settings.use_tpu:
             interval = task.loss_read_interval
@@ -327,6 +333,14 @@ def _evaluation_batches(
     return evaluation / (
         step_tokens * flops(length, settings.masked_lm_prob, choices.sampled_words)
     )
+
+
+def _warn_of_other_length(total: int, choices: PretrainingChoices) -> None:
+    if choices.deadline_seconds is not None or total != choices.expected_steps:
+        logger.warning(
+            f"the scheduler's decay ends at step {total:,}, but the run has about "
+            f'{choices.expected_steps:,}; a total_num_steps of "auto" fits the one to the other'
+        )
 
 
 def _log_recipe(

@@ -24,6 +24,7 @@ from forerun.training.manifest import (
     describe_change,
     file_or_name_digest,
 )
+from forerun.training.run_folder import RunFolder
 
 # These keys of a DeepSpeed block name files or change nothing, so they may differ on a resume.
 _FREE_KEYS = (
@@ -51,6 +52,11 @@ def inherit(settings: TrainSettings, parent: Parent) -> TrainSettings:
 
     # A new DeepSpeed config, or a new way to give the batch size, replaces what the parent had.
     without = {*settings.from_deepspeed, *(BLOCKS if settings.deepspeed_config else ())}
+    if {"decay_share", "poly_power", "start_warmup_step"} & settings.given.keys():
+        if recorded["lr_schedule"] in ("constant", "deepspeed"):
+            without |= {"lr_schedule", "deepspeed_scheduler"}
+    elif "deepspeed_scheduler" in settings.given:
+        without.add("deepspeed_scheduler")  # The keys of two types must not be merged.
     if settings.gives("training_data"):
         without.add("input_weights")
     if settings.gradient_accumulation_steps:
@@ -60,6 +66,19 @@ def inherit(settings: TrainSettings, parent: Parent) -> TrainSettings:
     if settings.asked_for.get("optimizer", recorded["optimizer"]) != recorded["optimizer"]:
         without.add("learning_rate")
     return parent.manifest.inherit(settings, also, without)
+
+
+def with_schedule_as_begun(settings: TrainSettings, run: RunFolder) -> TrainSettings:
+    """The first release followed neither a DeepSpeed config's scheduler nor its optimizer's
+    defaults, and a run that it began goes on without them."""
+    recorded, config = (run.read_manifest() or {}).get("settings"), settings.deepspeed
+    has_saved = run.newest_checkpoint() or run.model.exists()
+    if not (recorded and has_saved) or "deepspeed_scheduler" in recorded:
+        return settings
+    names = {*config.optimizer_defaults, *config.schedule} & settings.from_deepspeed.keys()
+    values = {name: recorded.get(name) for name in names}
+    values |= {name: config.settings[name].value for name in names & config.settings.keys()}
+    return settings.replace(**values) if values else settings
 
 
 def recorded_data(request: RunRequest[TrainSettings]) -> Mapping[str, Any]:

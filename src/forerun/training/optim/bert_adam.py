@@ -22,8 +22,9 @@ class BertAdam(SkippableOptimizer):
         eps: float,
         bias_correction: bool = False,
     ) -> None:
-        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "lamb": False, "parts": 1})
-        self._betas, self._eps, self._bias_correction = betas, eps, bias_correction
+        defaults = {"lr": 0.0, "betas": betas, "weight_decay": 0.0, "lamb": False, "parts": 1}
+        super().__init__(groups, defaults)
+        self._eps, self._bias_correction = eps, bias_correction
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -32,7 +33,7 @@ class BertAdam(SkippableOptimizer):
             if not parameters:
                 continue
             weights = list(map(to_local, parameters))
-            updates = self._directions(parameters)
+            updates = self._directions(parameters, *group["betas"])
             if group["weight_decay"]:
                 torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
             if group["lamb"]:
@@ -40,7 +41,7 @@ class BertAdam(SkippableOptimizer):
             self.multiply(updates, group["lr"], if_skipped=0.0)
             torch._foreach_sub_(weights, updates)
 
-    def _directions(self, weights: list[Any]) -> list[Tensor]:
+    def _directions(self, weights: list[Any], beta1: float, beta2: float) -> list[Tensor]:
         states = [self.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:  # The keys are those of torch's AdamW, so either loads the other's state.
@@ -50,7 +51,6 @@ class BertAdam(SkippableOptimizer):
         squares = [to_local(state["exp_avg_sq"]) for state in states]
         steps = [to_local(state["step"]) for state in states]
         gradients = [to_local(weight.grad) for weight in weights]
-        beta1, beta2 = self._betas
         self.zero_if_skipped(gradients)
         self.update_averages(means, gradients, beta1)
         self.multiply(squares, beta2, if_skipped=1.0)

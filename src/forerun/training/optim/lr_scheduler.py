@@ -6,6 +6,7 @@ from typing import Protocol
 from forerun.data.curriculum.schedules import LayerTokenDecay
 from forerun.data.curriculum.step_plan import Forecast
 from forerun.settings.commands import BertSettings
+from forerun.training.optim.deepspeed_schedulers import DeepSpeedScheduler
 from forerun.training.optim.step_budget import StepBudget
 
 WARMUP_SHARE = 0.05
@@ -66,6 +67,15 @@ class Polynomial:
 
 
 @dataclass(frozen=True)
+class Constant:
+    peak: float
+    warmup_steps: int = 0
+
+    def __call__(self, step: int, layer_tokens: int = 0) -> float:
+        return self.peak * min(1, (step + 1) / max(self.warmup_steps, 1))
+
+
+@dataclass(frozen=True)
 class ByLayerTokens:
     """The same warm-up and decay, but over layer tokens in place of steps."""
 
@@ -87,6 +97,17 @@ def make_lr_scheduler(
     forecast: Forecast,
     warmup_from: int = 0,
 ) -> LRScheduler:
+    # A recipe's own warm-up belongs to its own schedule.
+    asked_warmup: int | None = settings.asked_for.get("num_warmup_steps")
+    if settings.lr_schedule == "constant":
+        return Constant(peak, asked_warmup or 0)
+    if settings.lr_schedule == "deepspeed" and (block := settings.scheduler_block):
+        steps = block.params.get("warmup_num_steps") if asked_warmup is None else asked_warmup
+
+        def warmup_steps(step: int) -> int:
+            return round(WARMUP_SHARE * budget.total(step)) if steps is None else steps
+
+        return DeepSpeedScheduler(block, peak, budget, warmup_steps)
     warmup = settings.num_warmup_steps
     curve: Trapezoid | Polynomial
     if settings.lr_schedule == "polynomial":
