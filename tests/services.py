@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 BUCKET, REPOSITORY = "bucket", "datasets/someone/corpus"
+MODEL = "someone/model"
 
 
 class Server(ThreadingHTTPServer):
@@ -29,6 +30,7 @@ class Server(ThreadingHTTPServer):
         self.serves_ranges = self.tells_versions = True
         self.after_download = lambda: None
         self.intercept = lambda method, path: None  # It may wait, or give a status to answer with.
+        self.commits, self.is_gated = {"main": "a" * 40}, False  # A model's files are COMMIT/NAME.
         self.parts = {}  # For each upload to S3 that is under way, its parts by number.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -86,6 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.s3_change(path.removeprefix(f"/{BUCKET}")[1:], query, body)
         for pattern, answer in (
             (r"/web/(.*)", self.web),
+            (rf"/{MODEL}/resolve/(.*)", self.hub_model),
             (rf"/storage/v1/b/{BUCKET}(?:/o/?(.*))?", self.cloud_storage),
             (rf"/{BUCKET}/?(.*)", self.s3),
             (rf"/api/{REPOSITORY}/tree/main/?(.*)", self.hub_tree),
@@ -218,6 +221,17 @@ class _Handler(BaseHTTPRequestHandler):
         if query.get("alt") == "media" or name not in self.server.files:
             return self.download(name)
         return self.reply(described(name))
+
+    def hub_model(self, path, query):
+        revision, _, name = path.partition("/")
+        commit, files = self.server.commits.get(revision, revision), self.server.files
+        if self.server.is_gated:
+            return self.reply(b"", 401, {"X-Error-Code": "GatedRepo"})
+        if not any(self.children(f"{commit}/")):
+            return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+        if (name := f"{commit}/{name}") not in files:
+            return self.reply(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return self.reply(files[name], headers={"ETag": self.tag(name), "X-Repo-Commit": commit})
 
     def hub_entry(self, name):
         if name not in self.server.files:

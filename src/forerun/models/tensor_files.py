@@ -17,6 +17,7 @@ from torch import Tensor
 
 from forerun.files.checksums import CHECKSUMS, verify
 from forerun.files.errors import UserError
+from forerun.files.hub import shards
 from forerun.files.structured import read_json
 
 _INDEX, _INDEX_LIMIT = ".index.json", 1 << 30
@@ -151,7 +152,12 @@ def verify_weights(folder: Path) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    return _read_pytorch_archive(path) if path.suffix == ".bin" else dict(StoredTensors(path))
+    if not path.name.endswith(f".bin{_INDEX}"):
+        return _read_pytorch_archive(path) if path.suffix == ".bin" else dict(StoredTensors(path))
+    tensors: dict[str, Tensor] = {}
+    for shard in map(path.with_name, shards(path)):
+        tensors |= _read_pytorch_archive(shard)
+    return tensors
 
 
 def _read_pytorch_archive(path: Path) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from forerun.distributed.context import ParallelContext
 from forerun.files.atomic import write_json
 from forerun.files.checksums import file_digest
 from forerun.files.errors import UserError
+from forerun.files.hub import commit_of
 from forerun.settings.base import declarations
 from forerun.settings.blocks import apply_overrides
 from forerun.settings.training import RunSettings
@@ -33,6 +34,7 @@ Digests = dict[str, str]
 """The digests of a flag's files, by path."""
 
 _MAX_FILES_LISTED = 5
+_MODEL_FLAGS = "init_checkpoint", "model", "vocab_file"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,8 @@ class Manifest:
     ranks: int = 1
     threads: int = 1
     versions: dict[str, str] = field(default_factory=dict)
+    hub_commits: dict[str, str] = field(default_factory=dict)
+    """For each flag that names a model on the hub, the commit that was read."""
     upload_id: str | None = None
     """With `--upload_to`, this tells the run's upload from that of any other."""
 
@@ -97,6 +101,7 @@ class Manifest:
             ranks=context.nranks,
             threads=torch.get_num_threads(),
             versions=versions | {name: version(name) for name in ("torch", "numpy", "tokenizers")},
+            hub_commits=_hub_commits(settings),
         )
 
     @classmethod
@@ -275,6 +280,14 @@ def _shown(value: object) -> str:
 
 def _explicit_flags(settings: RunSettings) -> set[str]:
     return {name for name, value in settings.asked_for.items() if value not in (None, "auto")}
+
+
+def _hub_commits(settings: RunSettings) -> dict[str, str]:
+    """A branch reads its parent's checkpoint, and nothing from the hub."""
+    names = {
+        flag: settings.to_dict().get(flag) for flag in _MODEL_FLAGS if not settings.resume_from
+    }
+    return {flag: commit for flag, name in names.items() if name and (commit := commit_of(name))}
 
 
 def _fixed_flags(settings: RunSettings) -> list[str]:

@@ -18,7 +18,7 @@ from forerun.distributed.parallelize import parallelize
 from forerun.files.atomic import write_json
 from forerun.files.checksums import content_digest
 from forerun.files.errors import UserError
-from forerun.files.hub import checkpoint_folders
+from forerun.files.hub import checkpoint_folders, pinned
 from forerun.models.pretrained import check_fit
 from forerun.models.tensor_files import StoredTensors
 from forerun.models.tuned import TunedModel
@@ -41,7 +41,7 @@ from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.step_budget import StepBudget
 from forerun.training.optim.updater import DenseUpdater, SparseGradientUpdater, updater_class
 from forerun.training.ranks import describe_ranks
-from forerun.training.run_folder import FORMAT_VERSION
+from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +74,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
         warn_of_unused_exchange_flags(settings, request.user_settings, request.context.nranks)
         if settings.resume_from:
             return None
+        request.settings = settings = _at_recorded_commit(settings, request.run)
         base = BaseModel.find(settings, None)
         _check_fit(base, settings.max_seq_length or 0)
         is_under_way = request.run.manifest_file.exists()
@@ -200,6 +201,15 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             evaluation = problem.evaluate(Inference(model, task.execution))
         content = {"format_version": FORMAT_VERSION, "problem": problem.name, **evaluation.details}
         write_json(config.run.evaluation_file, content)
+
+
+def _at_recorded_commit(settings: FinetuneSettings, run: RunFolder) -> FinetuneSettings:
+    """A run under way keeps the model that it began with, although the hub's may have moved on."""
+    manifest = run.read_manifest() if run.newest_checkpoint() else None
+    if not manifest or manifest.get("settings", {}).get("model") != settings.model:
+        return settings
+    commit = manifest.get("hub_commits", {}).get("model")
+    return settings.replace(model=pinned(settings.model, commit))
 
 
 def _check_fit(base: BaseModel, length: int) -> None:
