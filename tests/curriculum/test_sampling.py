@@ -162,3 +162,41 @@ def test_a_step_cuts_rows():
     }
     step = steps(config(metrics=metrics), [9], 1)[0]
     assert step.cut(list(range(9))) == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+@given(st.integers(1, 9), st.integers(1, 3), st.booleans(), st.booleans())
+def test_a_sampler_knows_its_length_from_any_step(batch, epochs, packs, selects):
+    examples = [[7] * (1 + number * 5 % 11) for number in range(17)]
+    batching = {"max_tokens": 10, "sequence_picking_order": "random"} if packs else None
+    metrics = {"seqlen": metric(4, 11)} if selects else None
+    content = config(batch, metrics=metrics, batching=batching, num_epochs=epochs)
+    steps = [*iter(StepSampler(content, examples))]
+    assert len(StepSampler(content, examples)) == len(steps)
+    for step in (steps[0], steps[-1]):
+        assert len(StepSampler(content, examples, state=step.state)) == len(steps) - step.number
+
+
+def test_a_length_that_would_take_long_to_count_is_unknown():
+    sampler = StepSampler(config(batching={"max_tokens": 8}, num_epochs=10**6), [[1, 2]] * 9)
+    with pytest.raises(TypeError, match="num_epochs of 1,000,000"):
+        len(sampler)
+    assert sampler
+
+
+def test_rows_that_are_dicts_give_the_steps_of_their_tokens_without_padding():
+    examples = [list(range(1, 3 + number)) for number in range(9)]
+    rows = [
+        {"ids": [0, *ids, 0], "attention_mask": np.array([0, *[1] * len(ids), 0]), "label": "x"}
+        for ids in examples
+    ]
+    metrics = {"seqlen_reshape": metric(3, 10, selects=False)}
+    content = config(2, metrics=metrics, batching={"max_tokens": 12}, num_epochs=1)
+    samplers = StepSampler(content, examples), StepSampler(content, rows, column="ids")
+    for plain, step in zip(*samplers, strict=True):
+        assert step.micro_batches == plain.micro_batches
+        for number in step.micro_batches[0]:
+            pieces = step.cut(rows[number])
+            assert [each["ids"] for each in pieces] == plain.cut(examples[number])
+            assert all(each["attention_mask"].all() and each["label"] == "x" for each in pieces)
+    with pytest.raises(UserError, match="has no input_ids, only ids, attention_mask, label"):
+        StepSampler(content, rows)

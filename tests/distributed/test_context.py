@@ -28,9 +28,9 @@ def sparse_rows(rank, device):
 def every_collective(context, ring, inline):
     rank, ranks, device = context.rank, range(context.nranks), context.device
 
-    def done(collective, *arguments):
+    def done(collective, *arguments, **options):
         context.wait_compute(ring)
-        collective(*arguments, ring_id=ring, use_calc_stream=inline)
+        collective(*arguments, ring_id=ring, use_calc_stream=inline, **options)
         if not inline:
             context.wait_comm(ring)
 
@@ -41,6 +41,9 @@ def every_collective(context, ring, inline):
     done(context.all_reduce_by_stream, src, dst)
     assert dst.equal(total)
     assert src.equal(own(rank))
+    for op, expected in {"mean": total / len(ranks), "max": own(ranks[-1]), "min": own(0)}.items():
+        done(context.all_reduce_by_stream, src, dst, op=op)
+        assert dst.equal(expected)
     done(context.all_gather, src, dst)
     assert dst.equal(torch.cat([*map(own, ranks)]))
     done(context.reduce_scatter, src, dst)
@@ -59,6 +62,10 @@ def every_collective(context, ring, inline):
         done(context.all_reduce_by_stream, src, dst)
         assert dst.to_dense().equal(sum(sparse_rows(each, device).to_dense() for each in ranks))
         assert dst._indices().tolist() == [[4, 1, 1, 1, 0][: 5 if len(ranks) == 3 else 3]]
+    src = sparse_rows(rank, device)
+    mean = dst.to_dense() / len(ranks)
+    done(context.all_reduce_by_stream, src, src, op="mean")
+    assert src.to_dense().allclose(mean)
 
 
 def in_line_and_beside(rank, nranks, kind):
@@ -74,6 +81,25 @@ def in_line_and_beside(rank, nranks, kind):
 @pytest.mark.parametrize("nranks", [1, 2, 3])
 def test_every_collective_in_line_and_beside(nranks):
     results(nranks, in_line_and_beside, nranks, "cpu")
+
+
+def test_a_barrier_waits_for_every_rank_and_for_what_is_under_way(tmp_path):
+    def run(rank):
+        with joined(nrings=2) as context:
+            mean = torch.tensor([float(rank)])
+            context.all_reduce_by_stream(mean, mean, 1, use_calc_stream=False, op="mean")
+            time.sleep(0.3 * rank)
+            (tmp_path / str(rank)).touch()
+            context.barrier()
+            return len(list(tmp_path.iterdir())), mean.item()
+
+    assert results(2, run) == [(2, 0.5)] * 2
+
+
+@pytest.mark.parametrize(("op", "cause"), [("avg", "op must be one of"), ("mean", "floating")])
+def test_a_reduction_that_cannot_be_done_is_refused(op, cause):
+    with ParallelContext() as context, pytest.raises(ValueError, match=cause):
+        context.all_reduce_by_stream(*[torch.tensor([1])] * 2, op=op)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

@@ -18,10 +18,22 @@ _all_gather_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_ten
 _reduce_scatter_tensor = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def all_reduce(source: Tensor, destination: Tensor, group: Group) -> Finish:
+def all_reduce(source: Tensor, destination: Tensor, group: Group, op: str = "sum") -> Finish:
+    """`op` is "sum", "max" or "min"."""
     if destination is not source:
         destination.resize_(source.shape).copy_(source)
-    return _in_place(destination, group, dist.all_reduce)
+    reduce = partial(dist.all_reduce, op=getattr(dist.ReduceOp, op.upper()))
+    return _in_place(destination, group, reduce)
+
+
+def averaged(finish_sum: Finish, total: Tensor, group: Group) -> Finish:
+    """Turn a sum that is under way into a mean, which gloo does not have."""
+
+    def finish() -> None:
+        finish_sum()
+        total.div_(group.size() if group else 1)
+
+    return finish
 
 
 def broadcast(tensor: Tensor, root: int, group: Group) -> Finish:

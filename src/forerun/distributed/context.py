@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self, get_args
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,7 @@ from forerun.distributed.timing import PhaseTimer
 from forerun.files.errors import UserError
 
 Operation = Callable[[Group], Finish]
+Reduction = Literal["sum", "mean", "max", "min"]
 
 _DIAGNOSIS_SECONDS = 15  # NCCL waits this much longer before it aborts the process.
 
@@ -118,15 +119,42 @@ class ParallelContext:
             self._leave(at_once=self.device.type == "cuda")
 
     def all_reduce_by_stream(
-        self, src: Tensor, dst: Tensor, ring_id: int = 0, use_calc_stream: bool = True
+        self,
+        src: Tensor,
+        dst: Tensor,
+        ring_id: int = 0,
+        use_calc_stream: bool = True,
+        *,
+        op: Reduction = "sum",
     ) -> Handle:
-        """Sum every rank's `src` into `dst`, which is resized and may be `src`.
-        Both are dense, or both sparse COO."""
+        """Reduce every rank's `src` into `dst`, which is resized and may be `src`.
+        Both are dense or, for a sum or a mean, both sparse COO."""
         if src.layout != dst.layout or src.dtype != dst.dtype:
             cause = f"src is {src.layout} {src.dtype}, but dst is {dst.layout} {dst.dtype}"
             raise ValueError(cause)
-        operation = collectives.sparse_all_reduce if src.is_sparse else collectives.all_reduce
-        return self._run_timed(partial(operation, src, dst), [src, dst], ring_id, use_calc_stream)
+        if op not in (allowed := ("sum", "mean") if src.is_sparse else get_args(Reduction)):
+            raise ValueError(f"op must be one of {', '.join(allowed)} for this tensor, not {op!r}")
+        if op == "mean" and not (src.is_floating_point() or src.is_complex()):
+            raise ValueError(f"a mean does not fit in {src.dtype}; convert src to floating point")
+
+        def operation(group: Group) -> Finish:
+            if src.is_sparse:
+                finish = collectives.sparse_all_reduce(src, dst, group)
+            else:
+                finish = collectives.all_reduce(src, dst, group, "sum" if op == "mean" else op)
+            return collectives.averaged(finish, dst, group) if op == "mean" else finish
+
+        return self._run_timed(operation, [src, dst], ring_id, use_calc_stream)
+
+    def barrier(self) -> None:
+        """Return once every rank has called this, and has completed all that it started before."""
+        self.get_device_context()  # This refuses a context that has not joined yet.
+        with self.failures_named():
+            for ring in self._rings:
+                ring.wait_comm()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            self.comm.sum([0])
 
     def broadcast(
         self, tensor: Tensor, root: int = 0, ring_id: int = 0, use_calc_stream: bool = True

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar, cast
+from functools import cached_property
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from forerun.settings.functions import Function
 from forerun.settings.unused_flags import warn_of_unused
 
 Tokens = TypeVar("Tokens", bound=Sequence[Any])
+Row = Mapping[str, Any]
+_MAX_EXAMPLES_COUNTED = 2_000_000  # Packing so many takes about two seconds.
 _BATCH_SIZES = ("global_batch_size", "micro_batch_size", "gradient_accumulation_steps")
 _USED_SETTINGS = {*_BATCH_SIZES, "max_epochs", "num_workers"}
 
@@ -45,25 +48,69 @@ class Step:
     """No sequence is longer than this, once the examples are cut."""
     state: dict[str, int]
     """Save it with a checkpoint, and give it to a new sampler to go on after this step."""
+    column: str = "input_ids"
+    """The key of the token ids, in examples that are dicts."""
 
-    def cut(self, tokens: Tokens) -> list[Tokens]:
-        """Truncate an example and reshape it into sequences, as the curriculum says."""
-        end = min(len(tokens), self.truncated)
-        starts = range(0, end, self.length)
-        return [cast(Tokens, tokens[start : min(start + self.length, end)]) for start in starts]
+    @overload
+    def cut(self, tokens: Row) -> list[dict[str, Any]]: ...
+
+    @overload
+    def cut(self, tokens: Tokens) -> list[Tokens]: ...
+
+    def cut(self, tokens: Any) -> list[Any]:
+        """Truncate an example and reshape it into sequences, as the curriculum says. In a dict,
+        each value with an entry for every token is cut alike, and the others are repeated."""
+        if not isinstance(tokens, Mapping):
+            return [tokens[piece] for piece in self._pieces(range(len(tokens)))]
+        size = len(tokens[self.column])
+        return [
+            {
+                key: value[piece] if _length(value) == size else value
+                for key, value in tokens.items()
+            }
+            for piece in self._pieces(_without_padding(tokens, self.column))
+        ]
+
+    def _pieces(self, positions: range) -> list[slice]:
+        kept = positions[: self.truncated]
+        return [slice(start, min(start + self.length, kept.stop)) for start in kept[:: self.length]]
+
+
+def _length(value: Any) -> int | None:
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return len(value) if is_sequence else None
+
+
+def _without_padding(row: Row, column: str) -> range:
+    """Return the positions of a row's real tokens, wherever its `attention_mask` pads them."""
+    if row.get("attention_mask") is None:
+        return range(len(row[column]))
+    real = np.flatnonzero(np.asarray(row["attention_mask"]))
+    return range(real[0], real[-1] + 1) if len(real) else range(0)
+
+
+def _token_ids(example: Sequence[int] | Row, column: str) -> Ints:
+    if not isinstance(example, Mapping):
+        return np.asarray(example, np.int64)
+    if column not in example:
+        keys = ", ".join(map(str, example))
+        raise UserError(f"an example has no {column}, only {keys}; tokenize it, or give `column`")
+    real = _without_padding(example, column)
+    return np.asarray(example[column], np.int64)[real.start : real.stop]
 
 
 class StepSampler:
     """The sampler yields a `Step` for each optimizer update, until `num_epochs` are done.
 
-    `examples[i]` is an example's token ids, without padding. `batch_size` stands in for the
-    config's `train_batch_size`. Steps do not depend on `world_size`, only each rank's share does.
+    `examples[i]` is an example's token ids without padding, or a dict that has them under `column`,
+    as the rows of a `datasets.Dataset` do. `batch_size` stands in for the config's
+    `train_batch_size`. Steps do not depend on `world_size`, only each rank's share does.
     """
 
     def __init__(
         self,
         config: str | os.PathLike[str] | Mapping[str, Any],
-        examples: Sequence[Sequence[int]],
+        examples: Sequence[Sequence[int]] | Sequence[Row],
         *,
         rank: int = 0,
         world_size: int = 1,
@@ -71,6 +118,7 @@ class StepSampler:
         metric_functions: Mapping[str, Function] | None = None,
         schedule_functions: Mapping[str, Function] | None = None,
         state: Mapping[str, int] | None = None,
+        column: str = "input_ids",
     ) -> None:
         show_messages()
         deepspeed = read_deepspeed_config(config)
@@ -87,7 +135,7 @@ class StepSampler:
             raise UserError("the config has no train_batch_size; give batch_size")
 
         def tokens_of(numbers: Ints) -> tuple[Ints, Ints]:
-            sequences = [np.asarray(examples[number], np.int64) for number in numbers.tolist()]
+            sequences = [_token_ids(examples[number], column) for number in numbers.tolist()]
             return np.concatenate(sequences), offsets_of(np.array([len(ids) for ids in sequences]))
 
         self._efficiency = efficiency = deepspeed.efficiency
@@ -101,7 +149,8 @@ class StepSampler:
         )
         self._scheduler = BatchScheduler(schedules, sampler, 0)
         self._cursor, self._rank, self._world_size = Cursor(**state or {}), rank, world_size
-        self._micro_batch = micro_batch or size
+        self._micro_batch, self._column = micro_batch or size, column
+        self._examples, self._batch_size = len(examples), size
 
         sampling = efficiency.data_efficiency.data_sampling
         self.num_workers, self.pin_memory = sampling.num_workers, sampling.pin_memory
@@ -112,11 +161,17 @@ class StepSampler:
             warn_of_unused([*deepspeed.unused, *others])
             self._scheduler.log_summary(self._cursor)
 
+    def __len__(self) -> int:
+        """Return the steps that a loop over the sampler takes. As for a `DataLoader`, there is a
+        `TypeError` where that is not known."""
+        return self._step_count
+
+    def __bool__(self) -> bool:
+        """Without this, a test of truth would ask for the length."""
+        return True
+
     def __iter__(self) -> Iterator[Step]:
-        epochs = self._efficiency.data_efficiency.data_sampling.num_epochs
-        if self._cursor.epoch >= epochs:
-            return
-        for step in self._scheduler.steps(self._cursor):
+        for step in self._scheduled_steps():
             if self._rank == 0:
                 self._scheduler.log_step(step)
             yield Step(
@@ -128,7 +183,28 @@ class StepSampler:
                 truncated=step.plan.truncated,
                 length=step.plan.length,
                 state=asdict(step.cursor),
+                column=self._column,
             )
+
+    @cached_property
+    def _step_count(self) -> int:
+        epochs = self._efficiency.data_efficiency.data_sampling.num_epochs
+        left = max(0, (epochs - self._cursor.epoch) * self._examples - self._cursor.position)
+        if self._efficiency.dynamic_batching is None:
+            return -(-left // self._batch_size)
+        if left > _MAX_EXAMPLES_COUNTED:
+            raise TypeError(
+                f"the steps of dynamic batches are counted for up to {_MAX_EXAMPLES_COUNTED:,} "
+                f"examples, and num_epochs of {epochs:,} makes {left:,}"
+            )
+        return sum(1 for _ in self._scheduled_steps())
+
+    def _scheduled_steps(self) -> Iterator[ScheduledStep]:
+        epochs = self._efficiency.data_efficiency.data_sampling.num_epochs
+        if self._cursor.epoch >= epochs:
+            return
+        for step in self._scheduler.steps(self._cursor):
+            yield step
             if step.cursor.epoch >= epochs:
                 return
 
