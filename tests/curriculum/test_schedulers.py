@@ -20,7 +20,38 @@ from forerun.training.optim.step_budget import Fit, StepBudget
 ADAM = {"type": "AdamW", "params": {"lr": 0.01}}
 CYCLE = {"cycle_min_lr": 0.001, "cycle_max_lr": 0.01, "cycle_first_step_size": 4}
 STEPS = 0, 1, 2, 3, 5, 6, 9, 11, 14
-CASES = [('WarmupLR', {'warmup_num_steps': 5}, [0.0, 0.0, 0.004307, 0.006826, 0.01, 0.01, 0.01, 0.01, 0.01]), ('WarmupLR', {'warmup_min_lr': 3e-05, 'warmup_max_lr': 3e-05}, [3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05]), ('WarmupDecayLR', {'warmup_num_steps': 4, 'total_num_steps': 12, 'warmup_type': 'linear'}, [0.0, 0.0, 0.00025, 0.0005, 0.001, 0.000875, 0.0005, 0.00025, 0.0]), ('WarmupCosineLR', {'warmup_num_steps': 3, 'total_num_steps': 12, 'warmup_min_ratio': 0.1}, [0.0, 0.001, 0.006678, 0.01, 0.00883, 0.0075, 0.002501, 0.0003025, 1e-06]), ('OneCycle', CYCLE | {'decay_step_size': 2, 'decay_lr_rate': 0.5}, [0.001, 0.00325, 0.0055, 0.00775, 0.00775, 0.0055, 0.0008, 0.0005714, 0.0004]), ('OneCycle', CYCLE | {'cycle_second_step_size': 9, 'cycle_first_stair_count': 2}, [0.001, 0.001, 0.0055, 0.0055, 0.0055, 0.0055, 0.001, 0.001, 0.001])]
+CASES = [
+    (
+        "WarmupLR",
+        {"warmup_num_steps": 5},
+        [0.0, 0.0, 0.004307, 0.006826, 0.01, 0.01, 0.01, 0.01, 0.01],
+    ),
+    (
+        "WarmupLR",
+        {"warmup_min_lr": 3e-05, "warmup_max_lr": 3e-05},
+        [3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05, 3e-05],
+    ),
+    (
+        "WarmupDecayLR",
+        {"warmup_num_steps": 4, "total_num_steps": 12, "warmup_type": "linear"},
+        [0.0, 0.0, 0.00025, 0.0005, 0.001, 0.000875, 0.0005, 0.00025, 0.0],
+    ),
+    (
+        "WarmupCosineLR",
+        {"warmup_num_steps": 3, "total_num_steps": 12, "warmup_min_ratio": 0.1},
+        [0.0, 0.001, 0.006678, 0.01, 0.00883, 0.0075, 0.002501, 0.0003025, 1e-06],
+    ),
+    (
+        "OneCycle",
+        CYCLE | {"decay_step_size": 2, "decay_lr_rate": 0.5},
+        [0.001, 0.00325, 0.0055, 0.00775, 0.00775, 0.0055, 0.0008, 0.0005714, 0.0004],
+    ),
+    (
+        "OneCycle",
+        CYCLE | {"cycle_second_step_size": 9, "cycle_first_stair_count": 2},
+        [0.001, 0.001, 0.0055, 0.0055, 0.0055, 0.0055, 0.001, 0.001, 0.001],
+    ),
+]
 
 
 def config(kind, **params):

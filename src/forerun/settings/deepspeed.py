@@ -168,7 +168,10 @@ def _read(content: Mapping[str, Any]) -> DeepSpeedConfig:
     defaults, schedule = _optimizer_defaults(keys), _schedule(content, keys)
     if has_other_optimizer and (peak := schedule.pop("learning_rate", None)):
         keys.unused.append(peak.key)
-    unused, custom_loop_keys = (*keys.unused, *reader.unused), _custom_loop_keys(content, efficiency)
+    unused, custom_loop_keys = (
+        (*keys.unused, *reader.unused),
+        _custom_loop_keys(content, efficiency),
+    )
     return DeepSpeedConfig(efficiency, settings, unused, custom_loop_keys, defaults, schedule)
 
 
@@ -273,7 +276,9 @@ def _optimizer_defaults(keys: _OtherKeys) -> dict[str, SourcedValue]:
 def _schedule(content: Mapping[str, Any], keys: _OtherKeys) -> dict[str, SourcedValue]:
     """Without a scheduler, DeepSpeed keeps the optimizer's learning rate constant."""
     if content.get("scheduler") in (None, {}):
-        has_rate = "optimizer.params.lr" in keys.values or "learning_rate" in _optimizer_defaults(keys)
+        has_rate = "optimizer.params.lr" in keys.values or "learning_rate" in _optimizer_defaults(
+            keys
+        )
         is_constant = has_rate and "optimizer.type" in keys.values
         return {"lr_schedule": SourcedValue("constant", "optimizer.type")} if is_constant else {}
     if content["scheduler"] == "auto":

@@ -120,7 +120,9 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         return inputs
 
     def adapt_settings(self, request: RunRequest[TrainSettings], inputs: Inputs) -> TrainSettings:
-        return inputs.with_record_length(resume.with_schedule_as_begun(request.settings, request.run))
+        return inputs.with_record_length(
+            resume.with_schedule_as_begun(request.settings, request.run)
+        )
 
     def evaluate_only(
         self, request: RunRequest[TrainSettings], inputs: Inputs
