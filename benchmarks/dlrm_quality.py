@@ -126,7 +126,9 @@ def main() -> None:
         started = time.perf_counter()
         aucs[name].append(run(seed))
         seconds[name].append(time.perf_counter() - started)
-        print(f"  seed {seed}, {name}: {aucs[name][-1]:.4f} in {seconds[name][-1]:.2f} s", flush=True)
+        print(
+            f"  seed {seed}, {name}: {aucs[name][-1]:.4f} in {seconds[name][-1]:.2f} s", flush=True
+        )
     for name in contenders:
         listed = ", ".join(map("{:.4f}".format, aucs[name]))
         mean, median = statistics.mean(aucs[name]), statistics.median(seconds[name])

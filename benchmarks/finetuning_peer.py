@@ -178,7 +178,10 @@ def finetune(settings, folder):
     # whole set that it stands for.
     utilities = transformers.trainer_pt_utils
     grouping = partial(utilities.get_length_grouped_indices, mega_batch_mult=50)
-    with hardware.flushed_to_zero(), patch.object(utilities, "get_length_grouped_indices", grouping):
+    with (
+        hardware.flushed_to_zero(),
+        patch.object(utilities, "get_length_grouped_indices", grouping),
+    ):
         trainer.train()
     # Grouping would shuffle the predictions too.
     arguments.train_sampling_strategy, arguments.dataloader_drop_last = "random", False
