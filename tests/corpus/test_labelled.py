@@ -271,6 +271,20 @@ def test_a_fault_among_tags_is_named_with_its_line(tmp_path, text, message):
         tagged(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "text,label\n" + "很好,a\n" * 9 + "不 好,b\n",
+        "word,sentence,label\nbank,the bank of a river,a\n",
+        "text\tlabel\ngood\tO\nbad\tB\n",
+        jsonl({"text": "a b", "tokens": ["a", "b"], "label": 1}),
+    ],
+)
+def test_sentences_are_not_taken_for_tagged_words(tmp_path, text):
+    read(tmp_path, text)
+    assert not is_tagged(tmp_path / "data", ColumnFlags())
+
+
 @given(st.text("ab ,北कि\u200d"))
 def test_words_cover_all_but_the_spaces(text):
     assert "".join(text[start:end] for start, end in split_words(text)) == text.replace(" ", "")

@@ -105,7 +105,7 @@ class FinetuneSettings(
     )
     max_epochs: float | None = setting(
         None,
-        "a limit in epochs; by default 3, or up to 20 to reach 500 steps",
+        "a limit in epochs; by default 3, or up to 20 for a small set",
         above=0,
         at_most=1e6,
     )

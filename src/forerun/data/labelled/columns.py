@@ -143,6 +143,8 @@ def _without_header(table: Delimited, flags: ColumnFlags, like: Columns | None) 
     """Tell the columns by their numbers or their content. Return None if that is unclear, or if
     the first row is a header that the flags do not number."""
     rows, width = table.all_rows, len(table.names)
+    if len(rows) <= 0.8 * (len(table.sample) + 1):  # This is prose with some commas in it.
+        return None
     numbers = [str(number + 1) for number in range(width)]
     cells = dict(zip(numbers, zip(*rows, strict=True), strict=True))
     given_labels = (

@@ -130,7 +130,7 @@ def is_conll(path: Path, head: str, *, needs_tags: bool = True) -> bool:
     if len(whole) <= 0.9 * len(lines) or spaced > 0.2 * len(whole) or width < 1 + needs_tags:
         return False
     if width > 1 and any(_has_entity_tags(cells) for cells in zip(*whole, strict=True)):
-        return len(blocks) > 1 or find_column(whole[0], SENTENCE_COLUMNS) is None
+        return len(blocks) > 1 or find_column(whole[0], ("text", *SENTENCE_COLUMNS)) is None
     return len(blocks) > 2 and len(whole) > 2 * len(blocks)
 
 

@@ -213,6 +213,9 @@ class LabelColumn:
         if says_list == says_decimal:
             cause = "may be two labels or a decimal; give --problem multilabel or regression"
             raise self._ambiguous(listed[0], cause)
+        if says_decimal and name != "score":
+            message = "%s: %r is taken for a decimal; if it is two labels, give %s"
+            logger.warning(message, self.path, listed[0], "--problem multilabel")
         return says_list
 
     def _are_lists_of_words(self) -> bool:

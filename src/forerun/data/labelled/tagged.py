@@ -243,15 +243,16 @@ def _find_layout(
     for column in span_columns if text is not None else ():
         if any(any(map(_span_parts, _span_list(cell) or ())) for cell in table.column(column)):
             return "spans", text, column
-    if words is not None and table.find(*SENTENCE_COLUMNS) not in (None, words):
-        cells = table.column(words)
-        if all(as_list(cell) is None and len(str(cell).split()) < 2 for cell in cells):
+    if words is not None and (key := table.find(*SENTENCE_COLUMNS)) not in (None, words):
+        are_words = all(as_list(c) is None and len(str(c).split()) < 2 for c in table.column(words))
+        if are_words and all(len(str(row[key or 0]).split()) < 3 for row in table.sample):
             return "rows", words, tags
     for listed in (words, text):
         if listed is not None and tags is not None and _are_aligned(table, listed, tags):
             return "lists", listed, tags
     if words is not None and any(as_list(cell) for cell in table.column(words)):
-        return "lists", words, tags
+        has_lists = tags is not None and any(map(as_list, table.column(tags)))
+        return "lists", words, tags if is_sure or has_lists else None
     # The first rows may happen to have no spans.
     empty = [n for n in span_columns if not any(map(_span_list, table.column(n)))]
     is_named_for_spans = [n for n in empty if table.names[n].casefold() in _SPAN_COLUMNS[:3]]
@@ -265,7 +266,9 @@ def _are_aligned(table: Table, words: int, tags: int) -> bool:
         return len(as_list(cell) or str(cell or "").split())
 
     counts = [(count(row[words]), count(row[tags])) for row in table.sample]
-    return len({a for a, _ in counts}) > 1 and sum(a == b for a, b in counts) > 0.8 * len(counts)
+    # A text of one word, or in a script without spaces, has as many labels as words too.
+    aligned = [first for first, second in counts if first == second]
+    return len(aligned) > 0.8 * len(counts) and 2 * aligned.count(1) < len(aligned)
 
 
 def _grouped(rows: Iterator[Record]) -> Iterator[Record]:

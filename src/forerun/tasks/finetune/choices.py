@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from forerun.data.batching.sampling import FixedSizeSampler
+from forerun.models.config import EncoderConfig
 from forerun.settings.finetune import FinetuneSettings
 from forerun.tasks.finetune.problem import Problem
 from forerun.training import hardware
@@ -67,14 +68,13 @@ def choose(
     learning_rate = given_or_recorded(request, "learning_rate") or defaults.learning_rate
     return Choices(
         global_batch_size=batch_size,
-        learning_rate=learning_rate or _learning_rate(problem),
+        learning_rate=learning_rate or usual_learning_rate(config),
         **asdict(budget),
     )
 
 
-def _learning_rate(problem: Problem) -> float:
+def usual_learning_rate(config: EncoderConfig) -> float:
     """Adam moves every parameter by about the learning rate. A layer's output then changes in
     proportion to its width, and the changes of the layers add up like a random walk."""
-    config = problem.base.config
     size = config.hidden_size * math.sqrt(config.num_hidden_layers)
     return float(f"{_BASE_LEARNING_RATE * _BASE_SIZE / size:.2g}")

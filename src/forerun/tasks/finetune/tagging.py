@@ -21,11 +21,13 @@ from forerun.data.labelled.tagged import Tagged, TaggedFile, is_tagged, read_tag
 from forerun.data.tabular import quote_names, without_lone_surrogates
 from forerun.files.errors import UserError
 from forerun.models.heads import ClassificationTargets, PretrainingModel
+from forerun.models.initialization import start_at_unigram
 from forerun.models.inputs import Collator, EncoderInputs
 from forerun.models.losses import NO_LABEL
 from forerun.models.token_heads import Tagger
 from forerun.settings.finetune import FinetuneSettings, PredictSettings
 from forerun.tasks.finetune.base_model import BaseModel
+from forerun.tasks.finetune.choices import usual_learning_rate
 from forerun.tasks.finetune.inference import Floats, Inference
 from forerun.tasks.finetune.metrics import Counts, confusion
 from forerun.tasks.finetune.pipeline import (
@@ -35,7 +37,7 @@ from forerun.tasks.finetune.pipeline import (
     Record,
     origin,
 )
-from forerun.tasks.finetune.problem import Evaluation, Problem, Share
+from forerun.tasks.finetune.problem import Defaults, Evaluation, Problem, Share
 from forerun.tasks.finetune.trained_head import TrainedHead
 
 logger = logging.getLogger(__name__)
@@ -259,6 +261,10 @@ class TaggingProblem(Problem):
             f"of {total:,} words have no token of their own."
         )
 
+    def defaults(self) -> Defaults:
+        """A step has a target for every word, so its gradient is less noisy than a classifier's."""
+        return Defaults(learning_rate=2 * usual_learning_rate(self.base.config))
+
     def describe(self) -> str:
         return f"{len(self._sentences):,} sentences, {len(self._tags)} tags"
 
@@ -266,6 +272,11 @@ class TaggingProblem(Problem):
         model = Tagger(encoder, self._tags, generator)
         if self._fit and self.base.head:
             self.base.head.load_into(model, self._fit)
+        else:
+            # Otherwise the first steps would bend the encoder into saying O for every word.
+            labels = self._words.labels
+            counts = np.bincount(labels[labels != NO_LABEL], minlength=len(self._tags))
+            start_at_unigram(model.output.bias, counts)
         return model
 
     def collate(
