@@ -2,8 +2,8 @@
 
     python benchmarks/compiled_shapes.py en-train.txt vocab.txt sst2/train.tsv sst2/dev.tsv
 
-Each run is built as its command would build it, with the batch that a GPU gets by default. Its
-batches are then laid out as on CUDA, and no step is taken.
+Each run is built as its command would build it, with the batch that a GPU gets by default. Where
+no micro-batch size is given it is the CPU's. Batches are laid out as on CUDA. No step is taken.
 """
 
 import argparse
@@ -24,11 +24,14 @@ from forerun.training.trainer import Trainer
 
 MICRO_BATCHES = 1000
 MODERNBERT = {"architecture": "modernbert", "global_batch_size": 256}
+LONG = MODERNBERT | {"max_seq_length": 1024, "global_batch_size": 32}
 # These are each run's flags, and the most shapes that it may have.
 RUNS = {
-    "fast": (MODERNBERT, 4),
-    "fast, length 1,024": (MODERNBERT | {"max_seq_length": 1024, "global_batch_size": 32}, 4),
+    "fast": (MODERNBERT | {"micro_batch_size": 256}, 4),
+    "fast, length 1,024": (LONG | {"micro_batch_size": 32}, 4),
     "fast, four micro-batches a step": (MODERNBERT | {"micro_batch_size": 64}, 4),
+    "fast, eight micro-batches a step": (MODERNBERT | {"micro_batch_size": 32}, 4),
+    "fast, length 1,024, micro-batches of four": (LONG | {"micro_batch_size": 4}, 4),
     "classic": ({"recipe": "classic"}, 8),
     "google": ({"recipe": "google"}, 8),
     "albert": ({"recipe": "albert", "micro_batch_size": 64}, 8),
