@@ -11,9 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
 from measuring import judge, machine, peak_private_memory, print_rates
 
@@ -26,15 +24,6 @@ def run_forerun(corpus, vocab_file, watch=subprocess.check_call):
         started = time.perf_counter()
         found = watch([sys.executable, "-m", "forerun", "prepare", "--quiet", *flags])
         return time.perf_counter() - started, found
-
-
-def run_without_nanotoken(corpus, vocab_file):
-    """A module that fails to import hides the package from the workers too."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "nanotoken.py").write_text("raise ImportError")
-        paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        with mock.patch.dict(os.environ, PYTHONPATH=paths):
-            return run_forerun(corpus, vocab_file)
 
 
 def run_peer(corpus, vocab_file, unit, processes):
@@ -69,30 +58,21 @@ def peer(corpus, vocab_file, unit, processes):
 
 def compare_with_peer(corpus, vocab_file, rounds):
     kilobytes = Path(corpus).stat().st_size / 1000
-    is_wordpiece = vocab_file.endswith(".txt")
-    ours = {"forerun": run_forerun}
-    if is_wordpiece and find_spec("nanotoken"):
-        ours = {"forerun with nanotoken": run_forerun, "forerun": run_without_nanotoken}
     peers = {
         f"datasets by {unit}, num_proc {processes}": (unit, processes)
         for unit in ("line", "paragraph")
         for processes in (0, os.cpu_count())
     }
-    measured = {name: [] for name in ours | peers}
+    measured = {name: [] for name in ("forerun", *peers)}
     for _ in range(rounds):
-        for name, run in ours.items():
-            measured[name].append(kilobytes / run(corpus, vocab_file)[0])
+        measured["forerun"].append(kilobytes / run_forerun(corpus, vocab_file)[0])
         for name, settings in peers.items():
             measured[name].append(kilobytes / run_peer(corpus, vocab_file, *settings))
         best = max(peers, key=lambda name: measured[name][0])
         peers = {best: peers[best]}
     print_rates(measured, "kB/s")
-    target = 5 if is_wordpiece else 2
-    verdicts = [
-        judge(f"{name}, times datasets.map", measured[name], measured[best], at_least=target)
-        for name in ours
-    ]
-    return all(verdicts)
+    target = 5 if vocab_file.endswith(".txt") else 2
+    return judge("times datasets.map", measured["forerun"], measured[best], at_least=target)
 
 
 def compare_with_tenfold(corpus, vocab_file, rounds):

@@ -21,7 +21,7 @@ from forerun.training.optim import muon
 from forerun.training.optim.skipping import SkippableOptimizer
 
 FLAGS = ["doctor", "--device=cpu", "--precision=fp32"]
-NOT_ON_THE_GPU_MACHINE = "backports.zstd chardet google_crc32c loky nanotoken rjieba sentencex"
+NOT_ON_THE_GPU_MACHINE = "backports.zstd chardet google_crc32c loky rjieba sentencex"
 
 
 @pytest.fixture(autouse=True)

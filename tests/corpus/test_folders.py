@@ -432,3 +432,13 @@ def test_a_cell_that_swallows_rows_is_a_warning_and_one_with_line_breaks_is_none
     write(tmp_path, {"a.csv": 'id,text\n1,A mat\n2,"Open\n3,A cat\n4,A nail of 2"\n5,A dog\n'})
     texts_in(tmp_path)
     assert "a.csv:3: a quoted cell has swallowed the next 2 lines" in caplog.text
+
+
+def test_guessed_encodings_are_named_up_to_a_few_and_then_counted(prepare, tmp_path, caplog):
+    text = "Le garçon a mangé une crème brûlée près de la fenêtre, à côté de l'école. " * 9
+    files = {f"{size}.txt": (text * size).encode("cp1252") for size in range(1, 6)}
+    prepare(write(tmp_path / "corpus", files | {"plain.txt": text}))
+    assert re.findall(r"(\d)\.txt is not UTF-8", caplog.text) == ["5", "4", "3"]
+    assert "the encoding was guessed for 2 more (2 as cp1252)" in caplog.text
+    sources = TokenStore(tmp_path / "store").manifest["sources"]
+    assert sum("guessed_encoding" in source for source in sources) == 5

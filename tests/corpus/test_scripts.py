@@ -66,6 +66,11 @@ def test_a_few_accents_in_english_are_no_cause_for_a_warning(tmp_path, caplog):
     assert "strips accents" not in caplog.text
 
 
+def test_a_rare_word_that_merges_with_a_common_one_is_no_cause_either(tmp_path, caplog):
+    prepared(tmp_path, f"{'The cat saw the dog. ' * 60}Du thé noir.", strip_accents=True)
+    assert "strips accents" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "settings", "scheme"),
     [

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
 
@@ -14,6 +14,7 @@ from samples import SPECIAL, TOKENS, contents, prepare, write_vocabulary
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from forerun import UserError
+from forerun.data.corpus import word_encoder
 from forerun.data.corpus.sentences import Document
 from forerun.data.corpus.text_encoder import TextEncoder
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
@@ -115,11 +116,21 @@ def test_sentences_join_to_the_text_and_none_is_blank(text):
         assert all(map(str.strip, document.sentences)) or not text.strip()
 
 
-def test_the_ids_are_the_same_without_nanotoken(material, store, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "nanotoken", None)
-    assert not TextEncoder(store.vocabulary).releases_gil
-    plain = prepare(material / "train.txt", tmp_path, vocab_file=material / "vocab.txt")
-    assert plain.digest == store.digest
+def test_every_ascii_character_and_space_gets_those_ids_among_words(public):
+    _, encoder, judge = public
+    characters = [chr(code) for code in range(0x3001) if code < 128 or chr(code).isspace()]
+    texts = [f"{c}Ab{c}c {c}  d{c} \n{c}{c}\u0338e ##f{c}" for c in characters]
+    texts += ["", "x" * 101 + " y", "\0"]
+    assert_same_ids(encoder, judge, [Document(text, []) for text in texts])
+
+
+def test_threads_that_share_a_cache_which_overflows_get_those_ids(public, monkeypatch):
+    _, encoder, judge = public
+    monkeypatch.setattr(word_encoder, "_CACHED_WORDS", 40)
+    texts = [f"{TEXTS[index % len(TEXTS)]} word{index}" for index in range(100)]
+    with ThreadPoolExecutor(4) as threads:
+        found = [ids.tolist() for ids, _ in threads.map(lambda text: encoder.encode([text]), texts)]
+    assert found == list(map(judge, texts))
 
 
 @cache

@@ -86,5 +86,6 @@ def test_every_flag_that_the_manual_names_exists():
     foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
     foreign |= {"--fit"}
     foreign |= {"--tasks", "--seeds", "--peer", "--cases"}
+    foreign |= {"--wait", "--array", "--cpus", "--wrap"}  # These are sbatch's.
     for page, path in PAGES.items():
         assert set(re.findall(r"(?<![\w-])--[a-z]\w*", path.read_text())) <= known | foreign, page

@@ -10,6 +10,7 @@ import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -43,7 +44,8 @@ codecs.register_error("forerun.mark", _mark_bad_bytes)
 
 
 class TextFile:
-    """A text file of any size, read in chunks."""
+    """A text file of any size, read in chunks. A reader of many files turns `warns` off, and
+    reports together those whose encoding `is_guessed`."""
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class TextFile:
         *,
         replace_bad_bytes: bool = False,
         keep_line_ends: bool = False,
+        warns: bool = True,
     ) -> None:
         self.path = path
         self.bytes_read = 0  # of the file on disk, for progress
@@ -61,6 +64,9 @@ class TextFile:
             if not raw.seekable():
                 raise UserError("is a pipe, which can be read only once; give a file", path)
             self.encoding = _choose_encoding(stream.read(_HEAD_BYTES), encoding, path)
+        self.is_guessed = not encoding and not self.encoding.startswith("utf")
+        if self.is_guessed and warns:
+            warn_of_guessed_encoding(path, self.encoding)
 
     def chunks(self, size: int = 1 << 20) -> Iterator[str]:
         """Yield the text, `size` characters at a time."""
@@ -82,6 +88,9 @@ class TextFile:
             raise UserError(f"is larger than the limit of {limit:,} characters", self.path)
 
     def _without_bad_bytes(self, chunk: str, first_line: int) -> str:
+        with suppress(UnicodeEncodeError):
+            chunk.encode()  # This fails on any marked byte, and is much faster than a search.
+            return chunk
         if self._replace_bad_bytes:
             return _BAD_BYTE.sub("\ufffd", chunk)
         if bad := _BAD_BYTE.search(chunk):
@@ -114,10 +123,12 @@ def _choose_encoding(head: bytes, named: str | None, path: Path) -> str:
     if not (found["encoding"] or is_wide) or _is_binary(head.decode(encoding, "replace")):
         kinds = (kind for word, kind in _CONTAINERS.items() if word in str(found["mime_type"]))
         raise NotTextError(f"is {next(kinds, 'a binary file, not text')}", path)
-    if not named and not encoding.startswith("utf"):
-        message = "%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8"
-        logger.warning(message, path, encoding)
     return encoding
+
+
+def warn_of_guessed_encoding(path: Path | str, encoding: str) -> None:
+    message = "%s is not UTF-8; reading it as %s. If that is wrong, save it as UTF-8"
+    logger.warning(message, path, encoding)
 
 
 def _is_binary(text: str) -> bool:

@@ -119,6 +119,7 @@ def _blocks(source: Source, settings: ReadingSettings, notes: Notes) -> Iterator
         return
 
     file, first, rest = _open_text(source, settings, kind)
+    notes.guessed_encoding = file.encoding if file.is_guessed else None
     head = first[0] if first else ""
     if kind == "auto":
         kind = _format_by_content(source, first)
@@ -193,7 +194,10 @@ def _open_text(
     is_shard = kind in ("jsonl", "csv") or source.named
     try:
         file = TextFile(
-            source.path, settings.encoding, replace_bad_bytes=settings.replace_bad_bytes
+            source.path,
+            settings.encoding,
+            replace_bad_bytes=settings.replace_bad_bytes,
+            warns=False,
         )
         rest = file.chunks(BLOCK_CHARACTERS)
         return file, list(islice(rest, _BLOCKS_TO_LOOK_AT)), rest

@@ -68,10 +68,14 @@ def build_store(
             if existing := _intact_store(folder, fingerprint):
                 return existing, True
             _begin(building, fingerprint)
+            used = None
             if not (building / store.MANIFEST).exists():
-                _write(building, sources, vocabulary, settings, fingerprint)
+                used = _write(building, sources, vocabulary, settings, fingerprint)
             _publish(building, folder)
-            return TokenStore(folder), False
+            built = TokenStore(folder)
+            if used and used.has_template:
+                built.vocabulary = used  # Loading a large one again would take a second.
+            return built, False
     except OSError as error:
         raise from_os_error(error, error.filename or folder) from error
     except KeyboardInterrupt:
@@ -171,7 +175,8 @@ def _write(
     wanted: Vocabulary | TrainedVocabulary,
     settings: ReadingSettings,
     fingerprint: str,
-) -> None:
+) -> Vocabulary:
+    """Write the store, and return the vocabulary that it was written with."""
     if (building / store.TOKENIZER).is_dir():
         vocabulary = load_saved_vocabulary(building / store.TOKENIZER)
     else:
@@ -205,6 +210,7 @@ def _write(
         ],
     }
     write_json(building / store.MANIFEST, manifest)
+    return vocabulary
 
 
 def _require_text(sources: Sequence[Source], reports: Sequence[Mapping[str, Any]]) -> None:

@@ -10,7 +10,8 @@ from forerun.data.corpus.blocks import FORMAT_NAMES
 from forerun.data.corpus.file_kinds import SKIPPED_KINDS
 from forerun.data.corpus.private_keys import PRIVATE_KEYS
 from forerun.data.corpus.records import NO_TEXT
-from forerun.data.corpus.store import TokenStore
+from forerun.data.corpus.store import MANIFEST, TokenStore
+from forerun.files.text import warn_of_guessed_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _DROPPED = {
 _SUSPECT_KINDS = ("unreadable", "binary", "table")
 _MAX_FILES_NAMED = 10
 _LARGEST_SHOWN = 3
+_GUESSES_SHOWN = 3
 
 
 def summarize_sources(*stores: TokenStore) -> dict[str, Any]:
@@ -98,6 +100,7 @@ def warn_of_sources(store: TokenStore) -> None:
             logger.warning(
                 "%s%s", _skipping(source), f" (and {more:,} more like it)" if more else ""
             )
+    _warn_of_guessed_encodings(store)
     _warn_of_dropped(sources)
     by_source = summarize_sources(store)["tokens_by_source"]
     _warn_of_dominant_file(by_source)
@@ -109,6 +112,21 @@ def _skipping(source: Mapping[str, Any]) -> str:
     if "line" in source:
         return f"skipping {source['path']}, at line {source['line']}: {cause}"
     return f"skipping {source['path']}, which {cause}"
+
+
+def _warn_of_guessed_encodings(store: TokenStore) -> None:
+    sources = store.manifest.get("sources", ())
+    guessed = [each for each in sources if "guessed_encoding" in each and "skipped" not in each]
+    guessed.sort(key=lambda source: -source["tokens"])
+    for source in guessed[:_GUESSES_SHOWN]:
+        warn_of_guessed_encoding(source["path"], source["guessed_encoding"])
+    if others := Counter(each["guessed_encoding"] for each in guessed[_GUESSES_SHOWN:]):
+        logger.warning(
+            "the encoding was guessed for %s more (%s); %s names each file",
+            f"{others.total():,}",
+            ", ".join(f"{count:,} as {encoding}" for encoding, count in others.most_common()),
+            store.folder / MANIFEST,
+        )
 
 
 def _warn_of_dropped(sources: list[dict[str, Any]]) -> None:

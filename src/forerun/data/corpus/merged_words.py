@@ -10,7 +10,7 @@ from forerun.data.corpus.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _SAMPLE_CHARACTERS = 1 << 20
-_WORRYING_MERGED_SHARE = 0.02
+_WORRYING_MERGED_SHARE = 0.01
 # In a script without spaces the "words" are whole phrases, which seldom recur and so seldom merge.
 _WORRYING_CHANGED_SHARE = 0.5
 
@@ -42,7 +42,8 @@ class MergedWords:
                 group.append(bare)
             group.sort(key=lambda word: -words[word])
         merging = [group for group in groups.values() if len(group) > 1]
-        merged = sum(words[word] for group in merging for word in group)
+        # The commonest word of a group is not counted, or one "thé" would count every "the".
+        merged = sum(words[word] for group in merging for word in group[1:])
         if merged <= _WORRYING_MERGED_SHARE * total and changed <= _WORRYING_CHANGED_SHARE * total:
             return
         worst = max(merging, key=lambda group: words[group[1]], default=None)

@@ -40,10 +40,11 @@ class Notes:
 
     columns: set[str] = field(default_factory=set)
     dropped: Counter[str] = field(default_factory=Counter)
+    guessed_encoding: str | None = None
 
     def take(self) -> "Notes":
         """Return the notes so far, and start again."""
-        taken = Notes(set(self.columns), Counter(self.dropped))
+        taken = Notes(set(self.columns), Counter(self.dropped), self.guessed_encoding)
         self.columns.clear()
         self.dropped.clear()
         return taken

@@ -112,6 +112,8 @@ class StoreWriter:
                 report["line"] = skipped.line
         else:
             report["format"] = format
+        if notes.guessed_encoding:
+            report["guessed_encoding"] = notes.guessed_encoding
         if notes.columns:
             report["columns"] = sorted(notes.columns.union(report.get("columns", ())))
         for reason, count in notes.dropped.items():

@@ -25,6 +25,9 @@ from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.errors import UserError
 
 _BATCHES_WORTH_PROCESSES = 8
+# About a third of the encoding holds the GIL, so more threads than this would only wait for it.
+_USEFUL_THREADS = 3
+_BATCHES_FOR_THREADS = 64
 _EXCERPT_CHARACTERS = 10_000
 
 
@@ -52,23 +55,35 @@ class TextTokenizer(TextEncoder):
         self._text_column = text_column
 
     def tokenize_all(self, blocks: list[TextBlock], with_signatures: bool) -> list[Tokenized]:
-        return [self._tokenize(block, with_signatures) for block in blocks]
+        """The blocks are encoded in one call, which costs less than a call for each small file."""
+        parsed = list(map(self._parse, blocks))
+        tokens, lengths = self.encode_documents(
+            [document for documents, _ in parsed for document in documents]
+        )
+        results = []
+        for block, (documents, notes) in zip(blocks, parsed, strict=True):
+            sentences = np.array([len(document.breaks) + 1 for document in documents], np.int64)
+            own_lengths, lengths = np.split(lengths, [sentences.sum()])
+            own_tokens, tokens = np.split(tokens, [own_lengths.sum()])
+            texts = [document.text for document in documents]
+            tokenized = Tokenized(
+                own_tokens,
+                own_lengths,
+                sentences,
+                [xxhash.xxh3_128_digest(text.encode()) for text in texts],
+                block.continues,
+                notes,
+                signatures_of(texts) if with_signatures else None,
+                _excerpt(documents),
+            )
+            results.append(tokenized)
+        return results
 
-    def _tokenize(self, block: TextBlock, with_signatures: bool) -> Tokenized:
+    def _parse(self, block: TextBlock) -> tuple[list[Document], Notes]:
         documents = block.documents(self._text_column, notes := Notes())
         if not block.resumes:  # Whitespace alone is no document, but it may be part of one.
             documents = [Document("", []) if each.text.isspace() else each for each in documents]
-        tokens, lengths = self.encode_documents(documents)
-        return Tokenized(
-            tokens,
-            lengths,
-            np.array([len(document.breaks) + 1 for document in documents], np.int64),
-            [xxhash.xxh3_128_digest(document.text.encode()) for document in documents],
-            block.continues,
-            notes,
-            signatures_of([each.text for each in documents]) if with_signatures else None,
-            _excerpt(documents),
-        )
+        return documents, notes
 
 
 def _excerpt(documents: list[Document]) -> str:
@@ -84,8 +99,9 @@ def tokenize_blocks(
     *,
     with_signatures: bool = False,
 ) -> Iterator[Tokenized]:
-    """nanotoken releases the GIL, so with it threads serve for text that is already in sentences.
-    All other work holds the GIL, and gets processes once there is enough of it."""
+    """Threads serve for text that is already in sentences, since they start at once and share the
+    words that they have encoded. Parsing and splitting sentences hold the GIL, and get processes
+    once there is enough of such work. So does a long corpus where the cores are many."""
     workers = workers or usable_cores(physical=False)
     tokenizer = TextTokenizer(vocabulary, text_column)
     # Small files travel to a worker together.
@@ -95,9 +111,11 @@ def tokenize_blocks(
     with ExitStack() as pools:
         threads = pools.enter_context(ThreadPoolExecutor(workers))
         try:
-            for batch in batches:
+            for index, batch in enumerate(batches):
                 needs_splitting = any(block.format != "sentences" for block in batch)
-                is_slow = needs_splitting or not tokenizer.releases_gil
+                is_slow = needs_splitting or (
+                    workers > _USEFUL_THREADS and index >= _BATCHES_FOR_THREADS
+                )
                 slow_batches += is_slow
                 if not processes and slow_batches > _BATCHES_WORTH_PROCESSES and workers > 1:
                     # Unlike multiprocessing, loky neither forks nor runs the user's script again.
