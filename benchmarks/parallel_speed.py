@@ -53,7 +53,7 @@ def make_loop(context, folder, name, **changes):
     settings = forerun.TrainSettings(**JOB, **paths, **changes)
     trainer = Trainer(PretrainingJob(check_memory=lambda *_: None), settings, RunMonitor(settings))
     comm = context.comm
-    comm.on_rank0(lambda: trainer._find_inputs(context))
+    comm.on_rank0(lambda: trainer._find_inputs(context, is_download=False))
     with open_run_dir(settings.output_dir, comm) as storage:
         comm.on_rank0(trainer._check_resume)
         config = trainer._broadcast_run_config(comm.on_rank0(trainer._resolve), storage.run, comm)

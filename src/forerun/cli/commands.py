@@ -28,6 +28,12 @@ _FINETUNE_METRICS = (
     *("pearson", "spearman", "loss"),
 )
 _DLRM_METRICS = "auc", "user_auc", "log_loss", "base_log_loss", "calibration", "unseen_id_share"
+# A metric, what guessing scores in it, and the ratio to that past which a model is far worse.
+_GUESSING = (
+    ("masked_lm_loss", "unigram_loss", 1.25),
+    ("log_loss", "base_log_loss", 1.1),
+    ("accuracy", "majority_accuracy", 0.8),
+)
 
 
 def _print_result(result: object, as_json: bool, *lines: str) -> None:
@@ -47,6 +53,19 @@ def _speed_line(result: Mapping[str, Any], unit: str) -> str:
     return f"Speed: {result[f'{unit}_per_second']:,.0f} {unit}/s; MFU {mfu}."
 
 
+def _worse_than_guessing(summary: Mapping[str, Any]) -> str | None:
+    for metric, baseline, limit in _GUESSING:
+        if metric in summary and summary.get(baseline):
+            ratio = summary[metric] / summary[baseline]
+            if ratio > limit > 1 or ratio < limit < 1:
+                return (
+                    f"Its {metric} is {summary[metric]:.4f}, and guessing has "
+                    f"{summary[baseline]:.4f}. A run that was long enough needs a lower "
+                    "--learning_rate."
+                )
+    return None
+
+
 def _print_run(summary: dict[str, Any], as_json: bool, unit: str, metrics: Iterable[str]) -> None:
     from forerun.console.quantities import duration, format_memory, format_seconds
 
@@ -55,7 +74,9 @@ def _print_run(summary: dict[str, Any], as_json: bool, unit: str, metrics: Itera
         _print_result(summary, as_json, *lines)
         return
     done = f"{summary['step']:,} steps, {summary[unit]:,} {unit}, {duration(summary['seconds'])}"
-    if summary["finished"]:
+    if summary["finished"] and (comparison := _worse_than_guessing(summary)):
+        lines[:0] = [f"Ended with a model that is far worse than guessing: {done}.", comparison]
+    elif summary["finished"]:
         lines.insert(0, f"Finished: {done}.")
     else:
         lines = [f"Stopped: {done}. Without --stop_after_step, the same command goes on."]

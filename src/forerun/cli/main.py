@@ -14,9 +14,9 @@ import forerun
 from forerun.cli.arguments import HelpRequested, parse_arguments, pick_variant, usage_error
 from forerun.cli.commands import COMMANDS
 from forerun.cluster.machine import has_launcher
-from forerun.console.messages import printable, show_messages
+from forerun.console.messages import escape_unencodable_output, printable, show_messages
 from forerun.files.errors import UserError, from_os_error, suggestion
-from forerun.launcher.exits import ExitStatus, collected_signals, report_to_launcher, status_of
+from forerun.launcher.exits import ExitStatus, collected_signals, is_first_on_node, report_to_launcher, status_of
 from forerun.settings.base import Settings
 from forerun.settings.cluster import ClusterSettings
 
@@ -28,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A failure ends in one message, and a status that tells its kind."""
     _open_closed_streams()
     try:
+        escape_unencodable_output()
         with collected_signals(interrupt=True) as signals:
             _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
@@ -115,7 +116,7 @@ def _show_error(error: UserError | KeyboardInterrupt, status: int) -> int:
     message = printable(str(error)) or "Stopped."
     if not report_to_launcher(error, message, status):
         with suppress(OSError, KeyboardInterrupt):
-            if getattr(error, "is_repeat", False):
+            if getattr(error, "is_repeat", False) or not is_first_on_node(message):
                 time.sleep(_SILENT_RANK_DELAY_SECONDS)
             else:
                 prefix = "error: " if isinstance(error, UserError) else ""

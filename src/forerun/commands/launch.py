@@ -75,7 +75,9 @@ def _refuse_single_rank_command(command: Sequence[str], cluster: Cluster) -> Non
             cause = f"`forerun {name}` is not shared among ranks; run it once, without `launch`"
             if name == "prepare":
                 cause += ". It uses every core, and `train` copies its store to the other nodes"
-            raise UserError(cause)
+            error = UserError(cause)
+            error.is_repeat = cluster.is_follower  # Every task has the same command line.
+            raise error
 
 
 def run_in_workers(

@@ -1,5 +1,8 @@
 """Messages go through the `forerun` logger; this shows them on standard error."""
 
+import codecs
+import io
+import json
 import logging
 import re
 import sys
@@ -13,6 +16,19 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Escape the control characters in a user's text, which a terminal would obey."""
     return _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def escape_unencodable_output() -> None:
+    """Where standard output's encoding lacks a character, write it as JSON escapes it. That reads
+    as well as any other escape, and keeps the lines of `inspect` valid."""
+
+    def escape(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+    codecs.register_error("json-escape", escape)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="json-escape")
 
 
 def last_message_at() -> float:

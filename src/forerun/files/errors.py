@@ -28,9 +28,16 @@ class PeerFailure(UserError):
     """Another process of the job died, hangs or never came. Starting again may well mend it."""
 
 
+def is_disk_full(error: BaseException | None) -> bool:
+    """Tell whether this error, or one that it was raised from, is that of a full disk."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return error is not None and is_disk_full(error.__cause__)
+
+
 def from_os_error(error: OSError, path: str | os.PathLike[str] | None = None) -> UserError:
     cause = (error.strerror or str(error)).lower()
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         cause = "the disk is full; free some space and run the same command again"
     elif error.errno in (errno.EACCES, errno.EROFS):
         cause += "; change that, or choose another path"

@@ -4,21 +4,29 @@ An exit status cannot say why a forerun command failed, so the command also writ
 its launcher reads.
 """
 
+import hashlib
 import json
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
-from forerun.cluster.machine import REPORT_FILE_VARIABLE, STOP_SIGNALS
+from forerun.cluster.machine import REPORT_FILE_VARIABLE, STOP_SIGNALS, has_launcher
 from forerun.files.errors import PeerFailure, UserError
 
 _LAUNCHER_PID_VARIABLE = "FORERUN_LAUNCHER_PID"
+# These name a process's rank and its job's size, and tell this start of the job from any other.
+_JOB_VARIABLES = (
+    ("RANK", "WORLD_SIZE", "TORCHELASTIC_ERROR_FILE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_SRUN_COMM_PORT"),
+)
 
 ExitKind = Literal[
     "user_error",  # A restart would not help.
@@ -132,6 +140,27 @@ def report_to_launcher(error: UserError | KeyboardInterrupt, message: str, statu
     except OSError:
         return False
     return os.environ.get(_LAUNCHER_PID_VARIABLE) == str(os.getppid())
+
+
+def is_first_on_node(message: str) -> bool:
+    """Tell whether no other rank of this job has shown `message` on this node. An error may come
+    before the ranks have met, so the first leaves its rank in a link in the temporary folder."""
+    names = next((each for each in _JOB_VARIABLES if all(map(os.environ.get, each))), None)
+    if not names or has_launcher():
+        return True
+    rank, size, start = (os.environ[name] for name in names)
+    if size == "1":
+        return True
+    if names[0] == "RANK":  # The file is ATTEMPT/LOCAL_RANK/error.json.
+        start = str(Path(start).parent.parent)
+    slurm_step = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+    digest = hashlib.sha256(json.dumps([start, slurm_step, message]).encode()).hexdigest()
+    with suppress(OSError):  # Every rank then shows it.
+        link = Path(tempfile.gettempdir(), f"forerun-error-{digest[:16]}")
+        with suppress(FileExistsError):
+            link.symlink_to(rank)
+        return link.readlink().name == rank
+    return True
 
 
 def read_report(path: Path) -> ExitReason | None:

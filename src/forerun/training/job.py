@@ -2,8 +2,8 @@
 which builds the `Task` that the loop trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -13,7 +13,7 @@ from torch import Tensor
 from forerun.data.batching.sampling import Cursor
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.shards import RowShard
-from forerun.files.errors import UserError
+from forerun.files.errors import UserError, reporting_os_errors
 from forerun.training.fallbacks import Fallbacks
 from forerun.training.manifest import Digests, Manifest, Parent, Resolved, SettingsT
 from forerun.training.optim.lr_scheduler import LRScheduler
@@ -60,6 +60,24 @@ class RunRequest(Generic[SettingsT]):
             )
         if changes:
             self.manifest = None
+
+    @contextmanager
+    def naming_inherited_flags(self) -> Iterator[None]:
+        """Where a file is missing that the user never named, say which flag it was inherited as."""
+        try:
+            with reporting_os_errors():
+                yield
+        except UserError as error:
+            if not (self.user_settings.resume_from and error.path):
+                raise
+            missing, inherited = Path(error.path), self.settings.given
+            for flag in inherited.keys() - self.user_settings.given.keys():
+                values = inherited[flag] if isinstance(inherited[flag], tuple) else [inherited[flag]]
+                for path in (Path(each) for each in values if isinstance(each, str | Path)):
+                    if path in (missing, missing.parent) and not path.exists():
+                        cause = f"is gone, and the run in --resume_from had it as --{flag}"
+                        raise UserError(f"{cause}; give --{flag} with its new place", path) from None
+            raise
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ A later command is compared with it before the run resumes, and `--resume_from` 
 Both follow the policies that the flags declare in `settings/`.
 """
 
+import json
 import logging
+import os
 import platform
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -256,6 +258,14 @@ class Parent:
         choices, fits = self.manifest.choices, self.run.read_fits()
         total = fits[-1].total if fits else choices.get("expected_steps", 0)
         return step if step >= total else int(choices["warmup_from"])
+
+
+def record_paths(run: RunFolder, entries: Mapping[str, Any]) -> None:
+    """Update these entries of a resumed run's `data`, so that a branch finds files that moved."""
+    content = run.read_manifest() or {}
+    data = content["data"] | json.loads(json.dumps(entries, default=os.fspath))
+    if data != content["data"]:
+        write_json(run.manifest_file, content | {"data": data})
 
 
 def file_or_name_digest(value: str | Path | None) -> Digests:

@@ -3,10 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.file_sync import copy_entries
@@ -35,6 +35,8 @@ from forerun.training.state import TrainingState
 from forerun.training.upload.run_upload import RunUpload
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Preparing counts against --max_minutes only this far, so that a huge corpus still gets trained on.
 _MAX_SETUP_SHARE = 0.1
@@ -81,8 +83,8 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         comm.on_rank0(lambda: self._find_inputs(context, is_download=upload.is_only_copy))
         with open_run_dir(self.settings.output_dir, comm) as storage:
             with upload.undone_if_refused(storage):
-                result = comm.broadcast_from_rank0(self._check_resume)
-                resolved = None if result else comm.on_rank0(self._resolve)
+                result = comm.broadcast_from_rank0(lambda: self._preparing(self._check_resume))
+                resolved = None if result else comm.on_rank0(lambda: self._preparing(self._resolve))
             with upload.running():
                 if not result:
                     log_replication(storage, comm)
@@ -98,7 +100,12 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             settings = self.job.inherit(settings, parent)
         self._request = RunRequest(self.settings, settings, run, context, parent)
         self._request.is_download = is_download
-        self._inputs = self.job.find_inputs(self._request)
+        with self._request.naming_inherited_flags():
+            self._inputs = self.job.find_inputs(self._request)
+
+    def _preparing(self, stage: Callable[[], T]) -> T:
+        with self._request.naming_inherited_flags():
+            return stage()
 
     def _check_resume(self) -> dict[str, Any] | None:
         """On rank 0, compare the command with the run in the folder. If there is nothing to

@@ -3,10 +3,11 @@
 import json
 import logging
 import os
+import shutil
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,7 +29,7 @@ from forerun.data.corpus.tokenization import tokenize_blocks
 from forerun.data.corpus.vocabulary import Vocabulary, load_saved_vocabulary
 from forerun.data.corpus.vocabulary_training import TrainedVocabulary, train_vocabulary
 from forerun.files.atomic import atomic_folder, remove_folder, sync, write_json, write_text
-from forerun.files.errors import UserError, from_os_error
+from forerun.files.errors import UserError, from_os_error, is_disk_full
 from forerun.files.lock import exclusive
 from forerun.files.structured import read_versioned_json
 from forerun.settings.corpus import ReadingSettings
@@ -67,10 +68,11 @@ def build_store(
         with exclusive(folder, "command", name=store.LOCK, waits=True):
             if existing := _intact_store(folder, fingerprint):
                 return existing, True
-            _begin(building, fingerprint)
             used = None
-            if not (building / store.MANIFEST).exists():
-                used = _write(building, sources, vocabulary, settings, fingerprint)
+            with _removed_if_the_disk_fills(building):
+                _begin(building, fingerprint)
+                if not (building / store.MANIFEST).exists():
+                    used = _write(building, sources, vocabulary, settings, fingerprint)
             _publish(building, folder)
             built = TokenStore(folder)
             if used and used.has_template:
@@ -82,6 +84,17 @@ def build_store(
         raise KeyboardInterrupt("Stopped. The same command goes on preparing.") from None
     except sqlite3.OperationalError as error:
         raise UserError(f"{error}; mend that and run the same command again", folder) from error
+
+
+@contextmanager
+def _removed_if_the_disk_fills(building: Path) -> Iterator[None]:
+    """After any other failure the work is kept to go on from, but here its space is needed."""
+    try:
+        yield
+    except (OSError, UserError, sqlite3.OperationalError) as error:
+        if is_disk_full(error) or getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
+            shutil.rmtree(building, ignore_errors=True)  # Even a rename may need a free block.
+        raise
 
 
 def _store_of_format_1(

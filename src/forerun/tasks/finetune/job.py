@@ -35,7 +35,7 @@ from forerun.tasks.finetune.task import FinetuneTask
 from forerun.training import hardware
 from forerun.training.checkpoint.manager import WEIGHTS
 from forerun.training.job import JobSpec, RunConfig, RunRequest
-from forerun.training.manifest import Choices, Digests, Manifest, Parent, Resolved
+from forerun.training.manifest import Choices, Digests, Manifest, Parent, Resolved, record_paths
 from forerun.training.optim.lr_scheduler import WARMUP_SHARE, LRScheduler, Trapezoid
 from forerun.training.optim.optimizers import ParameterRole, make_optimizers
 from forerun.training.optim.step_budget import StepBudget
@@ -95,6 +95,8 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
     def resolve(self, request: RunRequest[FinetuneSettings], inputs: Inputs | None) -> Resolved:
         settings, manifest, parent = request.settings, request.manifest, request.parent
         digests = self.fingerprint(settings, inputs)
+        if manifest:
+            record_paths(request.run, {flag: digests[flag] for flag in _FILE_FLAGS})
         problem = inputs.problem if inputs else None
         if not problem:
             name = parent.manifest.settings["problem"] if parent else settings.problem

@@ -50,7 +50,7 @@ from forerun.tasks.mlm.scoring import evaluate_run, write_results
 from forerun.tasks.mlm.task import MaskedLM
 from forerun.training.attempt_log import best_effort
 from forerun.training.job import JobSpec, RunConfig, RunRequest
-from forerun.training.manifest import Resolved
+from forerun.training.manifest import Resolved, record_paths
 from forerun.training.optim.deepspeed_schedulers import OneCycle
 from forerun.training.optim.lr_scheduler import LRScheduler, make_lr_scheduler
 from forerun.training.optim.optimizers import make_optimizers
@@ -177,6 +177,8 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
 
         inferred = {"model_size": model_config.size, "architecture": model_config.model_type}
         files, paths = self.fingerprint(settings, inputs), resume.resolved_paths(settings, inputs)
+        if request.manifest:
+            record_paths(request.run, {"paths": paths})
         return ResolvedPretraining(
             choices=choices,
             data={**identity, "files": files, "paths": paths, **resume.recorded_inputs(data)},
