@@ -25,7 +25,7 @@ import forerun
 
 PUBLIC = "google/bert_uncased_L-2_H-128_A-2"
 WITHIN_NATS, SOONER = 0.4, 20
-START_UP_SECONDS = 15  # left for what --max_minutes does not count
+MARGIN_SECONDS = 5  # A run may end a little after --max_minutes.
 PEER_ROWS, PEER_RATES = 16, (5e-4, 1e-3, 2e-3, 4e-3)
 
 
@@ -47,7 +47,7 @@ def tune_peer(arguments):
 def own_run(arguments, seconds, seed):
     folder = arguments.folder / f"forerun-{seconds:.0f}s-{seed}"
     command = ["train", "--input_files", arguments.corpus, "--eval_files", arguments.held_out]
-    minutes = (seconds - START_UP_SECONDS) / 60
+    minutes = (seconds - MARGIN_SECONDS) / 60
     command += ["--vocab_file", PUBLIC, "--max_minutes", minutes, "--seed", seed]
     command += ["--model_size", "tiny", "--architecture", "modernbert"]
     with tempfile.TemporaryDirectory() as cache:

@@ -109,6 +109,12 @@ def services(monkeypatch, tmp_path):
         server.shutdown()
 
 
+@pytest.fixture
+def instant_start(monkeypatch):
+    """A run's start-up takes no time, so that a limit of a second or two is all for its steps."""
+    monkeypatch.setattr("forerun.cluster.clock.elapsed", lambda: 0.0)
+
+
 @pytest.fixture(scope="session")
 def download():
     def from_the_hub(name, file):

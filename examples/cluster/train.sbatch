@@ -1,8 +1,9 @@
 #!/bin/bash
 # sbatch --gpus-per-node=8 train.sbatch --input_files corpus/ --output_dir runs/base --model_size base
 #
-# One task on each node, which starts a worker for each of its GPUs. Two minutes before the time
-# limit the run saves and the job queues itself again; it then goes on from that checkpoint.
+# One task on each node, which starts a worker for each of its GPUs. Before the time limit the run
+# saves and exits as after SIGUSR1. The job then queues itself again, and goes on from there.
+# Training sees the limit coming by itself; --signal also stops a job that is still preparing.
 
 #SBATCH --job-name=forerun
 #SBATCH --nodes=2

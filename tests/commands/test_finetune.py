@@ -175,6 +175,7 @@ def test_weight_decay_shrinks_the_matrices(tmp_path, vocab_file):
     assert norms[1] < 0.9 * norms[0]
 
 
+@pytest.mark.usefixtures("instant_start")
 def test_a_time_limit_ends_the_run_with_the_learning_rate_decayed(tmp_path, vocab_file):
     job = make_job(tmp_path, vocab_file) | {"print_steps": 1, "learning_rate": 1e-3}
     summary = finetune(job, max_epochs=1e5, max_minutes=0.03)

@@ -13,6 +13,7 @@ from ranks import outcomes, results, results_in_turn
 from samples import read_lines, same_weights, train
 
 import forerun
+from forerun.cluster import clock
 from forerun.distributed.context import ParallelContext
 from forerun.models.tensor_files import read_tensors
 from forerun.tasks.mlm.task import MaskedLM
@@ -281,7 +282,12 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(job, number):
 
 
 def test_a_time_limit_ends_every_rank_on_the_same_step(job):
-    summary = on_ranks(2, job, num_train_steps=None, max_minutes=0.04, eval_steps=20)
+    def run(rank):
+        clock.elapsed = lambda: 0.0  # The limit is all for the steps.
+        return train(job, num_train_steps=None, max_minutes=0.04, eval_steps=20)
+
+    summary, other = results(2, run)
+    assert other == summary
     last = read_lines(job["output_dir"] / "metrics.jsonl")[-1]
     assert last["step"] == summary["step"] > 10
 

@@ -99,6 +99,7 @@ def test_a_signal_saves_first(job, tmp_path, monkeypatch, number):
     assert same_weights(job["output_dir"], tmp_path / "straight")
 
 
+@pytest.mark.usefixtures("instant_start")
 def test_a_timed_run_is_replayed_from_its_recorded_clock(job, tmp_path):
     job |= {"num_train_steps": None, "max_minutes": 0.04, "print_steps": 1}
     train(job, stop_after_step=2)

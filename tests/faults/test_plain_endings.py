@@ -3,11 +3,16 @@
 import errno
 import io
 import json
+import resource
 import sqlite3
 import sys
 import tempfile
+from contextlib import redirect_stderr
 
+import clicks
+import psutil
 import pytest
+from ranks import results
 from samples import call, command, prepare
 
 import forerun
@@ -64,6 +69,28 @@ def test_a_full_disk_leaves_no_half_built_store(fill, material, vocab_file, tmp_
     with pytest.raises(UserError, match="disk is full"):
         prepare(material / "eval.txt", tmp_path, vocab_file=vocab_file)
     assert not (tmp_path / ".building").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+def test_too_little_address_space_is_one_message_that_names_the_limit(tmp_path):
+    log = clicks.write_small_log(tmp_path / "log.csv", 200)
+    words = command("dlrm", {"train_files": log, "output_dir": tmp_path / "run"})[3:]
+
+    def limited(rank):
+        def no_thread(settings):
+            raise RuntimeError("can't start new thread")
+
+        limit = psutil.Process().memory_info().vms + (60 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+        with redirect_stderr(io.StringIO()) as said:
+            statuses = [main(words)]
+            forerun.dlrm = no_thread
+            return [*statuses, main(words)], said.getvalue().splitlines()
+
+    ((statuses, (refusal, failure)),) = results(1, limited)
+    assert statuses == [1, 1]
+    assert refusal.startswith("error: `ulimit -v` allows") and "too little to train" in refusal
+    assert "out of memory (RuntimeError: can't start new thread): `ulimit -v`" in failure
 
 
 def test_output_in_ascii_escapes_the_rest_and_stays_json(monkeypatch):

@@ -29,7 +29,9 @@ def grow_until_it_fits(disk, work):
         except forerun.UserError as error:
             assert "disk is full" in error.cause and str(error).startswith(str(disk)), error
             assert not list(disk.rglob("*.partial"))
-            assert not [each for each in disk.rglob(".building") if not any(each.glob("store.json"))]
+            assert not [
+                each for each in disk.rglob(".building") if not any(each.glob("store.json"))
+            ]
         else:
             return failures
         kilobytes += max(4, kilobytes // 2)

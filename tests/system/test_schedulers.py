@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,10 @@ def test_srun_with_unequal_nodes(slurm, flags, check_run, tmp_path):
     assert json.loads(result.stdout)["step"] == 60
     assert len(list(tmp_path.rglob("workerlog.*"))) == 3
     check_run(tmp_path)
+
+    ask = "from forerun.cluster.clock import job_seconds_left; print(job_seconds_left())"
+    result = slurm.run("srun", "--time=1-02:00:00", sys.executable, "-c", ask, check=True)
+    assert float(result.stdout) == pytest.approx(26 * 3600, abs=120)
 
 
 def test_the_batch_script_saves_at_the_warning_and_goes_on(slurm, flags, check_run, tmp_path):

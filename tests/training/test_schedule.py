@@ -61,6 +61,28 @@ def test_the_rate_has_decayed_when_the_time_is_up_whatever_the_speed_does(
     assert len(fits) < 200
 
 
+@given(st.floats(0.1, 40), st.floats(30, 300), st.floats(0, 4))
+def test_slow_steps_end_by_the_deadline_or_after_the_first(step, deadline, evaluation):
+    guess = max(10, round(deadline / step))
+    closing = 1 + min(evaluation, deadline / step / 5)
+    _, seconds, _ = timed_run([Fit(0, 0, guess)], lambda *_: step, deadline, closing_steps=closing)
+    ends_at = seconds + (closing - 1) * step
+    assert seconds == step or ends_at <= deadline + max(1, deadline / 100)
+    assert ends_at >= deadline - step - 1e-6
+
+
+def test_a_first_step_that_compiles_does_not_end_the_run():
+    _, seconds, _ = timed_run([Fit(0, 0, 900)], lambda step, _: 0.3 if step else 200, 300)
+    assert seconds == pytest.approx(300, abs=1)
+
+
+def test_no_evaluation_starts_that_would_delay_the_last():
+    limits = {"deadline_seconds": 60, "closing_steps": 8}
+    timed, counted = (TimeBudget([Fit(0, 0, 50)], print, max_steps=n, **limits) for n in (None, 50))
+    assert [timed.has_time_to_evaluate(step) for step in (42, 43)] == [True, False]
+    assert counted.has_time_to_evaluate(49)
+
+
 def test_recorded_fits_are_replayed_whatever_the_clock_says_then():
     rates, _, fits = timed_run([Fit(0, 0, 50)], lambda step, now: 0.1 + step % 7 / 50, 60)
     assert timed_run(fits, lambda step, now: 5.0, 60)[::2] == (rates, fits)

@@ -13,23 +13,33 @@ from contextlib import nullcontext, redirect_stdout, suppress
 import forerun
 from forerun.cli.arguments import HelpRequested, parse_arguments, pick_variant, usage_error
 from forerun.cli.commands import COMMANDS
-from forerun.cluster.machine import has_launcher
+from forerun.cluster.clock import timing_command
+from forerun.cluster.machine import has_launcher, limited_address_space
 from forerun.console.messages import escape_unencodable_output, printable, show_messages
 from forerun.files.errors import UserError, from_os_error, suggestion
-from forerun.launcher.exits import ExitStatus, collected_signals, is_first_on_node, report_to_launcher, status_of
+from forerun.launcher.exits import (
+    ExitStatus,
+    collected_signals,
+    is_first_on_node,
+    report_to_launcher,
+    status_of,
+)
 from forerun.settings.base import Settings
 from forerun.settings.cluster import ClusterSettings
 
 # torchrun and mpirun kill every rank once one has failed, so a silent rank must not exit first.
 _SILENT_RANK_DELAY_SECONDS = 2.0
+_NEARLY_NO_ADDRESS_SPACE = 512 << 20  # One of torch's libraries alone is nearly that large.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A failure ends in one message, and a status that tells its kind."""
     _open_closed_streams()
+    if limited_address_space():  # Arrow's own allocator reserves a gigabyte of it at once.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         escape_unencodable_output()
-        with collected_signals(interrupt=True) as signals:
+        with timing_command(), collected_signals(interrupt=True) as signals:
             _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
     except BrokenPipeError:
@@ -39,11 +49,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _show_error(from_os_error(error), ExitStatus.BAD_INPUT)
     except MemoryError:
-        return _show_error(UserError("out of memory"), ExitStatus.BAD_INPUT)
+        return _show_error(
+            _out_of_address_space() or UserError("out of memory"), ExitStatus.BAD_INPUT
+        )
     except KeyboardInterrupt as stop:
         number = next(iter(signals), signal.SIGINT)
         return _show_error(stop, 128 + getattr(stop, "signal_number", number))
-    except Exception:
+    except Exception as error:
+        if shortage := _out_of_address_space(f" ({type(error).__name__}: {error})"):
+            return _show_error(shortage, ExitStatus.BAD_INPUT)
         with suppress(OSError):
             traceback.print_exc()
         return ExitStatus.CRASH.value
@@ -122,6 +136,14 @@ def _show_error(error: UserError | KeyboardInterrupt, status: int) -> int:
                 prefix = "error: " if isinstance(error, UserError) else ""
                 sys.stderr.write(f"{prefix}{message}\n")
     return int(status)
+
+
+def _out_of_address_space(symptom: str = "") -> UserError | None:
+    """Under `ulimit -v`, a failed import, thread or allocation raises an error of any type."""
+    space = limited_address_space()
+    if space and space.free < _NEARLY_NO_ADDRESS_SPACE:
+        return UserError(f"out of memory{symptom}: {space}; raise it")
+    return None
 
 
 def _open_closed_streams() -> None:

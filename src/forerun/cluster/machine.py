@@ -1,8 +1,11 @@
-"""This process's cores, GPUs and launcher, found without importing torch."""
+"""This process's cores, address space, GPUs and launcher, found without importing torch."""
 
 import ctypes
 import os
 import signal
+import sys
+from pathlib import Path
+from typing import NamedTuple
 
 STOP_SIGNALS: list[int] = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
@@ -28,6 +31,28 @@ def usable_cores(*, physical: bool = True) -> int:
     except ImportError:  # `make gpu` runs with whatever interpreter a GPU machine has.
         return len(core_ids())
     return int(loky.cpu_count(only_physical_cores=physical))
+
+
+class AddressSpace(NamedTuple):
+    """The limit of `ulimit -v`, and what is left of it, in bytes."""
+
+    limit: int
+    free: int
+
+    def __str__(self) -> str:
+        return f"`ulimit -v` allows {self.limit / 1e6:,.0f} MB, with {self.free / 1e6:,.0f} MB left"
+
+
+def limited_address_space() -> AddressSpace | None:
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    return AddressSpace(limit, limit - pages * resource.getpagesize())
 
 
 def visible_gpus() -> int:

@@ -8,6 +8,7 @@ import gc
 import importlib
 from typing import Any
 
+from forerun.cluster.clock import timing_command
 from forerun.commands.launch import run_in_workers
 from forerun.console.messages import show_messages
 from forerun.planning.bert.memory_check import warn_if_it_cannot_fit
@@ -46,9 +47,10 @@ def dlrm(settings: DlrmSettings) -> dict[str, Any]:
 
 def run_job(job: JobSpec[Any, Any, Any], settings: Any) -> dict[str, Any]:
     show_messages()
-    if result := start_workers(job.command, settings):
-        return result
-    return Trainer(job, settings, RunMonitor(settings)).run()
+    with timing_command():
+        if result := start_workers(job.command, settings):
+            return result
+        return Trainer(job, settings, RunMonitor(settings)).run()
 
 
 def start_workers(command: str, settings: Any) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 
-from forerun.cluster import machine, network
+from forerun.cluster import clock, machine, network
 from forerun.cluster.description import Cluster
 from forerun.cluster.inputs import endpoint
 from forerun.cluster.reservation import Reservations
@@ -56,6 +56,7 @@ class LaunchJob:
     devices: Sequence[int]
     echo: OutputStreams  # The first worker's output goes here as well as to its log.
     forerun_arguments: Sequence[str] | None = None  # They are given if `command` is forerun.
+    started_at: float = field(default_factory=clock.command_start)
 
 
 def run_job(job: LaunchJob) -> AttemptStart:
@@ -135,9 +136,12 @@ class _Agent(SimpleElasticAgent):
         assignment = start.assignment
         # Nodes may share a file system, and each has a workerlog.0.
         logs = job.log_dir / f"node{assignment.node_rank}" if assignment.node_rank else job.log_dir
+        variables = _worker_environment(job.cluster, job.settings, start, self._handler.host, rank)
+        if job.forerun_arguments is not None:  # A script's time limits count from its own calls.
+            variables[clock.START_VARIABLE] = repr(job.started_at)
         return WorkerProcess(
             job.command,
-            _worker_environment(job.cluster, job.settings, start, self._handler.host, rank),
+            variables,
             rank=rank,
             log_file=logs / f"workerlog.{assignment.local_ranks[rank]}",
             report_file=self._reports / f"{rank}.json",

@@ -58,14 +58,14 @@ def whole_run(
     checkpoints = math.ceil(plan.steps / max(1, interval))
     evaluations = math.ceil(plan.steps / (settings.eval_steps or plan.steps))
     evaluations = checkpoints if settings.early_stop else evaluations
-    spent = Overheads(compiling, evaluations * evaluation_seconds, pause, checkpoints)
+    startup_seconds = compiling + _STARTUP_SECONDS[device]
+    spent = Overheads(startup_seconds, evaluations * evaluation_seconds, pause, checkpoints)
 
     if plan.is_timed and (minutes := settings.max_minutes):
-        # The limit covers all but Python's start, so the overheads leave less time for steps.
+        # The limit covers the whole command, so the overheads leave less time for steps.
         left = max(plan.step_seconds, 60 * minutes - spent.seconds)
         return replace(within_time_limit(plan, left / 60, steps), overheads=spent)
-    startup_seconds = compiling + _STARTUP_SECONDS[device]
-    return replace(plan, overheads=spent._replace(startup_seconds=startup_seconds))
+    return replace(plan, overheads=spent)
 
 
 def _saving_flags(plan: Plan, settings: _RunSettings, pause: float) -> dict[str, int]:

@@ -184,7 +184,9 @@ class LearningSettings(Settings):
         None, "a limit in epochs; with no limit at all, 1", above=0, one_of="limit"
     )
     num_train_steps: int | None = setting(None, "a limit in steps", at_least=1, one_of="limit")
-    max_minutes: float | None = setting(None, "a limit in time", above=0, one_of="limit")
+    max_minutes: float | None = setting(
+        None, "a limit on the command's wall time", above=0, one_of="limit"
+    )
     global_batch_size: int | None = setting(
         None,
         "rows in a step, on all ranks together; by default from the number of rows",

@@ -110,7 +110,7 @@ class FinetuneSettings(
         at_most=1e6,
     )
     max_minutes: float | None = setting(
-        None, "a time limit too; the learning rate decays by then", above=0
+        None, "a limit on the command's wall time too; the learning rate decays by then", above=0
     )
     global_batch_size: int | None = setting(
         None,

@@ -62,7 +62,7 @@ class LengthSettings(Settings):
 
     max_minutes: float | None = setting(
         None,
-        "a time limit; the learning rate is fitted to have decayed by then",
+        "the command's wall time; the learning rate is fitted to have decayed by then",
         above=0,
         common=True,
         one_of="limit",

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib.util
+import logging
 import os
 import platform
 import re
@@ -17,7 +18,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from forerun.cluster.machine import limited_address_space
 from forerun.files.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES["tf32"] = torch.float32  # Only the multiplies round, under `tf32_matmuls`.
@@ -25,7 +29,8 @@ LAUNCH_SECONDS = 26e-6
 """About the time that the host takes to launch a CUDA kernel through PyTorch."""
 _SMALLEST_TPU_CORE_BYTES = 8 << 30
 _ENVIRONMENT_BYTES = 64  # This is more than a fenv_t takes.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_LEAST_ADDRESS_SPACE, _AMPLE_ADDRESS_SPACE = 128 << 20, 4 << 30
 
 
 def choose_device(
@@ -121,7 +126,21 @@ def memory_bytes(device: torch.device) -> int:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             total = min(total, int(Path(limit).read_text()))
-    return int(total)
+    space = limited_address_space()
+    return int(min(total, space.limit) if space else total)
+
+
+def check_address_space() -> None:
+    """Arrow, OpenMP and the loader abort the process where an allocation fails, so whatever is to
+    be said of `ulimit -v` must be said beforehand."""
+    if not (space := limited_address_space()):
+        return
+    if space.free < _LEAST_ADDRESS_SPACE:
+        raise UserError(f"{space} once the libraries are loaded, too little to train; raise it")
+    if space.free < _AMPLE_ADDRESS_SPACE:
+        logger.warning("%s; if the command aborts or hangs, raise it", space)
+    if platform.libc_ver()[0] == "glibc":  # Each thread would reserve 64 MB that it never uses.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def rough_flops_per_second(device: torch.device) -> float:

@@ -72,11 +72,15 @@ class RunRequest(Generic[SettingsT]):
                 raise
             missing, inherited = Path(error.path), self.settings.given
             for flag in inherited.keys() - self.user_settings.given.keys():
-                values = inherited[flag] if isinstance(inherited[flag], tuple) else [inherited[flag]]
+                values = (
+                    inherited[flag] if isinstance(inherited[flag], tuple) else [inherited[flag]]
+                )
                 for path in (Path(each) for each in values if isinstance(each, str | Path)):
                     if path in (missing, missing.parent) and not path.exists():
                         cause = f"is gone, and the run in --resume_from had it as --{flag}"
-                        raise UserError(f"{cause}; give --{flag} with its new place", path) from None
+                        raise UserError(
+                            f"{cause}; give --{flag} with its new place", path
+                        ) from None
             raise
 
 
@@ -193,6 +197,10 @@ class JobSpec(ABC, Generic[SettingsT, InputsT, ResolvedT]):
     def changed_inputs(self, manifest: Manifest, settings: SettingsT, inputs: InputsT) -> list[str]:
         """Describe the differences in those files that forbid a resume."""
         return manifest.changed_files(self.fingerprint(settings, inputs))
+
+    def preparing_seconds(self, request: RunRequest[SettingsT], inputs: InputsT) -> float:
+        """Guess how long the files will take to prepare, for a warning ahead of that."""
+        return 0.0
 
     def prepare(self, request: RunRequest[SettingsT], inputs: InputsT) -> None:
         """Do any conversion of the files that even a finished run needs."""

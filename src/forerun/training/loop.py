@@ -1,11 +1,12 @@
 """The training loop: batch, forward, backward, update, and when to log, evaluate and save."""
 
 import logging
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from forerun.training.optim.updater import LateOutcome, Outcome, Updater
 from forerun.training.signals import Interrupted, StopRequest
 from forerun.training.state import TrainingState
 from forerun.training.step_sync import StepSync
+from forerun.training.time_limit import JobEnd
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +74,7 @@ class Loop:
     state: TrainingState
     settings: RunSettings
     context: ParallelContext
+    job_end: JobEnd | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self._span = self.context.timer.during
@@ -124,7 +127,8 @@ class Loop:
 
             self._writer.raise_any_failure()
             self._after_update(outcome)
-            if intervals.evaluation_is_due:
+            self._stop_if_the_job_ends(step_seconds)
+            if intervals.evaluation_is_due and self.budget.has_time_to_evaluate(state.step):
                 self._evaluate()
             if intervals.checkpoint_is_due:
                 self._save()
@@ -147,12 +151,12 @@ class Loop:
         )
         with (
             hardware.flushed_to_zero(),
-            StopRequest() as stop,
+            StopRequest() as self._stop,
             progress("Training") as show,
             self._writer,
         ):
             self._sync = StepSync(
-                self.context.comm, stop, state.seconds, reads_late=self._reads_late
+                self.context.comm, self._stop, state.seconds, reads_late=self._reads_late
             )
             fallbacks = Fallbacks(self.storage.run, self.context.device.type)
             if not self._intervals.finished:
@@ -174,6 +178,13 @@ class Loop:
                 yield
             finally:
                 self._batches.close()
+
+    def _stop_if_the_job_ends(self, step_seconds: float) -> None:
+        """This acts as Slurm's own warning signal does, and so reaches every rank."""
+        if self.job_end and not self._stop.signal_number:
+            steps_left = self.budget.end(self.state.step) - self.state.step
+            if self.job_end.is_near(step_seconds, steps_left):
+                self._stop.signal_number = signal.SIGUSR1
 
     def _reopen_batches(self) -> None:
         """Those that were made ahead are cut and laid out as before the task fell back."""

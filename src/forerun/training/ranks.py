@@ -47,6 +47,7 @@ def join_ranks(settings: Any, out_of_memory_hint: str) -> Iterator[ParallelConte
             torch.random.fork_rng(devices=[]),
             hardware.failures_explained(out_of_memory_hint),
         ):
+            hardware.check_address_space()
             _check_same_flags(settings, context.comm)
             yield context
     finally:

@@ -2,12 +2,13 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from forerun.cluster import clock
+from forerun.console.progress import estimates_to
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.file_sync import copy_entries
 from forerun.distributed.host_collectives import HostCommunicator
@@ -32,16 +33,17 @@ from forerun.training.optim.step_budget import StepBudget, TimeBudget
 from forerun.training.ranks import join_ranks
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 from forerun.training.state import TrainingState
+from forerun.training.time_limit import (
+    ClosingCost,
+    JobEnd,
+    SlowStartWarning,
+    seconds_before_restart,
+)
 from forerun.training.upload.run_upload import RunUpload
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-# Preparing counts against --max_minutes only this far, so that a huge corpus still gets trained on.
-_MAX_SETUP_SHARE = 0.1
-# Evaluating a batch takes about this share of the time that training on it does.
-_EVALUATION_COST = 0.3
 
 
 class Monitor(Protocol):
@@ -67,7 +69,8 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         self, job: JobSpec[SettingsT, InputsT, ResolvedT], settings: SettingsT, monitor: Monitor
     ) -> None:
         self.job, self.settings, self.monitor = job, settings, monitor
-        self._started_at = time.monotonic()
+        self._earlier_seconds = 0.0  # On rank 0, the run's time before this command began.
+        self._slow_start = SlowStartWarning(None)
 
     def run(self) -> dict[str, Any]:
         """Train, evaluate and export, or resume doing so. Return the content of `summary.json`."""
@@ -102,9 +105,12 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         self._request.is_download = is_download
         with self._request.naming_inherited_flags():
             self._inputs = self.job.find_inputs(self._request)
+        if not (run.newest_checkpoint() or seconds_before_restart(run) is not None):
+            self._slow_start = SlowStartWarning(settings.to_dict().get("max_minutes"))
+            self._slow_start.expect(self.job.preparing_seconds(self._request, self._inputs))
 
     def _preparing(self, stage: Callable[[], T]) -> T:
-        with self._request.naming_inherited_flags():
+        with self._request.naming_inherited_flags(), estimates_to(self._slow_start.expect):
             return stage()
 
     def _check_resume(self) -> dict[str, Any] | None:
@@ -145,6 +151,7 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         if request.checkpoint:
             state = read_state(request.checkpoint)
             request.state = state.branched() if parent else state
+        self._set_clock(run, request.state)
         resolved = job.resolve(request, self._inputs)
         if request.manifest:
             request.manifest.warn_if_inexact(settings, resolved.choices, request.context)
@@ -163,6 +170,18 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             restores_optimizer=has_same_optimizer,
             evaluation_digest=self._evaluation_digest,
         )
+
+    def _set_clock(self, run: RunFolder, state: TrainingState) -> None:
+        """After a launcher's restart the lost steps have used up their time, so the fits that
+        came after the checkpoint no longer hold."""
+        before_restart = seconds_before_restart(run)
+        self._earlier_seconds = state.seconds if before_restart is None else before_restart
+        if before_restart is not None and (fits := run.read_fits()):
+            run.write_fits([fits[0], *(fit for fit in fits[1:] if fit.step <= state.step)])
+
+    def _seconds(self, state: TrainingState) -> float:
+        """Return the run's time, with all of this command's."""
+        return max(state.seconds, self._earlier_seconds + clock.elapsed())
 
     def _broadcast_run_config(
         self, config: RunConfig[SettingsT, ResolvedT] | None, run: RunFolder, comm: HostCommunicator
@@ -209,6 +228,7 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             if config.restores_optimizer:
                 context.comm.run_and_sync(lambda: restore_optimizer(checkpoint, updater))
         choices, run = config.resolved.choices, config.run
+        closing = ClosingCost.of(task, context.comm)
         if choices.deadline_seconds is None:
             budget = StepBudget([choices.first_fit], choices.last_step)
         else:
@@ -217,19 +237,22 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
                 run.read_fits() or [choices.first_fit],
                 run.write_fits,
                 deadline_seconds=choices.deadline_seconds,
-                closing_steps=1 + _EVALUATION_COST * task.evaluation_batches,
+                closing_steps=closing.steps,
+                closing_seconds=closing.seconds(choices.deadline_seconds),
                 max_steps=choices.max_steps,
             )
         lr_scheduler = self.job.lr_scheduler(config, task, budget)
-        return Loop(
+        loop = Loop(
             task, updater, lr_scheduler, budget, storage, config.state, config.settings, context
         )
+        if seconds_left := context.comm.on_rank0(clock.job_seconds_left):
+            loop.job_end = JobEnd(seconds_left, closing)
+        return loop
 
     def _train(self, loop: Loop, config: RunConfig[SettingsT, ResolvedT]) -> dict[str, Any]:
         """Run the loop and export its result. However that ends, the attempt is logged."""
-        max_minutes = config.settings.to_dict().get("max_minutes") or math.inf
-        setup_limit = _MAX_SETUP_SHARE * 60 * max_minutes
-        loop.state.seconds += min(time.monotonic() - self._started_at, setup_limit)
+        self._slow_start.expect(0)
+        loop.state.seconds = self._seconds(loop.state)
         attempt = AttemptLog(config.run, loop.state, loop.context.nranks)
         monitored: dict[str, Any] = {}
 
@@ -240,6 +263,7 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         try:
             loop.rewind_logs()
             self.monitor.start(loop)
+            loop.state.seconds = self._seconds(loop.state)  # A tracker may be slow to connect.
             metrics = loop.train()
             monitored = self.monitor.summarize(loop)
             summary = self._finalize(loop, config, metrics, monitored)
@@ -268,7 +292,7 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         progress = {
             "step": step,
             task.unit: state.tokens,
-            "seconds": round(state.seconds, 3),
+            "seconds": state.seconds,
             "data_wait_seconds": round(max(comm.gather(state.phase_seconds.get("data", 0))), 3),
             "skipped_steps": len(state.skipped_steps),
             **monitored,
@@ -276,7 +300,13 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
         }
         if config.evaluation_digest:
             progress["evaluation_digest"] = config.evaluation_digest
+
+        def read_clock() -> dict[str, float]:
+            state.seconds = comm.gather(self._seconds(state))[0]
+            return {"seconds": round(state.seconds, 3)}
+
         if metrics is None:
+            progress |= read_clock()
             return {"finished": False, **progress, "checkpoint": str(run.checkpoint(step))}
 
         target = task.target_metric
@@ -298,9 +328,10 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             if step != state.step:
                 require_intact(run.checkpoint(step))
             self.job.export(config, task, step, metrics)
-            write_json(run.summary_file, summary)
 
         comm.run_and_sync(export, here=run.writes)
+        summary |= read_clock()
+        comm.run_and_sync(lambda: write_json(run.summary_file, summary), here=run.writes)
         return summary
 
 

@@ -140,12 +140,13 @@ def _windows(examples: ExampleOrder, cursor: Cursor) -> Iterator[tuple[Cursor, I
 
 
 def batches_in_order(
-    examples: Examples, batch_size: int, which: slice = _ALL
+    examples: Examples, batch_size: int, which: slice = _ALL, stride: int = 1
 ) -> Iterator[MaskedBatch]:
-    """Yield every example once, for evaluation. `which` selects among the batches."""
-    count = examples.count(0)
-    for first in range(0, count, batch_size)[which]:
-        yield examples.load(0, np.arange(first, min(first + batch_size, count)))
+    """Yield every example once, for evaluation. `which` selects among the batches, and `stride`
+    among the examples."""
+    count, span = examples.count(0), batch_size * stride
+    for first in range(0, count, span)[which]:
+        yield examples.load(0, np.arange(first, min(first + span, count), stride))
 
 
 def prefetched(items: Iterator[T], ahead: int) -> Generator[T, None, None]:

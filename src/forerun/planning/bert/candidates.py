@@ -121,8 +121,10 @@ class TrainCandidates:
     ) -> Plan:
         settings, target, plan = self._settings, self._target, candidate.predict()
         evaluation = self._data.evaluation if settings.evaluates else None
+        rows = evaluation.rows if evaluation else 0
+        rows = min(rows, self._scale.evaluation_rows(self._config) or rows)
         run = RunCosts(
-            evaluated=evaluation.rows * settings.max_seq_length if evaluation else 0,
+            evaluated=rows * settings.max_seq_length,
             state_bytes=12 * self._config.parameter_count,
             is_compiled=job.is_compiled,
         )
@@ -143,7 +145,7 @@ class TrainCandidates:
         """Pin what followed from the speed or the GPUs, which the run would choose afresh."""
         settings, config = self._settings, self._config
         is_timed = settings.max_minutes and not settings.init_checkpoint
-        if not (is_timed or self._device.type == "cuda"):
+        if not (settings.max_minutes or self._device.type == "cuda"):
             return {}
         chosen: dict[str, object] = {}
         if is_timed and not (settings.bert_config_file or settings.model_size):

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 
 from forerun.data.batching.batch_scheduler import BatchScheduler
+from forerun.data.batching.examples import EVALUATION_MASKS
 from forerun.distributed.context import ParallelContext
 from forerun.files.errors import UserError
 from forerun.models.config import MODEL_SIZES, EncoderConfig
@@ -39,6 +40,10 @@ _STEP_LAUNCHES, _LAYER_LAUNCHES = 200, 110
 _PEAK_LEARNING_RATES = {"muon": 8e-3, "adamw": 2e-3, "lamb": 1e-2}
 _SECONDS_TO_REPAY_COMPILING = {"cpu": 1200, "cuda": 300}
 _TUNED_STEPS, _TUNED_STEP_TOKENS = 700, 4096
+_MIN_TIMED_STEPS, _MIN_SHARE_OF_UPDATE = 40, 0.25
+# Five Newton-Schulz iterations take this many FLOPs for each parameter and hidden unit.
+_MUON_FLOPS = 25
+_EVALUATION_SHARE, _MIN_EVALUATION_SECONDS, _MIN_EVALUATION_ROWS = 0.1, 5.0, 16
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,26 @@ class Scale:
             busy = 1 << int(math.log2(max(most, 1)))
         return max(tokens, busy)
 
+    def sequences_in_time(self, config: EncoderConfig, length: int) -> float:
+        """Return the largest batch that leaves a short run a fair number of steps. Where the
+        optimizer's update is nearly all of a step, a smaller one would not give it more."""
+        if not self.settings.max_minutes:
+            return math.inf
+        update = update_flops(self.settings, config) / self.flops_per_second
+        step = 60 * self.settings.max_minutes / _MIN_TIMED_STEPS
+        seconds = max(step - update, _MIN_SHARE_OF_UPDATE * update)
+        sequences = max(1, seconds * self._full_speed(config) / length / self.ranks)
+        return self.ranks << round(math.log2(sequences))
+
+    def evaluation_rows(self, config: EncoderConfig) -> int | None:
+        """Return how many sequences an evaluation has time for, or None if there is no limit."""
+        settings, length = self.settings, self.settings.max_seq_length
+        if not settings.max_minutes or settings.max_eval_steps:
+            return None
+        seconds = max(_EVALUATION_SHARE * 60 * settings.max_minutes, _MIN_EVALUATION_SECONDS)
+        forward = config.training_flops_per_token(length, EVALUATION_MASKS.masked_lm_prob) / 3
+        return max(_MIN_EVALUATION_ROWS, int(seconds * self.flops_per_second / forward / length))
+
     def _tokens_to_fill_a_gpu(self, config: EncoderConfig) -> int:
         """Return the power of two that takes about as long to compute as to launch. A number of
         steps has no time to be fitted to, and each GPU gets the default of one."""
@@ -144,6 +169,12 @@ class Scale:
         return config.training_flops_per_token(length, masked_share, negatives)
 
 
+def update_flops(settings: TrainSettings, config: EncoderConfig) -> float:
+    """On a CPU, Muon's update of a wide model can take longer than the batch does."""
+    parameters = config.num_hidden_layers * config.layer_parameters
+    return _MUON_FLOPS * config.hidden_size * parameters if settings.optimizer == "muon" else 0.0
+
+
 def epoch_limit(settings: TrainSettings) -> float | None:
     if settings.num_train_steps or settings.train_tokens or settings.max_minutes:
         return settings.max_epochs
@@ -174,6 +205,8 @@ class PretrainingChoices(Choices):
     sampled_words: int
     counts_examples: bool
     """Whether a step has `global_batch_size` examples, or else the tokens of so many sequences."""
+    max_evaluation_rows: int | None = None
+    """Under a time limit, the most sequences that an evaluation scores."""
 
 
 def choose(
@@ -192,6 +225,8 @@ def choose(
         micro_batch_size = min(batch_size, max(1, fitting * length // sequence_tokens(settings)))
     step_tokens = batch_size * sequence_tokens(settings)
     step_seconds = scale.step_seconds(config, step_tokens)
+    if settings.max_minutes:
+        step_seconds += update_flops(settings, config) / scale.flops_per_second
 
     scheduler = efficiency.batch_scheduler(batch_size, counts_examples=counts_examples)
     max_steps, last_step = step_limits(settings, scheduler, start)
@@ -218,6 +253,7 @@ def choose(
         precision=precision,
         compile=hardware.should_compile(settings.compile, device, pays_off=pays_off),
         counts_examples=counts_examples,
+        max_evaluation_rows=scale.evaluation_rows(config),
         **asdict(budget),
     )
 
@@ -278,9 +314,9 @@ def _global_batch_size(scale: Scale, config: EncoderConfig) -> int:
     if settings.train_batch_size:
         is_total = settings.recipe in ("google", "albert")
         return settings.train_batch_size * (1 if is_total else _gpus_asked_for(settings, device))
-    if batching := settings.efficiency.dynamic_batching:
-        return max(1, scale.step_tokens(config) // batching.max_tokens)
-    return max(8, scale.step_tokens(config) // settings.max_seq_length)
+    length, fewest = sequence_tokens(settings), 1 if settings.efficiency.dynamic_batching else 8
+    usual = max(fewest, scale.step_tokens(config) // length)
+    return int(min(usual, scale.sequences_in_time(config, length)))
 
 
 def sequence_tokens(settings: TrainSettings) -> int:

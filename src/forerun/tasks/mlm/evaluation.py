@@ -1,8 +1,9 @@
 """An encoder's loss and accuracy on masked tokens and on pairs."""
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 import numpy as np
 import torch
@@ -34,14 +35,22 @@ class Evaluation:
     """The held-out text of each input of a mixture, by name."""
     shares: Mapping[str, float] = field(default_factory=dict)
     """If these are given, the metrics are the means of the inputs', weighted by them."""
+    stride: int = 1
+    """Of this many examples in a row, one is scored."""
 
     @property
     def rows(self) -> int:
         """Roughly how many sequences an evaluation runs."""
         limit = (self.max_batches or 0) * (self.batch_rows or _COUNTED_BATCH_SIZE)
-        counts = (each.count(0) for each in {self.masked, self.pairs} if each)
+        counts = (
+            math.ceil(each.count(0) / self.stride) for each in {self.masked, self.pairs} if each
+        )
         own = 0 if self.shares else sum(min(count, limit or count) for count in counts)
         return own + sum(each.rows for each in self.by_input.values())
+
+    def thinned(self, stride: int) -> "Evaluation":
+        by_input = {name: each.thinned(stride) for name, each in self.by_input.items()}
+        return replace(self, by_input=by_input, stride=stride)
 
 
 @dataclass
@@ -135,7 +144,7 @@ def _batches(
     collate = execution.collator(model, training=False)
     rows = _COUNTED_BATCH_SIZE if evaluation.max_batches else execution.micro_batch_size
     rows = evaluation.batch_rows or rows
-    batches = batches_in_order(examples, rows, which)
+    batches = batches_in_order(examples, rows, which, evaluation.stride)
     collated = (
         (batch, [collate_masked(collate, part) for part in execution.split(batch, len(batch))])
         for batch in batches

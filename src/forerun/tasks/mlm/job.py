@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from forerun.cluster.machine import usable_cores
 from forerun.data.batching.batch_scheduler import BatchScheduler
 from forerun.data.batching.examples import EVALUATION_MASKS
 from forerun.data.batching.negative_samples import NegativeSampler
 from forerun.data.corpus.prepare import with_cached_model
+from forerun.data.corpus.store import MANIFEST
 from forerun.data.corpus.vocabulary import load_saved_vocabulary
 from forerun.data.corpus.vocabulary_training import TrainedVocabulary
 from forerun.data.curriculum.schedules import warn_of_left_out
@@ -35,6 +37,7 @@ from forerun.tasks.mlm.choices import (
     make_execution,
     resumed_choices,
     sequence_tokens,
+    update_flops,
 )
 from forerun.tasks.mlm.data_efficiency import RANKINGS, DataEfficiency
 from forerun.tasks.mlm.dataset import (
@@ -43,6 +46,7 @@ from forerun.tasks.mlm.dataset import (
     load_training_data,
     log_shares,
 )
+from forerun.tasks.mlm.evaluation import Evaluation
 from forerun.tasks.mlm.fill_mask import fill_masks
 from forerun.tasks.mlm.inputs import Inputs
 from forerun.tasks.mlm.model_init import StartingPoint
@@ -63,6 +67,7 @@ from forerun.training.xla import XlaUpdater
 logger = logging.getLogger(__name__)
 
 _VOCABULARY = "vocabulary"  # The other ranks get it through this folder of the run's stores.
+_PREPARED_BYTES_PER_CORE_SECOND = 1.25e6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +133,12 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
         self, request: RunRequest[TrainSettings], inputs: Inputs
     ) -> dict[str, Any] | None:
         return None if request.settings.do_train else evaluate_run(request, inputs)
+
+    def preparing_seconds(self, request: RunRequest[TrainSettings], inputs: Inputs) -> float:
+        new = (each for each in inputs if not (each.folder / MANIFEST).exists())
+        size = sum(source.size for each in new for source in each.sources)
+        cores = request.settings.prepare_workers or usable_cores()
+        return size / _PREPARED_BYTES_PER_CORE_SECOND / cores
 
     def evaluation_digest(self, request: RunRequest[TrainSettings], inputs: Inputs) -> str:
         settings = request.settings
@@ -216,6 +227,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             negative_sampler = NegativeSampler(
                 data.token_counts, model.config.vocab_size, choices.sampled_words, settings.seed
             )
+        evaluation = _fitted(data.evaluation, choices) if settings.evaluates else None
         task = MaskedLM(
             model=model,
             parallel=parallelize(model, list(model.layers), settings, context, choices.precision),
@@ -225,12 +237,12 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             batch_scheduler=self._loaded.batch_scheduler(choices),
             seed=settings.seed,
             negative_sampler=negative_sampler,
-            evaluation=data.evaluation if settings.evaluates else None,
+            evaluation=evaluation,
             token_counts=data.token_counts,
             max_seq_length=settings.max_seq_length,
             global_batch_size=choices.global_batch_size,
             execution=execution,
-            evaluation_batches=_evaluation_batches(settings, choices, self._loaded),
+            evaluation_batches=_evaluation_batches(settings, choices, model, evaluation),
             loss_read_interval=settings.iterations_per_loop if settings.use_tpu else 1,
         )
         optimizers = make_optimizers(task.parameter_roles(), settings, choices.precision, context)
@@ -292,11 +304,14 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             self._loaded.efficiency.warn_of_ending(task.batch_scheduler, step)
         if not finished and run.writes and run.checkpoint(step).exists():
             _write_filled_masks(run, step, task)
+        summary = {}
+        if task.evaluation and task.evaluation.stride > 1:
+            summary["evaluated_sequences"] = task.evaluation.rows
         if not (batching := config.settings.efficiency.dynamic_batching):
-            return resume.recorded_inputs(self._loaded.data)
+            return summary | resume.recorded_inputs(self._loaded.data)
         drawn = "the examples that this run has drawn"
         warn_of_left_out(batching, cursor.too_long, cursor.in_small_packs, drawn)
-        return {"left_out_examples": cursor.too_long + cursor.in_small_packs}
+        return summary | {"left_out_examples": cursor.too_long + cursor.in_small_packs}
 
     def export(
         self, config: Config, task: MaskedLM, step: int, metrics: Mapping[str, float]
@@ -323,20 +338,32 @@ def _with_initial_model(settings: TrainSettings, run: RunFolder) -> TrainSetting
     return settings.replace(init_checkpoint=str(prefix), model_size=None)
 
 
+def _fitted(evaluation: Evaluation | None, choices: PretrainingChoices) -> Evaluation | None:
+    most = choices.max_evaluation_rows
+    if not (evaluation and most and evaluation.rows > most):
+        return evaluation
+    thinned = evaluation.thinned(math.ceil(evaluation.rows / most))
+    logger.warning(
+        f"to keep to --max_minutes, an evaluation scores {thinned.rows:,} of its "
+        f"{evaluation.rows:,} sequences, evenly spread; `forerun eval` scores all of a text"
+    )
+    return thinned
+
+
 def _evaluation_batches(
-    settings: TrainSettings, choices: PretrainingChoices, loaded: Loaded
+    settings: TrainSettings,
+    choices: PretrainingChoices,
+    model: PretrainingModel,
+    evaluation: Evaluation | None,
 ) -> float:
     """Compare by FLOPs, since evaluation predicts the whole vocabulary and training may not."""
-    if not (settings.evaluates and loaded.data.evaluation):
+    if not evaluation:
         return 0.0
-    length, flops = settings.max_seq_length, loaded.model.config.training_flops_per_token
-    evaluation = (
-        loaded.data.evaluation.rows * length * flops(length, EVALUATION_MASKS.masked_lm_prob)
-    )
+    length, flops = settings.max_seq_length, model.config.training_flops_per_token
+    scored = evaluation.rows * length * flops(length, EVALUATION_MASKS.masked_lm_prob)
     step_tokens = choices.global_batch_size * sequence_tokens(settings)
-    return evaluation / (
-        step_tokens * flops(length, settings.masked_lm_prob, choices.sampled_words)
-    )
+    step = step_tokens * flops(length, settings.masked_lm_prob, choices.sampled_words)
+    return scored / (step + update_flops(settings, model.config))
 
 
 def _warn_of_other_length(total: int, choices: PretrainingChoices) -> None:
