@@ -310,6 +310,11 @@ def test_predict_writes_a_record_for_each_input(tmp_path, capfd, caplog, monkeyp
     found = predict("model", "some.csv")
     assert ([r["id"] for r in found["predictions"]], found["labelled"]) == (list("abcd"), 2)
     assert "labels from 0 are taken for 'no', 'yes'" in caplog.text
+    (tmp_path / "rows.txt").write_text("the red;yes\nthe warm;no\nnear the red;yes\n")
+    found = predict("model", "rows.txt")
+    assert (found["predictions"][0]["text"], found["labelled"]) == ("the red", 3)
+    (tmp_path / "prose.txt").write_text("the red, warm\nthe warm, red\nnear the red, warm\n")
+    assert predict("model", "prose.txt")["predictions"][0]["text"] == "the red, warm"
     public(tmp_path / "bare")
     with pytest.raises(forerun.UserError, match="has no head that classifies"):
         forerun.predict("bare", ["red"])

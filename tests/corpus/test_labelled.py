@@ -121,6 +121,7 @@ def test_codes_and_names_stay_as_they_are_written(tmp_path, labels, problem, cla
         (["1.200", "3.000", "4.5"], None),
         (["1,200", "950"], None),
         (["1.200", "950"], None),
+        (["1.234", "950", "85"], None),
         (["1,2", "3"], None),
         (["4.9", "4.10"], None),
     ],
@@ -159,6 +160,15 @@ def test_multi_hot_columns_and_rival_columns(tmp_path, caplog):
     assert (found.labels, found.classes("auto")) == ([("rude", "spam"), ()], ["rude", "spam"])
     assert read(tmp_path, "text,score,target\na,1,7\n").labels == ["7"]
     assert "taking the labels from 'target', though it also has 'score'" in caplog.text
+
+
+def test_a_multi_hot_column_with_a_gap_is_not_left_out(tmp_path):
+    with pytest.raises(UserError, match=":3: the label 'c' is ''"):
+        read(tmp_path, "text,a,b,c\nx,1,0,1\ny,0,1,\n")
+
+
+def test_a_pair_wins_over_a_comment_on_it(tmp_path):
+    assert read(tmp_path, "query,passage,label,comment\na,b,1,c\n").texts == [("a", "b")]
 
 
 @pytest.mark.parametrize(
@@ -235,6 +245,8 @@ def tagged(folder, text):
             lambda n, word, tag: f"{n}\t{word}\t{tag}\t{'O' if n > 1 else 'B-LOC'}", top="#\ta\n"
         ),
         conll(lambda n, word, tag: f"{word}\t{tag}", top="Word\tTag\n"),
+        conll(lambda n, word, tag: f"{word} _ _ {tag}", "\n\n# id b\tlang=de\n", "# sent_id = 1\n"),
+        conll(lambda n, word, tag: f"{word} {tag} {'B-NP' if n % 2 else 'B-VP'}"),
         conll(
             lambda n, word, tag: f"{n}\t{word}\t_\t{tag}" + "\t_" * 6, top="# text = a\n1-2\tx\n"
         ),
@@ -257,9 +269,15 @@ def test_spans_of_characters(tmp_path, spans):
     assert found.entities(found.tags) == found.spans == [(3, 6, "LOC"), (8, 10, "LOC")]
 
 
+@pytest.mark.parametrize("cell", ["[(3, 6, 'LOC')]", "[{'start': 3, 'end': 6, 'label': 'LOC'}]"])
+def test_spans_as_pandas_prints_them(tmp_path, cell):
+    assert tagged(tmp_path, f'text,label\nIn Ulm,"{cell}"\n')[0].spans == [(3, 6, "LOC")]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("a\tX-B\nb\tX-I\nc\tO\n\n" * 3, ":1: this sentence has the tag 'X-B'"),
         ("a\tO\n" * 20 + "b\tB-X\n\nc\n", ":23: the line has 1 field"),
         ("a\tO\n" * 20 + "b\tB-X\nb\tI-X\n\nc\t0\n", ":24: this sentence has the tag '0'"),
         (jsonl({"tokens": ["a", "b"], "tags": ["O"]}), ":1: this row has 2 words, but 1 tags"),
@@ -278,11 +296,22 @@ def test_a_fault_among_tags_is_named_with_its_line(tmp_path, text, message):
         "word,sentence,label\nbank,the bank of a river,a\n",
         "text\tlabel\ngood\tO\nbad\tB\n",
         jsonl({"text": "a b", "tokens": ["a", "b"], "label": 1}),
+        "text\tlabel\n" + "很好\t1\n不好\t0\n还行\t1\n\n" * 3,
+        "".join(f"这部电影我已经看了{n}遍\t{n % 2}\n" + "\n" * (n % 4 == 3) for n in range(12)),
     ],
 )
 def test_sentences_are_not_taken_for_tagged_words(tmp_path, text):
     read(tmp_path, text)
     assert not is_tagged(tmp_path / "data", ColumnFlags())
+
+
+def test_a_label_for_the_whole_text_wins_over_other_columns(tmp_path, caplog):
+    row = {"text": "In Ulm", "label": "trip", "entities": [[3, 6, "LOC"]]}
+    (path := tmp_path / "data").write_text(jsonl(row | PASSAGE | ASKED))
+    assert not is_tagged(path, ColumnFlags()) and not has_questions(path, ColumnFlags())
+    assert "'entities'; --problem tagging" in caplog.text and "--problem qa" in caplog.text
+    assert is_tagged(path, ColumnFlags(label_column="entities"))
+    assert read_tagged(path, ColumnFlags())[1][0].spans == [(3, 6, "LOC")]
 
 
 @given(st.text("ab ,北कि\u200d"))
@@ -307,6 +336,8 @@ UNANSWERED = {"question": "Who?", "answers": []}
             PASSAGE | UNANSWERED | {"answers": {"text": [], "answer_start": []}},
         ),
         "Question;Context;Answer;answer_start\nWhere?;Ulm or Ulm;Ulm;7\nWho?;Ulm or Ulm;;\n",
+        "question;context;answers\nWhere?;Ulm or Ulm;{'text': array(['Ulm'], dtype=object), "
+        "'answer_start': array([7])}\nWho?;Ulm or Ulm;{'text': [], 'answer_start': []}\n",
     ],
 )
 def test_the_layouts_of_questions(tmp_path, text):

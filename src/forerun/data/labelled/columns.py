@@ -19,7 +19,6 @@ from forerun.settings.finetune import ColumnFlags
 
 logger = logging.getLogger(__name__)
 
-_SINGLE_TEXTS = "sentence text text_a review content comment_text comment tweet utterance message"
 _TEXTS = [
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -28,14 +27,16 @@ _TEXTS = [
     ("question", "sentence"),
     ("text_a", "text_b"),
     ("text", "text_pair"),
-    *((name,) for name in _SINGLE_TEXTS.split()),
+    *((name,) for name in ("sentence", "text", "text_a", "review", "content")),
     ("text1", "text2"),
     ("query", "passage"),
     ("query", "document"),
+    # Beside a pair, such a column is more likely a remark on it.
+    *((name,) for name in ("comment_text", "comment", "tweet", "utterance", "message")),
 ]
 _SURE_LABELS = "label", "gold_label", "is_duplicate"
-_LABELS = [*_SURE_LABELS, "quality", "labels", "target", "class", "score"]
-_LABELS += "tags", "category", "categories", "sentiment", "intent"
+_USUAL_LABELS = *_SURE_LABELS, "quality", "labels", "target", "class", "score"
+_LABELS = *_USUAL_LABELS, "tags", "category", "categories", "sentiment", "intent"
 _COLA = ["source", "label", "original", "sentence"]
 BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _LONGEST_NAME, _SHORTEST_UNSPACED_TEXT, _ROWS_TO_TELL_AN_ID = 24, 5, 10
@@ -97,6 +98,25 @@ def names_a_text(names: Sequence[str]) -> bool:
     return bool(_first_present(names, _TEXTS))
 
 
+def names_a_text_and_a_label(names: Sequence[str]) -> bool:
+    return names_a_text(names) and find_column(names, _LABELS) is not None
+
+
+def labels_whole_texts(table: Table, flags: ColumnFlags, rival: int | None, problem: str) -> bool:
+    """Tell whether each row has one label for its text. That wins over the spans, tags or answers
+    of `problem` in the column `rival`, and the user is told so."""
+    label = None if flags.label_column else table.find(*_USUAL_LABELS)
+    if label is None or rival in (None, label):
+        return False
+    texts = _first_present(table.names, [flags.text_columns] if flags.text_columns else _TEXTS)
+    cells = table.column(label)
+    if not texts or any(isinstance(c, dict) or as_list(c) is not None for c in cells):
+        return False
+    message = "%s: taking the labels from %r, though it also has %r; --problem %s takes those"
+    logger.warning(message, table.path, table.names[label], table.names[rival or 0], problem)
+    return True
+
+
 def _is_cola(table: Delimited) -> bool:
     """GLUE's CoLA has no header, and its third column repeats the label as a star."""
     rows = table.all_rows
@@ -135,7 +155,8 @@ def _settle_labels(table: Table, found: Columns, multi_hot: bool) -> tuple[str, 
 
 
 def _is_binary(values: list[Any]) -> bool:
-    spelled = {str(value).strip().casefold() for value in values}
+    """A gap does not count, or a column with one would be left out of the labels unnoticed."""
+    spelled = {str(value).strip().casefold() for value in values if value is not None} - {""}
     return bool(spelled & BOOLEANS.keys()) and spelled <= {*BOOLEANS, "-1"}
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from forerun.data.labelled.entities import OUTSIDE, prefix_of
+from forerun.data.labelled.columns import names_a_text_and_a_label
+from forerun.data.labelled.entities import OUTSIDE, UNSPACED, prefix_of
 from forerun.data.labelled.tables import find_column, is_json, lines_of, suffix_of, text_head
 from forerun.data.tabular import Row, is_number
 from forerun.files.errors import UserError
@@ -22,7 +23,11 @@ SENTENCE_COLUMNS = "sentence #", "sentence_id", "sent_id", "sentence_idx", "sent
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _SUFFIXES = ".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes"
 _NO_WORD_ID = re.compile(r"\d+[-.]\d+")  # CoNLL-U has ranges for contractions, and empty nodes.
-_SAMPLE_SENTENCES = 500
+# Between spaces, a comment may happen to have as many fields as the line of a word.
+_COMMENT = re.compile(r"# (\S+ =|id|newdoc|newpar)( |$)")
+_UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}]")
+_CHUNK_TAGS = {"NP", "VP"}
+_SAMPLE_SENTENCES, _LONGEST_USUAL_WORD = 500, 7
 
 
 class ConllFile:
@@ -74,7 +79,7 @@ class ConllFile:
             for row in block:
                 first, is_whole = row.fields[0], len(row.fields) == self._width
                 # A word may start with # too, as a hashtag does.
-                is_comment = first[:1] == "#" and not rows and (not is_whole or first[:2] == "# ")
+                is_comment = not rows and first[:1] == "#" and (not is_whole or _is_comment(row))
                 is_no_word = self._width == len(_CONLLU) and _NO_WORD_ID.fullmatch(first)
                 if is_comment or is_no_word or first == "-DOCSTART-":
                     continue
@@ -105,9 +110,10 @@ class ConllFile:
         candidates = [n for n in varied if _has_entity_tags(columns[n])] or varied or others
         if not candidates:
             return None
-        # Entities come after chunks, but an inner level of nested ones after the outer level.
-        last = {tag[2:] for tag in columns[candidates[-1]]} - {""}
-        chosen = next(n for n in candidates if n == candidates[-1] or _shares(columns[n], last))
+        types = {n: {tag[2:] for tag in columns[n]} - {""} for n in candidates}
+        last = ([n for n in candidates if not types[n] >= _CHUNK_TAGS] or candidates)[-1]
+        # An inner level of nested entities comes after the outer level.
+        chosen = next(n for n in candidates if n == last or _shares(columns[n], types[last]))
         if candidates[1:]:
             rivals = ", ".join(str(n + 1) for n in candidates if n != chosen)
             message = "%s: taking the tags from column %d, and not from %s; --label_column decides"
@@ -131,7 +137,19 @@ def is_conll(path: Path, head: str, *, needs_tags: bool = True) -> bool:
         return False
     if width > 1 and any(_has_entity_tags(cells) for cells in zip(*whole, strict=True)):
         return len(blocks) > 1 or find_column(whole[0], ("text", *SENTENCE_COLUMNS)) is None
-    return len(blocks) > 2 and len(whole) > 2 * len(blocks)
+    return len(blocks) > 2 and len(whole) > 2 * len(blocks) and not _are_sentences(whole)
+
+
+def _are_sentences(lines: list[list[str]]) -> bool:
+    """In a script without spaces, sentences with some empty rows among them look like words."""
+    if names_a_text_and_a_label(lines[0]) and find_column(lines[0], WORD_COLUMNS) is None:
+        return True
+    lengths = (max(len(_UNSPACED_CHARACTER.findall(cell)) for cell in each) for each in lines)
+    return 2 * sum(length > _LONGEST_USUAL_WORD for length in lengths) > len(lines)
+
+
+def _is_comment(row: Row) -> bool:
+    return row.fields[0][:2] == "# " or _COMMENT.match(" ".join(row.fields)) is not None
 
 
 def _separator(head: str) -> str | None:

@@ -248,9 +248,9 @@ class LabelColumn:
             other = "." if mark == "," else ","
             if mark == " " or any(other in c or c.count(mark) > 1 for c in self._cells):
                 return mark
-            # A point is a decimal point, unless the other values are as large as 1.200 would be.
+            # A point is a decimal point, unless other values are nearly as large as 1.200.
             rest = [abs(number(cell) or 0) for cell in self._cells.keys() - marked]
-            if mark == "," or (rest and min(rest) >= 100):
+            if mark == "," or max(rest, default=0) >= 100:
                 cause = (
                     "may have a thousands separator or a decimal one; write the labels like 1200 "
                     "or 1.2, or give --problem classification or multilabel"

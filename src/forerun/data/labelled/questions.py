@@ -1,18 +1,18 @@
 """Questions on passages: SQuAD's JSON, and tables with a question in each row."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forerun.data.labelled.columns import labels_whole_texts
 from forerun.data.labelled.tables import (
     ID_COLUMNS,
     JsonLines,
     Table,
     Tally,
     as_list,
+    as_nested,
     as_text,
     check_size,
     find_column,
@@ -127,10 +127,12 @@ class QuestionFile:
 def has_questions(path: Path, flags: ColumnFlags) -> bool:
     if _is_squad(path):
         return True
-    names = _open(path, flags).names
+    table = _open(path, flags)
     if flags.label_column and find_column([flags.label_column], _ANSWERS[:1]) is None:
         return False
-    return None not in _find_columns(names, flags) or bool({"paragraphs", "qas"} & set(names))
+    if None not in (columns := _find_columns(table.names, flags)):
+        return not labels_whole_texts(table, flags, columns[2], "qa")
+    return bool({"paragraphs", "qas"} & set(table.names))
 
 
 def read_questions(path: Path, flags: ColumnFlags) -> tuple[QuestionFile, list[Question]]:
@@ -161,9 +163,10 @@ def _find_columns(names: list[str], flags: ColumnFlags) -> list[int | None]:
 def _answers(value: Any, start: Any) -> list[tuple[Any, Any]]:
     """Return each answer's text and offset, from SQuAD's list of records, the record of lists that
     `datasets` makes of it, a list of texts or one text."""
-    if isinstance(value, str) and value.lstrip()[:2] in ('{"', "[{", '["', "[]"):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    if isinstance(value, str) and value.lstrip()[:2] in ('{"', "{'", "[{"):
+        value = as_nested(value)
+    elif isinstance(value, str) and value.lstrip()[:2] in ('["', "['", "[]"):
+        value = value if (members := as_list(value)) is None else members
     if isinstance(value, dict):
         texts, starts = value.get("text"), as_list(value.get("answer_start"))
         if not isinstance(texts, list):

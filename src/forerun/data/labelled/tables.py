@@ -1,8 +1,10 @@
 """CSV, TSV, JSONL, Parquet and Arrow behind one interface, as streams of rows."""
 
+import ast
 import json
 import logging
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -32,7 +34,8 @@ logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 1 << 30
 ID_COLUMNS = "id", "_id", "idx", "qid", "guid", "uid", "index"
-_SAMPLE_ROWS, _BATCH_ROWS = 50, 1024
+_SAMPLE_ROWS, _BATCH_ROWS, _LONGEST_PRINTED = 50, 1024, 1 << 18
+_NUMPY_NOTATION = re.compile(r"\barray(?=\(\[)|(?<=\]),\s+dtype=\w+(?=\))")
 _LIST_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|([^\s,'"]++)""")
 
 
@@ -243,6 +246,18 @@ def as_list(value: object) -> list[Any] | None:
     if "," in inner and not re.search("['\"]", inner):
         return [item.strip() for item in inner.split(",")]
     return [re.sub(r"\\(['\"\\])", r"\1", "".join(item)) for item in _LIST_ITEM.findall(inner)]
+
+
+def as_nested(cell: str) -> Any:
+    """Return the records or the lists of lists that a CSV holds as JSON, or as pandas prints them.
+    Any other cell is returned as it is."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    if re.match(r"\s*(\{'|\[[(\[{])", cell) and len(cell) <= _LONGEST_PRINTED:
+        errors = ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError
+        with suppress(*errors), warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(_NUMPY_NOTATION.sub("", cell.strip()))
+    return cell
 
 
 class Tally:

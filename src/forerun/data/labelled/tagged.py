@@ -1,13 +1,13 @@
 """Tagged text: CoNLL files, and tables with lists of words and tags or with spans of characters."""
 
-import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from forerun.data.labelled.columns import labels_whole_texts
 from forerun.data.labelled.conll import (
     SENTENCE_COLUMNS,
     TAG_COLUMNS,
@@ -30,6 +30,7 @@ from forerun.data.labelled.tables import (
     Table,
     Tally,
     as_list,
+    as_nested,
     as_text,
     check_size,
     find_column,
@@ -47,6 +48,7 @@ _SPAN_KEYS = (
     ("end", "end_offset", "end_char"),
     ("label", "type", "entity_group", "entity", "tag", "labels"),
 )
+_SUFFIXED = re.compile(r"(.+)[-_]([BIES])")
 
 
 class Tagged(NamedTuple):
@@ -178,8 +180,10 @@ class TaggedFile:
 def is_tagged(path: Path, flags: ColumnFlags) -> bool:
     if is_conll(path, text_head(path)):
         return True
-    _, text, labels = _find_layout(_open(path, flags), flags, is_sure=False)
-    return text is not None and labels is not None
+    layout, text, labels = _find_layout(table := _open(path, flags), flags, is_sure=False)
+    if text is None or labels is None:
+        return False
+    return layout == "rows" or not labels_whole_texts(table, flags, labels, "tagging")
 
 
 def read_tagged(path: Path, flags: ColumnFlags) -> tuple[TaggedFile, list[Tagged]]:
@@ -213,7 +217,10 @@ def _check_scheme(sentences: Sequence[Tagged], path: Path) -> None:
     counts = Counter(tag for sentence in sentences for tag in sentence.tags or ())
     odd = {tag for tag in counts if tag != OUTSIDE and not prefix_of(tag)}
     typed = sum(bool(prefix_of(tag) and tag[2:]) for tag in counts)
-    if "" in odd or (odd and typed > len(odd)):
+    # With the B after the type, as in PER-B, each word would count as an entity.
+    types = odd - {"-"}
+    is_backwards = all(map(_SUFFIXED.fullmatch, types)) and any(tag[-1] == "B" for tag in types)
+    if "" in odd or (odd and typed > len(odd)) or is_backwards:
         sentence, tag = next((s, tag) for s in sentences for tag in s.tags or () if tag in odd)
         cause = f"this sentence has the tag {tag[:40]!r}, which is neither O nor like B-PER"
         raise UserError(cause if tag else "a word of this sentence has no tag", path, sentence.line)
@@ -286,9 +293,7 @@ def _grouped(rows: Iterator[Record]) -> Iterator[Record]:
 
 
 def _span_list(cell: Any) -> list[Any] | None:
-    if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
+    cell = as_nested(cell) if isinstance(cell, str) else cell
     if isinstance(cell, dict) and all(isinstance(each, list) for each in cell.values()):
         # `datasets` stores a list of records as a record of lists.
         return [dict(zip(cell, each, strict=True)) for each in zip(*cell.values(), strict=False)]
@@ -297,7 +302,7 @@ def _span_list(cell: Any) -> list[Any] | None:
 
 def _span_parts(value: Any) -> tuple[Any, Any, Any] | None:
     """A span is [start, end, label], as doccano and spaCy write it, or a record."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return (value[0], value[1], value[2]) if len(value) == 3 else None
     if not isinstance(value, dict):
         return None

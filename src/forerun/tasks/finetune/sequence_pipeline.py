@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from forerun.console.messages import warnings_muted
 from forerun.data.batching.labelled import TokenizedSequences
 from forerun.data.labelled.columns import Columns
-from forerun.data.labelled.labels import NO_LABEL_MARKS, Classes, is_among
+from forerun.data.labelled.labels import NO_LABEL_MARKS, Classes, is_among, number
 from forerun.data.labelled.sentences import Labelled, Sentence, SentenceFile, plain_lines
 from forerun.data.labelled.tables import Tally
 from forerun.data.tabular import quote_names, without_lone_surrogates
@@ -32,7 +33,7 @@ from forerun.tasks.finetune.trained_head import TrainedHead
 logger = logging.getLogger(__name__)
 
 Target = float | list[int]
-_ROWS_JUDGED_TOGETHER = 10_000
+_ROWS_JUDGED_TOGETHER, _ROWS_TO_TELL_A_TABLE = 10_000, 50
 _MAX_LISTED_SCORES = 100
 
 
@@ -92,7 +93,8 @@ class SequencePipeline(Pipeline[Example]):
 
     def read(self, path: Path, settings: PredictSettings) -> Iterator[Example]:
         like = self._head.columns
-        if (lines := plain_lines(path, settings)) is not None:
+        lines = None if self._has_labelled_rows(path, settings) else plain_lines(path, settings)
+        if lines is not None:
             if like and like.texts[1:]:
                 raise UserError("has one text on each line, but the model takes pairs", path)
             yield from map(Example, lines)
@@ -115,6 +117,22 @@ class SequencePipeline(Pipeline[Example]):
                     tally.add("this label is none of the model's, and is not scored", sentence.line)
                 yield Example(sentence, target)
         tally.warn()
+
+    def _has_labelled_rows(self, path: Path, settings: PredictSettings) -> bool:
+        """A `.txt` file without a header may hold rows such as `a fine film;good`. Commas in
+        prose look the same, so most of the labels must be ones that the model can give."""
+        try:
+            with warnings_muted():
+                file = SentenceFile(path, settings, like=self._head.columns)
+                labels = [each.label or "" for each in islice(file, _ROWS_TO_TELL_A_TABLE)]
+        except UserError:
+            return False
+        if not self._classes:
+            known = [isinstance(label, str) and number(label) is not None for label in labels]
+        else:
+            classes = Classes(self._classes)
+            known = [bool(classes.find_all(label)) for label in labels]
+        return 2 * sum(known) > len(known)
 
     def _target(self, rows: Labelled, row: int, classes: Classes, tally: Tally) -> Target | None:
         label, line = rows.sentences[row].label, rows.sentences[row].line
