@@ -129,7 +129,7 @@ def test_under_rotary_positions_heads_start_on_the_neighbours(size):
         ({"decoder_bias": False}, "decoder_bias is False"),
         ({"mlp_dropout": 1}, "mlp_dropout is wrong"),
         ({"num_attention_heads": 32}, "heads of an even size"),
-        ({"model_type": "deberta-v2"}, "'deberta-v2'; only bert, roberta"),
+        ({"model_type": "own-code"}, "'own-code', which is unknown to transformers"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(tmp_path, changes, message):

@@ -71,7 +71,7 @@ def test_weights_that_do_not_fit_the_config_are_refused(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "electra"}, ":2: model_type is 'electra'"),
+        ({"model_type": "gpt2"}, ":2: model_type is 'gpt2'"),
         ({"num_attention_heads": 5}, ":6: num_attention_heads does not divide"),
         ({"hidden_size": "wide"}, ":4: hidden_size is wrong"),
         ({"hidden_dropout_prob": 1}, ":9: hidden_dropout_prob is wrong"),

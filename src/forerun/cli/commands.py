@@ -42,7 +42,14 @@ def _print_result(result: object, as_json: bool, *lines: str) -> None:
 
 
 def _metric_lines(result: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    return [f"{name} = {result[name]:.4f}" for name in names if name in result]
+    before = {
+        name: f" ({value:.4f} before training)"
+        for name, value in result.get("before_training", {}).items()
+        if value not in (None, result.get(name))
+    }
+    return [
+        f"{name} = {result[name]:.4f}{before.get(name, '')}" for name in names if name in result
+    ]
 
 
 def _speed_line(result: Mapping[str, Any], unit: str) -> str:
@@ -170,7 +177,7 @@ def _evaluate(settings: "forerun.EvalSettings", as_json: bool) -> None:
 
 
 def _export(settings: "forerun.ExportSettings", as_json: bool) -> None:
-    """Write a forerun or TF1 checkpoint as a Hugging Face model folder."""
+    """Write a run or a checkpoint as a Hugging Face folder or as ONNX, with a model card."""
     folder = forerun.export(settings)
     _print_result({"model": folder}, as_json, f"The model is in {folder}")
 

@@ -1,25 +1,31 @@
-"""`forerun export` writes a checkpoint as a Hugging Face folder."""
+"""`forerun export` writes a model as a Hugging Face folder or as ONNX."""
 
+import logging
+import shutil
 from pathlib import Path
 
 from forerun.console.messages import show_messages
 from forerun.data.corpus.prepare import given_vocabulary
-from forerun.files.atomic import check_outputs
+from forerun.data.corpus.vocabulary import Vocabulary
+from forerun.files.atomic import check_outputs, staged_files
 from forerun.files.errors import UserError
-from forerun.models.pretrained import Pretrained, check_fit, export_model
+from forerun.files.hub import SENTENCE_FILES
+from forerun.models.heads import PretrainingModel
+from forerun.models.onnx_files import ONNX_FILES, require_onnx
+from forerun.models.pretrained import WEIGHTS, Pretrained, check_fit, export_model
+from forerun.models.tuned import TunedModel
+from forerun.reporting.model_card import CARD, is_own_card, model_card
 from forerun.settings.commands import ExportSettings
+from forerun.tasks.onnx_export import export_onnx
 
-_MODEL_FILES = (
-    "model.safetensors",
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-)
+logger = logging.getLogger(__name__)
+
+_DESCRIPTION = "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
 
 
 def export(settings: ExportSettings) -> Path:
-    """Write a model that transformers loads. Other files in the folder are left alone."""
+    """Write a model that transformers or onnxruntime loads, with a model card. Other files in the
+    folder are left alone."""
     show_messages()
     folder = settings.dir
     if folder.exists() and not folder.is_dir():
@@ -27,10 +33,54 @@ def export(settings: ExportSettings) -> Path:
     if (folder / "state.json").exists():
         cause = "is a checkpoint, which an export would spoil; choose another folder"
         raise UserError(cause, folder)
-    check_outputs([folder / name for name in _MODEL_FILES], overwrite=settings.overwrite)
-
-    source = Pretrained(settings.checkpoint, settings.bert_config_file)
-    model, vocabulary = source.load(), given_vocabulary(settings.checkpoint, settings)
-    check_fit(model.config, vocabulary, 1, source.config_path)
-    export_model(folder, model, vocabulary, source.trained_length, replaces=_MODEL_FILES)
+    if settings.format == "onnx":
+        require_onnx()
+    _export_encoder(settings)
     return folder
+
+
+def _export_encoder(settings: ExportSettings) -> None:
+    folder, is_onnx = settings.dir, settings.format == "onnx"
+    names = (*ONNX_FILES, *_DESCRIPTION) if is_onnx else (WEIGHTS, *_DESCRIPTION)
+    check_outputs([folder / name for name in names], overwrite=settings.overwrite)
+    source = Pretrained(settings.checkpoint, settings.bert_config_file)
+    if source.sentence_head and not is_onnx:
+        source.sentence_head.require_supported(settings.checkpoint)
+        check_outputs([folder / name for name in SENTENCE_FILES], overwrite=settings.overwrite)
+    model: PretrainingModel | TunedModel = source.load()
+    vocabulary = given_vocabulary(settings.checkpoint, settings)
+    check_fit(source.config, vocabulary, 1, source.config_path)
+
+    with staged_files(folder, names) as staging:
+        if not is_onnx:
+            _write_for_transformers(staging, model, vocabulary, source)
+        elif vocabulary:
+            _write_for_transformers(traced := staging / "traced", model, vocabulary, source)
+            export_onnx(staging, traced, model, vocabulary, int8=settings.int8)
+            for path in (traced / name for name in _DESCRIPTION):
+                if path.exists():
+                    path.rename(staging / path.name)
+            shutil.rmtree(traced)
+        else:
+            cause = "has no vocabulary to check the ONNX file with; give --vocab_file"
+            raise UserError(cause, settings.checkpoint)
+        if (folder / CARD).exists() and not is_own_card(folder / CARD):
+            logger.warning("%s is not forerun's, so no model card is written", folder / CARD)
+            return
+        architecture = model.architecture if isinstance(model, TunedModel) else "ForMaskedLM"
+        weights = ("int8" if settings.int8 else "fp32") if is_onnx else None
+        card = model_card(folder.resolve().name, architecture, source.files.folder, weights)
+        (staging / CARD).write_bytes(card.encode())
+
+
+def _write_for_transformers(
+    folder: Path,
+    model: PretrainingModel | TunedModel,
+    vocabulary: Vocabulary | None,
+    source: Pretrained,
+) -> None:
+    if isinstance(model, TunedModel):
+        assert vocabulary
+        model.export(folder, model.weights(), vocabulary, source.trained_length or 0)
+    else:
+        export_model(folder, model, vocabulary, source.trained_length)

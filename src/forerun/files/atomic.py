@@ -38,7 +38,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         staging.mkdir(parents=True)
         yield staging
-        for file in staging.iterdir():
+        for file in staging.rglob("*"):
             sync(file)
         sync(staging)
         remove_folder(path)
@@ -60,9 +60,12 @@ def staged_files(folder: Path, replaces: Iterable[str] = ()) -> Iterator[Path]:
         for name in replaces:
             if not (target / name).exists():
                 (folder / name).unlink(missing_ok=True)
-        for file in list(target.iterdir()):
-            file.replace(folder / file.name)
-        target.rmdir()
+        for file in sorted(target.rglob("*")):
+            if file.is_dir():
+                (folder / file.relative_to(target)).mkdir(exist_ok=True)
+            else:
+                file.replace(folder / file.relative_to(target))
+        _delete(target)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -18,10 +18,16 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "spm.model")
 _TOKENIZER_COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+SENTENCE_FILES = (  # These are sentence-transformers'.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+)
 _TF_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
-_FILE_SUFFIXES = (".txt", ".json", ".ckpt", ".safetensors", ".bin", ".index")
+_FILE_SUFFIXES = (".txt", ".json", ".ckpt", ".safetensors", ".bin", ".index", ".model")
 
 
 class _Fault(NamedTuple):
@@ -75,13 +81,19 @@ class ModelFiles:
 
     def download(self) -> Path:
         """Fetch all that forerun reads of a model, and give the folder that holds it."""
+        self.download_tokenizer()
+        if self.find(SENTENCE_FILES[0]):
+            for name in SENTENCE_FILES[1:]:
+                self.find(name)
+        self.require("config.json")
+        return self.weights().parent
+
+    def download_tokenizer(self) -> None:
         vocabulary = self.find(*TOKENIZER_FILES)
         if vocabulary and vocabulary.name == "vocab.json":
             self.find("merges.txt")
         for name in _TOKENIZER_COMPANIONS:
             self.find(name)
-        self.require("config.json")
-        return self.weights().parent
 
     def weights(self) -> Path:
         """Return the weights file, or the index of sharded weights with its shards beside it."""

@@ -33,6 +33,13 @@ def read_json(path: Path, *, limit: int = LIMIT_CHARACTERS) -> dict[str, Any]:
     return parse_mapping(read_text(path, limit=limit), "json", path)
 
 
+def read_json_array(path: Path, *, limit: int = LIMIT_CHARACTERS) -> list[Any]:
+    content = parse_mapping(f'{{"items": {read_text(path, limit=limit)}\n}}', "json", path)
+    if not isinstance(items := content["items"], list):
+        raise UserError("must hold a list", path)
+    return items
+
+
 def read_versioned_json(path: Path, newest: int, *, limit: int = 1 << 30) -> dict[str, Any]:
     """Read one of forerun's own files, unless a later release wrote it."""
     content = read_json(path, limit=limit)

@@ -51,6 +51,8 @@ class EncoderConfig:
     supports_pairs: ClassVar[bool] = False
     """Whether it can be pre-trained on next-sentence or sentence-order prediction."""
     supports_tpu: ClassVar[bool] = True
+    is_native: ClassVar[bool] = True
+    """Whether the layers are forerun's own, which every fast path needs, or transformers'."""
     has_position_embeddings: ClassVar[bool] = True
     has_gated_feed_forward: ClassVar[bool] = False
     renamed_keys: ClassVar[Mapping[str, str]] = {}

@@ -24,6 +24,7 @@ from forerun.models.losses import (
     sampled_softmax_loss,
 )
 from forerun.models.names import WeightNames
+from forerun.models.sentence_head import SentenceHead
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,17 @@ class MaskedLMHead(nn.Module):
     """The projection to the vocabulary is tied to the token embeddings, [vocabulary, hidden]."""
 
     def __init__(
-        self, config: EncoderConfig, activation: str, dense_bias: bool, norm_bias: bool
+        self,
+        config: EncoderConfig,
+        activation: str,
+        dense_bias: bool,
+        norm_bias: bool,
+        embedding_size: int | None = None,
     ) -> None:
         super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size, dense_bias)
-        self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps, bias=norm_bias)
+        width = embedding_size or config.hidden_size
+        self.dense = nn.Linear(config.hidden_size, width, dense_bias)
+        self.norm = nn.LayerNorm(width, config.layer_norm_eps, bias=norm_bias)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
         self.activation = ACTIVATIONS[activation]
 
@@ -106,13 +113,15 @@ class PretrainingModel(Encoder):
     It extends the encoder instead of wrapping it, because checkpoints pin the flat names."""
 
     config_class: ClassVar[type[EncoderConfig]]
-    names: ClassVar[WeightNames]
+    names: WeightNames
     optional_heads: ClassVar[tuple[str, ...]] = ()
     """The keywords of `__init__` that add a head: "pooler", "pair_head", or both."""
 
     head: MaskedLMHead
     pooler: nn.Linear | None
     pair_head: ClassificationHead | None
+    sentence_head: SentenceHead | None = None
+    """The pooling of an embedding model, which stays with it through any further training."""
 
     @classmethod
     def empty(cls, config: Any, **heads: bool) -> Self:
@@ -120,6 +129,14 @@ class PretrainingModel(Encoder):
         with torch.device("meta"):
             model = cls(config, **heads)
         return model.to_empty(device="cpu")
+
+    @classmethod
+    def names_for(cls, config: Any) -> WeightNames:
+        return cls.names
+
+    def is_hidden_matrix(self, name: str) -> bool:
+        """Tell whether this parameter is one of those that Muon is for."""
+        return name.startswith(("layers.", "head.dense")) and self.get_parameter(name).ndim == 2
 
     @property
     def heads(self) -> dict[str, bool]:

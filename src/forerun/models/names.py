@@ -29,6 +29,10 @@ class WeightNames(NamedTuple):
         full = f"{self.modules[module]}.{kind}"
         return [self.prefix + full if full.startswith(".") else full]
 
+    def are_foreruns(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Tell a checkpoint from an export, in which no name starts as these do."""
+        return any(name.startswith(("embeddings.words.", "body.")) for name in tensors)
+
     def for_classifier(self) -> "WeightNames":
         return self._replace(modules={**self.modules, **self.classifier_modules})
 

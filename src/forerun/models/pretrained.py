@@ -5,6 +5,8 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -22,6 +24,7 @@ from forerun.models.config import EncoderConfig
 from forerun.models.heads import PretrainingModel
 from forerun.models.registry import model_class, read_model_config
 from forerun.models.tensor_files import StoredTensors, read_tensors, verify_weights, write_tensors
+from forerun.models.sentence_head import SentenceHead
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +75,12 @@ class Pretrained:
         stored = read_tensors(path) if path.suffix == ".bin" else StoredTensors(path)
         return {name: stored[name] for name in stored if name.startswith(_TUNED_HEADS)}
 
+    @cached_property
+    def sentence_head(self) -> SentenceHead | None:
+        head = SentenceHead.find(self.files, read_json(self.config_path, limit=1 << 24))
+        longest = self.config.max_length
+        return head and replace(head, max_seq_length=min(head.max_seq_length or longest, longest))
+
     def load(
         self,
         config: EncoderConfig | None = None,
@@ -85,8 +94,8 @@ class Pretrained:
         verify_weights(path.parent)
         tensors = _read_tensorflow(path) if self._tf_prefix else read_tensors(path)
         family = model_class(self.config.model_type)
-        names = family.names
-        if "embeddings.words.weight" in tensors:
+        names = family.names_for(self.config)
+        if names.are_foreruns(tensors):
             tensors = names.to_transformers(tensors)
         tensors = {names.normalize(name): tensor for name, tensor in tensors.items()}
         heads = {
@@ -105,6 +114,7 @@ class Pretrained:
             logger.warning("%s lacks these weights, which start at random: %s", path, listed)
             model.initialize(new_heads)
         model.load_state_dict(weights, strict=False)
+        model.sentence_head = self.sentence_head
         redundant = (*_REDUNDANT, *names.of("head.weight"))
         if unused := [name for name in tensors if not name.endswith(redundant)]:
             logger.warning("%s: not used: %s", path, _some(unused))
@@ -183,11 +193,14 @@ def write_description(
     config = model.config
     ids = config.special_token_ids(vocabulary)
     purpose = "ForPreTraining" if model.pair_head else "ForMaskedLM"
+    own: dict[str, object] = {"format_version": FORMAT_VERSION, "max_seq_length": trained_length}
+    if model.sentence_head:
+        own["sentence_head"] = model.sentence_head.to_json()
     content: Mapping[str, object] = {
         "architectures": [model.names.class_prefix + purpose],
         **config.to_transformers(),
         **{f"{name}_token_id": index for name, index in ids.items()},
-        "forerun": {"format_version": FORMAT_VERSION, "max_seq_length": trained_length},
+        "forerun": own,
     }
     (folder / CONFIG).write_text(json.dumps(content, indent=2) + "\n")
     if vocabulary:
@@ -209,3 +222,5 @@ def export_model(
     with staged_files(folder, replaces) as staging:
         write_description(staging, model, vocabulary, trained_length)
         write_tensors(staging / WEIGHTS, model.names.to_transformers(model.state_dict()))
+        if model.sentence_head:
+            model.sentence_head.write(staging, model.config.hidden_size)

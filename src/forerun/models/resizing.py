@@ -31,4 +31,5 @@ def resized(
         weights[_POSITIONS] = weights[_POSITIONS][torch.cat([torch.arange(first), repeated])]
     larger = type(model).empty(config, **model.heads)
     larger.load_state_dict(weights)
+    larger.sentence_head = model.sentence_head
     return larger

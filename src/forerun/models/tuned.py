@@ -29,7 +29,7 @@ class TunedModel(nn.Module):
     def __init__(self, encoder: PretrainingModel) -> None:
         super().__init__()
         self.encoder = encoder
-        encoder.pair_head = None
+        encoder.pair_head = encoder.sentence_head = None
         self.notes: dict[str, Any] = {}
         """What `config.json` gets under "forerun", for a resume and for `predict`."""
         self.kept_keys: dict[str, Any] = {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from forerun.files.errors import UserError
 from forerun.settings import recipes
@@ -96,7 +96,8 @@ class PrepareSettings(BertSettings):
 
     @classmethod
     def ignored(cls) -> set[str]:
-        reading = {"recipe", "input_file", "model_name", "cache_dir"}
+        reading = {"recipe", "input_file", "model_name", "cache_dir", "spm_model_file"}
+        reading.add("input_file_mode")
         reading |= names_in(CorpusSettings, ReadingSettings)
         return names_in(cls) - reading - cls.for_examples()
 
@@ -229,7 +230,16 @@ class ExportSettings(Settings):
         None, "its vocabulary, if not beside it", aliases=("tokenizer",)
     )
     do_lower_case: bool | None = setting(None, "by default as the vocabulary needs")
+    format: Literal["hf", "onnx"] = setting(
+        "hf", "for transformers, or for onnxruntime and checked there", common=True
+    )
+    int8: bool = setting(False, "quantize an ONNX model's matrices, to a quarter of their size")
     overwrite: bool = setting(False, "replace the model's files if the folder already has them")
+
+    def validate(self) -> None:
+        super().validate()
+        if self.int8 and self.format != "onnx":
+            raise UserError("--int8 needs --format onnx")
 
 
 MAX_RUNS = 100

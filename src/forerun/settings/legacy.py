@@ -62,21 +62,33 @@ class OtherScriptSettings(Settings):
         at_least=0,
         resume="free",
     )
-    albert_config_file: str | None = setting(None, "refused: ALBERT's own model is not a BERT")
-    init_from_group0: bool = setting(False, "refused, for the same reason")
-    spm_model_file: str | None = setting(None, "refused: SentencePiece is not supported")
-    input_file_mode: str = setting("r", "refused unless r: other modes are for SentencePiece")
+    albert_config_file: str | None = setting(
+        None, "the shape of an ALBERT, if no --bert_config_file", inherit="locked"
+    )
+    init_from_group0: bool = setting(False, "refused: ALBERT's TF1 checkpoints are not read")
+    spm_model_file: str | None = setting(
+        None,
+        "ALBERT's SentencePiece model, which is used in place of --vocab_file",
+        inherit="locked",
+    )
+    input_file_mode: str = setting("r", "r, or rb with --spm_model_file; both read text alike")
     masked_lm_budget: float = setting(0.0, "refused unless 0: ALBERT never finished it")
 
     def validate(self) -> None:
         super().validate()
-        own_model = "ALBERT's own model, with shared layers, is not a BERT; give --bert_config_file"
-        sentencepiece = "SentencePiece is not supported; give a WordPiece --vocab_file"
+        modes = ("r", "rb") if self.spm_model_file else ("r",)
+        config, pieces = self.albert_config_file, self.spm_model_file
         refusals = {
-            "albert_config_file": self.albert_config_file and own_model,
-            "init_from_group0": self.init_from_group0 and own_model,
-            "spm_model_file": self.spm_model_file and sentencepiece,
-            "input_file_mode": self.input_file_mode != "r" and sentencepiece,
+            "albert_config_file": config
+            and not config.lower().endswith(".json")
+            and f"expected a file such as albert_config.json, got {config}",
+            "init_from_group0": self.init_from_group0
+            and "ALBERT's TF1 checkpoints are not read; start from one in transformers' format",
+            "spm_model_file": pieces
+            and not pieces.lower().endswith(".model")
+            and f"expected a file such as 30k-clean.model, got {pieces}",
+            "input_file_mode": self.input_file_mode not in modes
+            and "give r, or rb with --spm_model_file",
             "masked_lm_budget": self.masked_lm_budget and "ALBERT never finished it; leave it at 0",
         }
         for name, cause in refusals.items():

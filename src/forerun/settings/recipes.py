@@ -81,7 +81,14 @@ ALBERT = (
 )
 _RECIPES = {"fast": {}, "classic": CLASSIC, "google": GOOGLE, "albert": ALBERT}
 
-_ONLY_ALBERT = {"do_permutation", "masked_lm_budget", "input_file_mode", "init_from_group0"}
+_ONLY_ALBERT = {
+    "albert_config_file",
+    "do_permutation",
+    "init_from_group0",
+    "input_file_mode",
+    "masked_lm_budget",
+    "spm_model_file",
+}
 TFRECORD_OUTPUTS = {"output_tfrecord_dir", "num_output_tfrecord", "output_file"}
 _ONLY_OLD_SCRIPTS = TFRECORD_OUTPUTS | {
     "train_tfrecord_dir",
@@ -118,6 +125,10 @@ def _implied_by(given: Mapping[str, Any], recipe: str) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     if given.get("model_name"):
         implied["init_checkpoint"] = given["model_name"]
+    if given.get("albert_config_file"):
+        implied["bert_config_file"] = Path(given["albert_config_file"])
+    if given.get("spm_model_file"):
+        implied["vocab_file"] = given["spm_model_file"]
     if given.get("num_workers") == 0:
         implied["prefetch"] = 0
     if given.get("sentence_order_prediction"):

@@ -206,10 +206,16 @@ class RunSettings(MonitoringSettings):
         None, "stop here with a checkpoint, leaving the schedule as it is", at_least=1
     )
     print_steps: int = setting(
-        100, "steps between lines of metrics.jsonl", at_least=1, resume="free"
+        100,
+        "steps between lines of metrics.jsonl; unless given, a short run has more lines",
+        at_least=1,
+        resume="free",
     )
     eval_steps: int = setting(
-        1000, "steps between evaluations; 0 for only the last", at_least=0, resume="free"
+        1000,
+        "steps between evaluations, or 0 for only the last; unless given, a short run has up to 8",
+        at_least=0,
+        resume="free",
     )
     save_checkpoints_steps: int = setting(
         1000, "steps between checkpoints", at_least=1, resume="early_stop"

@@ -100,9 +100,10 @@ class Execution:
 
     def fuses_attention(self, config: EncoderConfig) -> bool:
         dtype = hardware.DTYPES[self.precision]
-        return self.fused_attention and VariableLengthLayout.works(
+        works = config.is_native and VariableLengthLayout.works(
             self.device, dtype, config.head_size
         )
+        return self.fused_attention and works
 
     def replays_graphs(self, config: EncoderConfig) -> bool:
         """A replay overwrites the gradients of the last one, so it cannot accumulate them."""

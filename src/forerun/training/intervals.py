@@ -6,11 +6,37 @@ from forerun.settings.training import RunSettings
 from forerun.training.optim.step_budget import StepBudget
 from forerun.training.state import TrainingState
 
+_LOSS_POINTS, _EVALUATION_POINTS = 40, 8
+_MAX_EVALUATION_SHARE, _MIN_EVALUATION_INTERVAL = 0.05, 20
+
+
+def log_interval(settings: RunSettings, steps: int) -> int:
+    """Return the steps between lines of `metrics.jsonl`: by default, few enough for a curve."""
+    if "print_steps" in settings.asked_for:
+        return settings.print_steps
+    fitting = range(1, max(1, min(steps // _LOSS_POINTS, settings.print_steps)) + 1)
+    return max(interval for interval in fitting if settings.print_steps % interval == 0)
+
+
+def evaluation_interval(settings: RunSettings, steps: int, cost_in_steps: float) -> int:
+    """By default a short run is evaluated a few times on its way, if that costs it little."""
+    if "eval_steps" in settings.asked_for or not cost_in_steps:
+        return settings.eval_steps
+    least = max(cost_in_steps / _MAX_EVALUATION_SHARE, _MIN_EVALUATION_INTERVAL)
+    points = max(1, min(_EVALUATION_POINTS, int(steps / least)))
+    return min(settings.eval_steps, -(-steps // points)) if points > 1 else settings.eval_steps
+
 
 class Intervals:
     def __init__(
-        self, settings: RunSettings, budget: StepBudget, state: TrainingState, target_metric: str
+        self,
+        settings: RunSettings,
+        budget: StepBudget,
+        state: TrainingState,
+        target_metric: str,
+        eval_steps: int,
     ) -> None:
+        self._eval_steps = eval_steps
         self._settings, self._budget, self._state, self._target_metric = (
             settings,
             budget,
@@ -69,7 +95,7 @@ class Intervals:
     def evaluation_is_due(self) -> bool:
         """The final evaluation is never due here, since it follows the final checkpoint."""
         settings = self._settings
-        on_step = settings.eval_steps > 0 and self._state.step % settings.eval_steps == 0
+        on_step = self._eval_steps > 0 and self._state.step % self._eval_steps == 0
         per_epoch = self._at_save_interval and settings.save_checkpoints_per_epoch
         at_checkpoint = self._checks_early_stopping if settings.early_stop else per_epoch
         return (on_step or at_checkpoint) and not self.finished

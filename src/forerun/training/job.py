@@ -122,10 +122,17 @@ class Task(ABC, Generic[MicroBatch]):
     """What `StepBatch.tokens` counts."""
     evaluation_batches: float = 0.0
     """The size of an evaluation in global batches, so that a time limit can leave room for it."""
+    starts_trained: bool = False
+    """Whether the model has a score before the first step, which the run is then compared with."""
     saves_in_background: bool = True
     """Whether the host has room for a copy of what a checkpoint holds."""
     loss_read_interval: int = 1
     """Reading a loss stalls a TPU, so there it is read only every so many steps."""
+
+    @property
+    def evaluation_cost(self) -> float:
+        """An evaluation's time in steps. A batch takes about 0.3 of what training on it does."""
+        return 0.3 * self.evaluation_batches
 
     @property
     @abstractmethod
@@ -152,6 +159,10 @@ class Task(ABC, Generic[MicroBatch]):
     @abstractmethod
     def save_config(self, folder: Path) -> None:
         """Write the config and tokenizer that make a checkpoint usable as a model."""
+
+    def are_comparable(self, before: Mapping[str, float], after: Mapping[str, float]) -> bool:
+        """Tell whether two evaluations were on the same data, if a resumed run may change that."""
+        return True
 
     def check_fast_paths(self, cursor: Cursor, fallbacks: Fallbacks) -> None:
         """Try the batch at `cursor` ahead of the first step, and fall back alike on every rank."""

@@ -23,7 +23,7 @@ from forerun.training.checkpoint.manager import are_healthy
 from forerun.training.checkpoint.replication import RunStorage
 from forerun.training.checkpoint.writer import CheckpointWriter
 from forerun.training.fallbacks import Fallbacks, RetryStep
-from forerun.training.intervals import Intervals
+from forerun.training.intervals import Intervals, evaluation_interval, log_interval
 from forerun.training.job import StepBatch, Task
 from forerun.training.metrics import MetricsLogger, StepTimes
 from forerun.training.optim.lr_scheduler import LRScheduler
@@ -74,11 +74,14 @@ class Loop:
     state: TrainingState
     settings: RunSettings
     context: ParallelContext
+    planned_steps: int
     job_end: JobEnd | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self._span = self.context.timer.during
-        self._intervals = Intervals(self.settings, self.budget, self.state, self.task.target_metric)
+        task, settings = self.task, self.settings
+        every = evaluation_interval(settings, self.planned_steps, task.evaluation_cost)
+        self._intervals = Intervals(settings, self.budget, self.state, task.target_metric, every)
         self._reads_late = hardware.reads_late(self.context.device)
         self._unread_outcomes: deque[tuple[int, LateOutcome]] = deque()
         self.step_times = StepTimes(self.settings.predicted_step_seconds)
@@ -92,6 +95,8 @@ class Loop:
         """Train to the end and return the last evaluation, or None after `--stop_after_step`."""
         with self.context.timer.running(self.state.phase_seconds):
             with self._resources():
+                if self.task.starts_trained and not self.state.step:
+                    self._evaluate()
                 signal_number = self._take_steps()
             if signal_number:
                 raise Interrupted(signal_number, self.state.step)
@@ -168,6 +173,7 @@ class Loop:
                 self.budget,
                 state,
                 show,
+                log_steps=log_interval(settings, self.planned_steps),
                 print_steps=settings.print_steps,
                 read_interval=task.loss_read_interval,
                 lag=self._sync.lag,

@@ -39,6 +39,7 @@ class MetricsLogger:
         state: TrainingState,
         show: ShowProgress,
         *,
+        log_steps: int,
         print_steps: int,
         read_interval: int,
         lag: int,
@@ -46,7 +47,7 @@ class MetricsLogger:
     ) -> None:
         self._run, self._budget, self._state, self._show = run, budget, state, show
         self._print_steps, self._read_interval, self._lag = print_steps, read_interval, lag
-        self._unit = unit
+        self._log_steps, self._unit = log_steps, unit
         self._pending: deque[_PendingStep] = deque()
         self._recent: deque[tuple[float, int, float]] = deque(
             maxlen=max(_RECENT_STEPS, read_interval)
@@ -80,10 +81,11 @@ class MetricsLogger:
             if math.isfinite(loss):
                 state.loss_sum, state.loss_count = state.loss_sum + loss, state.loss_count + 1
             total = self._budget.end(step)
-            if step % self._print_steps == 0 or step == total:
+            if step % self._log_steps == 0 or step == total:
                 mean = state.loss_sum / state.loss_count if state.loss_count else None
                 self._run.append(self._run.metrics_file, {"step": step, "loss": mean, **line})
                 state.loss_sum, state.loss_count = 0.0, 0
+            if step % self._print_steps == 0 or step == total:
                 logger.info("%s", self._status(step, total))
             elif step == state.step - except_last:
                 self._show(step / total, self._status(step, total))

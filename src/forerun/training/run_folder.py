@@ -104,10 +104,17 @@ class RunFolder:
         with reporting_os_errors(log), log.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
+    def read_first_scores(self) -> dict[str, float]:
+        """Return the evaluation of step 0, if there was one."""
+        with reporting_os_errors(self.evaluations_file), self.evaluations_file.open() as file:
+            line = file.readline()
+        scores = json.loads(line) if _step_of(line) == 0 else {}
+        return {name: value for name, value in scores.items() if name != "step"}
+
     def rewind(self, step: int, *, finished: bool) -> None:
         """Drop what was logged after `step`, since it is about to be done again. So is
-        the last evaluation of a finished run."""
-        last_evaluation = step - 1 if finished else step
+        the last evaluation of a finished run, and the first of one that has taken no step."""
+        last_evaluation = step - 1 if finished or not step else step
         if not self.writes:
             return
         for log, last in ((self.metrics_file, step), (self.evaluations_file, last_evaluation)):

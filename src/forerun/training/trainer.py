@@ -243,7 +243,15 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             )
         lr_scheduler = self.job.lr_scheduler(config, task, budget)
         loop = Loop(
-            task, updater, lr_scheduler, budget, storage, config.state, config.settings, context
+            task,
+            updater,
+            lr_scheduler,
+            budget,
+            storage,
+            config.state,
+            config.settings,
+            context,
+            planned_steps=(choices.last_step or choices.expected_steps) - choices.first_step,
         )
         if seconds_left := context.comm.on_rank0(clock.job_seconds_left):
             loop.job_end = JobEnd(seconds_left, closing)
@@ -315,9 +323,12 @@ class Trainer(Generic[SettingsT, InputsT, ResolvedT]):
             logger.info("The best checkpoint is that of step %d.", step)
         if not all(map(math.isfinite, metrics.values())):
             raise UserError("training diverged: the model's loss is not finite", run.path)
+        before = comm.broadcast_from_rank0(run.read_first_scores) if task.starts_trained else {}
+        has_before = before and task.are_comparable(before, metrics)
         summary = {
             "finished": True,
             **metrics,
+            **({"before_training": before} if has_before else {}),
             **progress,
             "checkpoint": str(run.checkpoint(step)),
             "model": str(run.model),

@@ -11,6 +11,7 @@ from forerun.data.corpus.added_words import add_words, read_words
 from forerun.data.corpus.blocks import FORMAT_NAMES
 from forerun.data.corpus.build import build_store, known_digests
 from forerun.data.corpus.contents import describe_sources, summarize_sources, warn_of_sources
+from forerun.data.corpus.other_tokenizers import SENTENCEPIECE_SUFFIX
 from forerun.data.corpus.sources import ExcludedGlobs, Source, find_sources
 from forerun.data.corpus.store import TokenStore
 from forerun.data.corpus.vocabulary import (
@@ -37,13 +38,16 @@ def given_vocabulary(
 ) -> Vocabulary | None:
     """Load `--vocab_file`, which must agree with the model's own vocabulary, or else that one."""
     vocab_file, lower_case = settings.vocab_file, settings.do_lower_case
+    if isinstance(settings, BertSettings):  # ALBERT's scripts are given a list of the pieces too.
+        vocab_file = settings.spm_model_file or vocab_file
     strip_accents = settings.strip_accents if isinstance(settings, CorpusSettings) else None
     if vocab_file is None:
         return vocabulary_of_model(model, lower_case, strip_accents) if model else None
     vocabulary = load_vocabulary(vocab_file, lower_case, strip_accents)
     # People rename a model's unused entries, so a few differences are no mistake.
     if model and (own_file := ModelFiles(model).find(*TOKENIZER_FILES)):
-        own = load_vocabulary(own_file)
+        is_sentencepiece = own_file.suffix == SENTENCEPIECE_SUFFIX
+        own = load_vocabulary(model if is_sentencepiece else own_file)
         differing = sum(a != b for a, b in zip(vocabulary.tokens, own.tokens, strict=False))
         if differing > min(len(own), len(vocabulary)) / 10:
             cause = f"is not the vocabulary of {model}: {differing:,} ids stand for other tokens"

@@ -35,6 +35,7 @@ _FAMILIES_BY_MODEL: dict[str, Family] = {
     "camembert": "sentencepiece",
 }
 _MODELS = {"bert": models.WordPiece, "roberta": models.BPE, "sentencepiece": models.Unigram}
+_NATIVE_MODELS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -63,6 +64,12 @@ class TokenizerConfig:
         if self.class_name:
             return _FAMILIES.get(self.class_name.removesuffix("Fast"))
         return _FAMILIES_BY_MODEL.get(model_type)
+
+    @property
+    def is_left_to_transformers(self) -> bool:
+        """A family that runs as transformers' module gets its tokenizer from there too."""
+        is_native = self.model.get("model_type", "bert") in _NATIVE_MODELS
+        return not (is_native or self.family or self.options.get("auto_map"))
 
     def refuse_unknown_class(self) -> None:
         if self.family or not self.class_name:

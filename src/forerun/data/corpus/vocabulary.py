@@ -15,6 +15,11 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from forerun.data.corpus.other_tokenizers import (
+    SENTENCEPIECE_SUFFIX,
+    albert_tokenizer,
+    tokenizer_of_model,
+)
 from forerun.data.corpus.tokenizer_config import TokenizerConfig
 from forerun.data.corpus.word_boundaries import Boundaries, Scheme, boundaries
 from forerun.files.errors import UserError
@@ -26,6 +31,9 @@ logger = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
 _ROBERTA_SPECIAL_TOKENS = "<pad>", "<unk>", "<s>", "</s>", "<mask>"
+_ALBERT_SPECIAL_TOKENS = "<pad>", "<unk>", CLS, SEP, MASK
+_MPNET_SPECIAL_TOKENS = "<pad>", UNK, "<s>", "</s>", "<mask>"
+_SPELLINGS = SPECIAL_TOKENS, _MPNET_SPECIAL_TOKENS, _ROBERTA_SPECIAL_TOKENS, _ALBERT_SPECIAL_TOKENS
 MAX_FILE_CHARACTERS = 1 << 27
 MAX_ENTRIES = 1 << 22
 # GPT-2's pattern cuts a word at every vowel sign or tone mark, and lets a run of letters be any
@@ -80,8 +88,14 @@ class Vocabulary:
     @cached_property
     def structural_tokens(self) -> dict[str, str]:
         """Return how this vocabulary spells each of BERT's five special tokens."""
-        has_bert_tokens = None not in map(self.tokenizer.token_to_id, SPECIAL_TOKENS)
-        spellings = SPECIAL_TOKENS if has_bert_tokens else _ROBERTA_SPECIAL_TOKENS
+        present = [
+            spellings
+            for spellings in _SPELLINGS
+            if None not in map(self.tokenizer.token_to_id, spellings)
+        ]
+        # MPNet's vocabulary also has BERT's tokens, and only its template tells which are used.
+        used = (each for each in present if self.tokenizer.encode("").tokens == [*each[2:4]])
+        spellings = next(used, present[0] if present else _ROBERTA_SPECIAL_TOKENS)
         return dict(zip(SPECIAL_TOKENS, spellings, strict=True))
 
     @cached_property
@@ -153,6 +167,7 @@ class Vocabulary:
             and model.get("continuing_subword_prefix") == "##"
             and model.get("max_input_chars_per_word") == 100
             and self.has_template
+            and self.structural_tokens[CLS] == CLS
         )
 
     @cached_property
@@ -255,6 +270,13 @@ def load_vocabulary(
     is_definition = path.suffix.lower() == ".json" and not _is_bpe_vocab(path, files)
     # A model of forerun's keeps the tokenizer that it was trained with.
     is_own = is_definition and "forerun" in config.model
+    is_sentencepiece = path.suffix.lower() == SENTENCEPIECE_SUFFIX
+    if is_file and is_sentencepiece:
+        return _checked(albert_tokenizer(path, lower_case, strip_accents), path)
+    if not (is_own or is_file) and (is_sentencepiece or config.is_left_to_transformers):
+        files.download_tokenizer()
+        tokenizer = tokenizer_of_model(path.parent, path)
+        return _with_casing(tokenizer, lower_case, strip_accents, path).with_template()
     if not is_own and not (is_file and is_definition):
         config.refuse_unknown_class()
 
@@ -382,7 +404,8 @@ def _checked(tokenizer: Tokenizer, path: Path) -> Vocabulary:
     if vocabulary.scheme is None:
         cause = "only WordPiece, byte-level BPE and SentencePiece's kinds are supported"
         raise UserError(f"is a {type(tokenizer.model).__name__} tokenizer; {cause}", path)
-    if vocabulary.scheme == "wordpiece" or not ids.keys() >= set(_ROBERTA_SPECIAL_TOKENS):
+    others = _SPELLINGS[1:2] if vocabulary.scheme == "wordpiece" else _SPELLINGS[1:]
+    if not any(ids.keys() >= set(spellings) for spellings in others):
         _check_special_tokens(list(ids), path)
     return vocabulary
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from forerun.data.corpus.vocabulary import PAD, Vocabulary
-from forerun.models.config import EncoderConfig, ModelConfigError, checked_value
+from forerun.models.config import EncoderConfig, checked_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +20,6 @@ class BertConfig(EncoderConfig):
 
     @classmethod
     def from_transformers(cls, content: Mapping[str, Any], **derived: Any) -> Self:
-        if "embedding_size" in content and "num_hidden_groups" in content:
-            raise ModelConfigError("embedding_size", "makes this an ALBERT; only BERT is supported")
         if not content.keys() & {"model_type", "architectures"}:  # This is Google's format.
             content = {"type_vocab_size": 16, **content}
             if content.get("hidden_act", "gelu") == "gelu":

@@ -115,6 +115,30 @@ class Passages:
     note: str = ""
 
 
+class Span(NamedTuple):
+    text: str
+    labels: Sequence[str]
+    wrong_labels: Sequence[str]
+    is_right: bool
+
+
+@dataclass(frozen=True)
+class MarkedTexts:
+    title: str
+    texts: Sequence[Sequence[str | Span]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Counts for each pair of labels, shaded by their share of the row."""
+
+    title: str
+    labels: Sequence[str]
+    counts: Sequence[Sequence[int]]
+    note: str = ""
+
+
 @dataclass(frozen=True)
 class Command:
     title: str
@@ -122,7 +146,7 @@ class Command:
     note: str = ""
 
 
-Part = Tiles | Chart | Bars | Table | Timeline | Passages | Command
+Part = Tiles | Chart | Bars | Table | Timeline | Passages | MarkedTexts | Matrix | Command
 
 
 class Section(NamedTuple):

@@ -15,6 +15,17 @@ from forerun.training.logs import Figures, numbers_in, sample_log
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 
 _LINES_READ = 2000
+_FINETUNE_SCORES = (
+    "f1",
+    "micro_f1",
+    "accuracy",
+    "exact_match",
+    "pearson",
+    "spearman",
+    "ndcg_at_10",
+    "recall_at_10",
+    "loss",
+)
 
 
 class RunKind(NamedTuple):
@@ -31,8 +42,8 @@ KINDS = {
     "train": RunKind(
         "Pre-training", "tokens", "masked_lm_loss", ("masked_lm_loss", "masked_lm_accuracy")
     ),
-    "finetune": RunKind("Fine-tuning", "tokens", "loss", ("accuracy", "pearson", "loss")),
     "dlrm": RunKind("DLRM", "rows", "log_loss", ("auc", "user_auc", "log_loss")),
+    "finetune": RunKind("Fine-tuning", "tokens", "loss", _FINETUNE_SCORES),
 }
 BASELINES = {
     "masked_lm_loss": ("unigram_loss", "guessing by frequency"),
@@ -61,6 +72,8 @@ class RunData:
     """Where the peak of the MFU comes from. Only a finished run records it."""
     passages: Sequence[Sequence[str | Blank]]
     passages_step: int
+    before: Figures
+    """The scores before the first step, of a model that had been trained already."""
     inputs: Mapping[str, Figures]
     """The `share`, `tokens` and `repeats` of each input of a mixture."""
     calibration_bins: Sequence[Figures]
@@ -69,6 +82,14 @@ class RunData:
     @property
     def kind(self) -> RunKind:
         return KINDS[self.command]
+
+    @property
+    def base(self) -> str | None:
+        """The model that the run started from, as the command named it."""
+        if self.settings.get("random_weights"):
+            return None
+        names = (self.settings.get(flag) for flag in ("init_checkpoint", "model"))
+        return next((str(name) for name in names if name), None)
 
     @property
     def status(self) -> str:
@@ -159,9 +180,18 @@ def _read(run: RunFolder, name: str) -> RunData:
         peak_source=summary.get("peak_source"),
         passages=passages,
         passages_step=passages_step,
+        before=_before(summary, evaluations.lines),
         inputs=_inputs(record),
         calibration_bins=_calibration_bins(summary),
     )
+
+
+def _before(summary: Mapping[str, Any], evaluations: Sequence[Figures]) -> Figures:
+    """A finished run's summary leaves these scores out if they were on other text."""
+    if summary:
+        before = summary.get("before_training")
+        return numbers_in(before) if isinstance(before, dict) else {}
+    return evaluations[0] if len(evaluations) > 1 and evaluations[0]["step"] == 0 else {}
 
 
 def _inputs(record: Mapping[str, Any]) -> dict[str, Figures]:

@@ -23,6 +23,7 @@ from forerun.reporting.pages.parts import (
 from forerun.reporting.pages.render import short, time_unit
 from forerun.reporting.runs.clicks import calibration_tables, id_tables
 from forerun.reporting.runs.data import BASELINES, KINDS, RunData, differing_settings
+from forerun.reporting.runs.details import evaluation_details
 from forerun.training.attempt_log import Attempt
 from forerun.training.logs import Figures
 
@@ -52,6 +53,11 @@ _TITLES = {
     "auc": "AUC",
     "user_auc": "AUC per user",
     "calibration": "Predicted over observed clicks",
+    "ndcg_at_10": "nDCG@10",
+    "mrr_at_10": "MRR@10",
+    "recall_at_10": "Recall@10",
+    "micro_f1": "Micro F1",
+    "macro_f1": "Macro F1",
     "random_ltd": "Tokens kept by token dropping",
     "batch_size": "Examples in a batch",
     "batch_tokens": "Tokens in a batch",
@@ -67,6 +73,7 @@ def runs_page(runs: Sequence[RunData]) -> Page:
     settings = Section("Settings", list(_settings(runs[0]) if is_alone else _differences(runs)))
     sections = [
         Section("", [_headline(runs[0]) if is_alone else _comparison(runs), *curves.quality()]),
+        Section("What it gets right and wrong", list(evaluation_details(runs))),
         Section("Inputs", list(_inputs(runs))),
         Section("Calibration", list(calibration_tables(runs))),
         Section("New and rare ids", list(id_tables(runs))),
@@ -91,6 +98,7 @@ def _describe(run: RunData) -> str:
     where = f"on {device}" if ranks == 1 else f"on {ranks} ranks of {device}"
     facts = [
         run.kind.title,
+        f"from {run.base}" if run.base else "",
         f"{layers} layers of width {width}" if layers else "",
         where if precision in (None, "auto") else f"{precision} {where}",
         _STATUS.get(run.status, run.status),
@@ -109,9 +117,11 @@ def _headline(run: RunData) -> Tiles:
 
     def score(key: str) -> Figure:
         baseline, name = BASELINES.get(key, ("", ""))
-        remark = f"{name}: {_score(baseline, scores[baseline])}" if baseline in scores else ""
+        remarks = [f"before training: {_score(key, run.before[key])}"] if key in run.before else []
+        if baseline in scores:
+            remarks.append(f"{name}: {_score(baseline, scores[baseline])}")
         when = "" if run.summary else f" at step {run.evaluations[-1]['step']:,}"
-        return Figure(title_of(key) + when, _score(key, scores[key]), remark)
+        return Figure(title_of(key) + when, _score(key, scores[key]), "; ".join(remarks))
 
     return Tiles(
         [
@@ -139,13 +149,18 @@ def _comparison(runs: Sequence[RunData]) -> Table:
     for run in runs:
         scored = run.scores.keys() & run.kind.scores
         row = [run.name, _STATUS.get(run.status, run.status)]
-        row += [_score(key, run.scores[key]) if key in scored else "" for key in keys]
+        row += [_change(run, key) if key in scored else "" for key in keys]
         row += [duration(run.totals["seconds"]), f"{run.totals['step']:,}"]
         row += [f"{short(run.totals['tokens'])} {run.kind.unit}", f"{short(_speed(run))}/s"]
         row.append(f"{run.timed['mfu']:.1%}" if "mfu" in run.timed else "")
         rows.append(row)
     header = ["Run", "State", *map(title_of, keys), "Time", "Steps", "Trained on", "Speed", "MFU"]
     return Table("", header, rows, "<<>")
+
+
+def _change(run: RunData, key: str) -> str:
+    before = f"{_score(key, run.before[key])} → " if key in run.before else ""
+    return before + _score(key, run.scores[key])
 
 
 def _inputs(runs: Sequence[RunData]) -> Iterator[Table]:
@@ -257,7 +272,7 @@ def _setting(value: object) -> str:
 
 
 def _score(key: str, value: float) -> str:
-    if key.endswith("accuracy"):
+    if key.endswith(("accuracy", "f1", "exact_match")):
         return f"{value:.1%}"
     return f"{value:.3f}" if abs(value) >= 1 else f"{value:.4f}"
 

@@ -32,6 +32,7 @@ from forerun.tasks.finetune.inference import Inference
 from forerun.tasks.finetune.problem import Problem
 from forerun.tasks.finetune.problems import read_problem
 from forerun.tasks.finetune.task import FinetuneTask
+from forerun.tasks.slower_path import announce_slower_path
 from forerun.training import hardware
 from forerun.training.checkpoint.manager import WEIGHTS
 from forerun.training.job import JobSpec, RunConfig, RunRequest
@@ -104,6 +105,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             problem = read_problem(settings.replace(problem=name), base)
         length = given_or_recorded(request, "max_seq_length") or problem.default_length()
         _check_fit(problem.base, length)
+        announce_slower_path(problem.base.config, settings)
         problem.tokenize(length)
         self._problem, epochs = problem, choose_epochs(request, problem)
         has_new_data = _branch(request, parent.manifest, digests) if parent else False

@@ -243,7 +243,8 @@ def choose(
     if (settings.max_minutes or settings.train_tokens) and not settings.early_stop:
         scale.warn_of_repetition(steps * step_tokens)
     precision = hardware.choose_precision(settings.precision, device)
-    pays_off = repays_compiling(device, precision, (steps - start.step) * step_seconds)
+    seconds = (steps - start.step) * step_seconds
+    pays_off = config.is_native and repays_compiling(device, precision, seconds)
     return PretrainingChoices(
         global_batch_size=batch_size,
         micro_batch_size=micro_batch_size,

@@ -26,6 +26,7 @@ from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.models.heads import PretrainingModel
 from forerun.models.pretrained import Pretrained, export_model
 from forerun.models.registry import config_from_dict, empty_model
+from forerun.models.sentence_head import SentenceHead
 from forerun.settings.commands import TrainSettings
 from forerun.settings.unused_flags import warn_of_unused_in_train
 from forerun.tasks.execution import check_model_fits
@@ -79,6 +80,7 @@ class ResolvedPretraining(Resolved):
     has_vocabulary: bool
     heads: dict[str, bool]
     frozen_parameters: list[str]
+    sentence_head: dict[str, Any] | None
 
 
 class Loaded(NamedTuple):
@@ -199,6 +201,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             rankings=efficiency.sources,
             has_vocabulary=data.vocabulary is not None,
             heads=model.heads,
+            sentence_head=model.sentence_head.to_json() if model.sentence_head else None,
             frozen_parameters=[
                 name for name, each in model.named_parameters() if not each.requires_grad
             ],
@@ -243,6 +246,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             global_batch_size=choices.global_batch_size,
             execution=execution,
             evaluation_batches=_evaluation_batches(settings, choices, model, evaluation),
+            starts_trained=bool(settings.init_checkpoint) and settings.recipe == "fast",
             loss_read_interval=settings.iterations_per_loop if settings.use_tpu else 1,
         )
         optimizers = make_optimizers(task.parameter_roles(), settings, choices.precision, context)
@@ -285,6 +289,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
                 raise UserError(cause, inputs.training.name)
             model_config = config_from_dict(resolved.model)
             model = empty_model(model_config, **resolved.heads)
+            model.sentence_head = SentenceHead.from_json(resolved.sentence_head)
             for name in resolved.frozen_parameters:
                 model.get_parameter(name).requires_grad_(False)
             efficiency = DataEfficiency(settings, data, model_config, run.stores, resolved.rankings)

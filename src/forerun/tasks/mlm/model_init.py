@@ -27,6 +27,7 @@ from forerun.models.resizing import resized
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData, check_records_fit
 from forerun.tasks.mlm.inputs import Inputs
+from forerun.tasks.slower_path import announce_slower_path
 
 logger = logging.getLogger(__name__)
 
@@ -66,12 +67,15 @@ class StartingPoint:
         if path:
             config = source.config if source else read_model_config(path)
             config = config if settings.dropout is None else config.with_dropout(settings.dropout)
+            announce_slower_path(config, settings)
             check_records_fit(inputs.training, config)
             can_lengthen = (
                 source and not (checkpoint or records) and "max_seq_length" in settings.given
             )
             length = (
-                1 if can_lengthen and config.has_position_embeddings else settings.max_seq_length
+                1
+                if can_lengthen and config.has_position_embeddings and config.is_native
+                else settings.max_seq_length
             )
             check_fit(config, vocabulary, length, path)
             if settings.architecture not in (None, config.model_type):
@@ -88,6 +92,8 @@ class StartingPoint:
             raise UserError(f"--use_tpu cannot train a {kind}")
         if source:
             model = source.load(config, new_heads=_generator(settings), all_heads=has_pairs)
+            if source.sentence_head:
+                source.sentence_head.announce()
         if config and settings.max_seq_length > config.max_length:
             positions = settings.max_seq_length + config.first_position
             config = replace(config, max_position_embeddings=positions)
@@ -117,7 +123,7 @@ class StartingPoint:
             model = self._grown(self.pretrained, config, data.vocabulary)
         else:
             model = new_model(config, settings, data.examples, data.token_counts, data.has_pairs)
-        if settings.neighbour_start and not settings.init_checkpoint:
+        if settings.neighbour_start and config.is_native and not settings.init_checkpoint:
             model.freeze_positions()
         for head in (model.pooler, model.pair_head):
             if head and not data.has_pairs:
@@ -151,13 +157,12 @@ def new_model(
     generator = _generator(settings)
     model = empty_model(config, pooler=True, pair_head=True) if for_pairs else empty_model(config)
     model.initialize(generator)
-    reserved = (
-        initialization.start_on_neighbours(model, generator) if settings.neighbour_start else 0
-    )
+    aims_heads = settings.neighbour_start and config.is_native
+    reserved = initialization.start_on_neighbours(model, generator) if aims_heads else 0
     known = None
     if settings.context_start and token_counts.any():
         known = partial(context_vectors, examples, token_counts, settings.seed)
-    if settings.neighbour_start or known:
+    if aims_heads or known:
         table = model.embeddings.words.weight.detach()
         initialization.start_embeddings(table[:, reserved:], generator, known)
     if settings.unigram_bias:

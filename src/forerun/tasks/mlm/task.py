@@ -1,7 +1,7 @@
 """BERT's pre-training: predicting masked tokens and, where examples are pairs, their labels."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -78,7 +78,7 @@ class MaskedLM(EncoderTask[MicroBatch]):
     def parameter_roles(self) -> dict[nn.Parameter, ParameterRole]:
         return {
             parameter: ParameterRole(
-                is_hidden_matrix=name.startswith(("layers.", "head.dense")) and parameter.ndim == 2,
+                is_hidden_matrix=self.model.is_hidden_matrix(name),
                 parts=3 if ".qkv." in name else 1,
             )
             for name, parameter in self.model.named_parameters()
@@ -175,6 +175,10 @@ class MaskedLM(EncoderTask[MicroBatch]):
             return {}
         model = self.parallel.full_model()
         return evaluate(model, self.evaluation, self.execution, self.token_counts, self.comm)
+
+    def are_comparable(self, before: Mapping[str, float], after: Mapping[str, float]) -> bool:
+        """The unigram loss depends on the text alone."""
+        return math.isclose(before["unigram_loss"], after.get("unigram_loss", math.nan))
 
     def state_dict(self) -> dict[str, Tensor | RowShard]:
         return {name: local_shard(each) for name, each in self.model.state_dict().items()}

@@ -1,0 +1,1 @@
+"""The encoders that forerun has no implementation of, run as transformers' own modules."""
