@@ -21,7 +21,9 @@ from forerun.data.corpus.blocks import read_blocks
 from forerun.data.corpus.sources import find_sources
 from forerun.data.corpus.vocabulary import Vocabulary, load_vocabulary
 from forerun.data.labelled import read_labelled
+from forerun.data.labelled.beir import read_judgements, read_texts_by_id
 from forerun.data.labelled.questions import read_questions
+from forerun.data.labelled.related import read_related
 from forerun.data.labelled.tagged import read_tagged
 from forerun.formats.tf_checkpoint import find_checkpoint
 from forerun.models.registry import read_model_config
@@ -92,6 +94,14 @@ def questions(path):
     return [each[:4] for each in read_questions(path, ColumnFlags())[1]]
 
 
+def related(path):
+    return read_related(path, LabelSettings(train_file=path))
+
+
+def judgements(path):
+    return [each[1:] for each in read_judgements(path)]
+
+
 def click_log(path):
     columns, _ = choose_columns(path, ColumnSettings())
     blocks = [
@@ -157,6 +167,14 @@ _PAIRS = [
     ("sentence1", "sentence2", "score"),
     *((*pair, score) for pair, score in zip(_SENTENCES, [0.5, 3.25, 4.0], strict=True)),
 ]
+_TRIPLETS = [("anchor", "positive", "negative"), *((*pair, pair[0][::-1]) for pair in _SENTENCES)]
+_QUERIES = [("_id", "text"), *((f"q{number}", text) for number, text in enumerate(_TEXTS))]
+_JUDGEMENTS = [
+    ("query-id", "corpus-id", "score"),
+    ("q0", "d1", 1),
+    ("q1", "d7", 2),
+    ("q1", "d2", 0),
+]
 _TOPICS = [("text", "labels"), *zip(_TEXTS, ["food|talk", "talk", "night|food"], strict=True)]
 _CONLL = "".join(
     "".join(f"{word} {'O' if word.isascii() else 'B-LOAN'}\n" for word in text.split()) + "\n"
@@ -220,6 +238,9 @@ READERS = {
     "squad.json": Reader(
         questions, json.dumps({"data": [{"paragraphs": _SQUAD}]}, indent=1, ensure_ascii=False)
     ),
+    "triplets.csv": Reader(related, table(_TRIPLETS)),
+    "queries.jsonl": Reader(read_texts_by_id, json_lines(_QUERIES)),
+    "qrels.tsv": Reader(judgements, table(_JUDGEMENTS, "\t")),
     "clicks.csv": Reader(click_log, table(_CLICKS)),
     "criteo.tsv": Reader(click_log, table(_CRITEO, "\t")),
     "clicks.libsvm": Reader(click_log, "+1 3:1 7:0.5\n-1 2:1\n-1 2:1 3:1 7:-4e1\n"),

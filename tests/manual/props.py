@@ -138,7 +138,7 @@ def nccl_log(path):
 MAKERS = {
     r"examples/.*": lambda path: shutil.copy(ROOT / path, path),
     r"runs/classifier": classifier,
-    r"entities\.conll": entities,
+    r"entities\.conll|ncbi-disease/.*": entities,
     r"runs/\w+": run,
     r"runs/\w+/.*": in_a_run,
     r"corpus|books": text_folder,
@@ -149,7 +149,7 @@ MAKERS = {
     r"criteo/.*|clicks\.tsv": criteo,
     r"(clicks|new)\.csv": clicks.write_small_log,
     r"logs/day_.*": day_of_clicks,
-    r"(held-out|test|zh)\.txt": text,
+    r"(held-out|test|zh|ohsumed|abstracts)\.txt": text,
     r".*(train|dev)\.tsv": labelled,
     r"google(-bert)?/.*": public_model,
     r".*/bert_(model\.ckpt|config\.json)": tf_checkpoint,

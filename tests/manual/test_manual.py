@@ -51,6 +51,8 @@ def test_the_commands_run(block, tmp_path, monkeypatch):
                 provide(name)
         measures = "--nccl_tests" not in words
         shortening = CUT_SHORT.get(words[words[0] == "launch"], []) * measures
+        if words[0] == "finetune" and not {"--max_epochs", "--resume_from"} & {*words}:
+            shortening = ["--max_epochs", "1"]
         assert main(words + shortening) == 0, shlex.join(words)
 
 
@@ -84,7 +86,7 @@ def test_every_flag_that_the_manual_names_exists():
     known = set(re.findall(r"--\w+", reference))
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
     foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
-    foreign |= {"--fit"}
+    foreign |= {"--fit", "--minutes", "--models"}
     foreign |= {"--tasks", "--seeds", "--peer", "--cases"}
     foreign |= {"--wait", "--array", "--cpus", "--wrap"}  # These are sbatch's.
     for page, path in PAGES.items():

@@ -25,7 +25,7 @@ _MLM_METRICS = "masked_lm_loss", "unigram_loss", "masked_lm_accuracy", "next_sen
 _FINETUNE_METRICS = (
     *("accuracy", "majority_accuracy", "exact_match", "f1", "micro_f1", "macro_f1"),
     *("precision", "recall", "has_answer_f1", "no_answer_accuracy", "matthews"),
-    *("pearson", "spearman", "loss"),
+    *("pearson", "spearman", "ndcg_at_10", "mrr_at_10", "recall_at_10", "loss"),
 )
 _DLRM_METRICS = "auc", "user_auc", "log_loss", "base_log_loss", "calibration", "unseen_id_share"
 # A metric, what guessing scores in it, and the ratio to that past which a model is far worse.

@@ -1,21 +1,26 @@
 """`forerun export` writes a model as a Hugging Face folder or as ONNX."""
 
 import logging
+import re
 import shutil
 from pathlib import Path
 
+from forerun.commands.predict import Predictor
 from forerun.console.messages import show_messages
 from forerun.data.corpus.prepare import given_vocabulary
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.atomic import check_outputs, staged_files
 from forerun.files.errors import UserError
 from forerun.files.hub import SENTENCE_FILES
+from forerun.files.structured import read_json
+from forerun.models.embedder import Embedder
 from forerun.models.heads import PretrainingModel
 from forerun.models.onnx_files import ONNX_FILES, require_onnx
 from forerun.models.pretrained import WEIGHTS, Pretrained, check_fit, export_model
 from forerun.models.tuned import TunedModel
 from forerun.reporting.model_card import CARD, is_own_card, model_card
 from forerun.settings.commands import ExportSettings
+from forerun.tasks.finetune.trained_head import TrainedHead
 from forerun.tasks.onnx_export import export_onnx
 
 logger = logging.getLogger(__name__)
@@ -47,7 +52,7 @@ def _export_encoder(settings: ExportSettings) -> None:
     if source.sentence_head and not is_onnx:
         source.sentence_head.require_supported(settings.checkpoint)
         check_outputs([folder / name for name in SENTENCE_FILES], overwrite=settings.overwrite)
-    model: PretrainingModel | TunedModel = source.load()
+    model = _load(source, settings)
     vocabulary = given_vocabulary(settings.checkpoint, settings)
     check_fit(source.config, vocabulary, 1, source.config_path)
 
@@ -73,6 +78,19 @@ def _export_encoder(settings: ExportSettings) -> None:
         (staging / CARD).write_bytes(card.encode())
 
 
+def _load(source: Pretrained, settings: ExportSettings) -> PretrainingModel | TunedModel:
+    """An embedding model that `train` has continued keeps its masked-LM head, but not in ONNX."""
+    description = read_json(source.config_path, limit=1 << 24)
+    is_pretrained = re.search("MaskedLM|PreTraining", str(description.get("architectures")))
+    embeds = source.sentence_head and (settings.format == "onnx" or not is_pretrained)
+    if not (embeds or TrainedHead.find(source, description)):
+        return source.load()
+    model = Predictor(settings.checkpoint, device="cpu", precision="fp32").inference.model
+    notes = description.get("forerun", {})
+    model.notes = {key: value for key, value in notes.items() if key != "sentence_head"}
+    return model
+
+
 def _write_for_transformers(
     folder: Path,
     model: PretrainingModel | TunedModel,
@@ -81,6 +99,9 @@ def _write_for_transformers(
 ) -> None:
     if isinstance(model, TunedModel):
         assert vocabulary
-        model.export(folder, model.weights(), vocabulary, source.trained_length or 0)
+        length = source.trained_length or source.config.max_length
+        if isinstance(model, Embedder):
+            length = model.head.max_seq_length or length
+        model.export(folder, model.weights(), vocabulary, length)
     else:
         export_model(folder, model, vocabulary, source.trained_length)

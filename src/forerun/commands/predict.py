@@ -14,13 +14,16 @@ import torch
 from forerun.console.messages import show_messages
 from forerun.console.progress import progress
 from forerun.data.corpus.sources import expand
+from forerun.data.labelled.beir import is_beir
 from forerun.data.tabular import is_number, spreadsheet_cell
 from forerun.files.atomic import atomic_file, check_outputs
 from forerun.files.errors import UserError
 from forerun.models.pretrained import check_fit
+from forerun.models.tuned import LinearHeadModel
 from forerun.settings.finetune import PredictSettings
 from forerun.tasks.execution import Execution, max_micro_batch_size
 from forerun.tasks.finetune.base_model import BaseModel
+from forerun.tasks.finetune.embedding_pipeline import EmbeddingPipeline
 from forerun.tasks.finetune.inference import Inference
 from forerun.tasks.finetune.pipeline import Pipeline, Record
 from forerun.tasks.finetune.problems import PIPELINES
@@ -42,18 +45,21 @@ class Predictor:
         given = model.given if isinstance(model, PredictSettings) else {"model": model}
         self._settings = settings = PredictSettings.from_mapping({**given, **flags})
         self._base = base = BaseModel.trained(settings.model)
-        if not base.head:
-            cause = (
-                "has no head that classifies, tags or answers; train one with `forerun finetune`"
-            )
-            raise UserError(cause, settings.model)
+        pooling = None if base.head else base.source.sentence_head
+        if not (base.head or pooling):
+            cause = "has no head that classifies, tags, answers or embeds"
+            raise UserError(f"{cause}; train one with `forerun finetune`", settings.model)
+        if pooling:
+            pooling.require_supported(settings.model)
         self._head, config = base.head, base.config
         own_length = base.source.trained_length or min(config.max_length, _LONGEST_DEFAULT)
+        own_length = (pooling and pooling.max_seq_length) or own_length
         self._length = settings.max_seq_length or own_length
         check_fit(config, base.vocabulary, self._length, base.source.config_path)
         generator = torch.Generator()
         tuned = self.new_pipeline().new_model(base.load_encoder(generator), generator)
-        self._head.load_into(tuned, self._head.whole())
+        if self._head and isinstance(tuned, LinearHeadModel):
+            self._head.load_into(tuned, self._head.whole())
         device = hardware.choose_device(settings.device, settings.device_ids)
         execution = Execution(
             device=device,
@@ -75,6 +81,9 @@ class Predictor:
         return records
 
     def new_pipeline(self) -> Pipeline[Any]:
+        if not self._head:
+            assert self._base.source.sentence_head
+            return EmbeddingPipeline(self._base, self._length, self._base.source.sentence_head)
         kind = PIPELINES[self._head.architecture]
         return kind.of_head(self._head, self._base, self._length, self._settings)
 
@@ -109,9 +118,14 @@ def predictions(settings: PredictSettings, result: dict[str, Any]) -> Iterator[R
     ended, `result` holds the counts and the metrics."""
     if not settings.input_files:
         raise UserError("--input_files is required: the files with the texts")
-    paths = [path for pattern in settings.input_files for path, _ in expand(pattern)]
+    paths = [path for pattern in settings.input_files for path in _inputs(pattern)]
     check_outputs([settings.output], overwrite=settings.overwrite, inputs=paths)
     return _stream(Predictor(settings), paths, settings, result)
+
+
+def _inputs(pattern: str) -> list[Path]:
+    """A folder in BEIR's layout is one input, whose queries are searched for."""
+    return [Path(pattern)] if is_beir(Path(pattern)) else [path for path, _ in expand(pattern)]
 
 
 def _stream(
@@ -120,6 +134,8 @@ def _stream(
     pipeline, count = predictor.new_pipeline(), 0
     with progress("Predicting") as show:
         for index, path in enumerate(paths):
+            if path.is_dir() and not isinstance(pipeline, EmbeddingPipeline):
+                raise UserError("is in BEIR's layout, which is for an embedding model", path)
             for record in pipeline.stream(pipeline.read(path, settings), predictor.inference):
                 yield {"file": str(path)} | record if paths[1:] else record
                 count += 1

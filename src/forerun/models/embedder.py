@@ -78,6 +78,7 @@ class Embedder(TunedModel):
     def __init__(self, encoder: PretrainingModel, head: SentenceHead) -> None:
         super().__init__(encoder)
         self.head = encoder.sentence_head = head
+        self.starts_trained = True
         for unused in (encoder.head, encoder.pooler):
             if unused:
                 unused.requires_grad_(False)
@@ -92,14 +93,15 @@ class Embedder(TunedModel):
     def outputs(self, inputs: EncoderInputs) -> Tensor:
         """Return [sequences, width] vectors, followed by rows of padding."""
         positions, count = inputs.position_ids, len(inputs.selected)
-        tokens = torch.arange(len(positions), device=positions.device)
-        every_token = replace(inputs, selected=tokens, selected_layout=inputs.layout)
-        states = self.encoder.encode(every_token).float()
+        states = self.encoder.encode_all(inputs).float()
         # Padding has position 0 too, and so falls into the rows past the last sequence.
         rows = ((positions == 0).cumsum(0) - 1).clamp(max=count)
         pooled = [pool_tokens(states, rows, positions, count + 1, m) for m in self.head.pooling]
         vectors = torch.cat(pooled, dim=1)[:count]
         return F.normalize(vectors, dim=1) if self.head.normalizes else vectors
+
+    def tokenizer_length(self, trained_length: int) -> int:
+        return trained_length
 
     def describe(self, folder: Path, vocabulary: Vocabulary, length: int) -> None:
         self.encoder.sentence_head = replace(self.head, max_seq_length=length)

@@ -23,8 +23,8 @@ from forerun.formats.tf_checkpoint import find_checkpoint, read_bert_weights
 from forerun.models.config import EncoderConfig
 from forerun.models.heads import PretrainingModel
 from forerun.models.registry import model_class, read_model_config
-from forerun.models.tensor_files import StoredTensors, read_tensors, verify_weights, write_tensors
 from forerun.models.sentence_head import SentenceHead
+from forerun.models.tensor_files import StoredTensors, read_tensors, verify_weights, write_tensors
 
 logger = logging.getLogger(__name__)
 

@@ -37,6 +37,10 @@ class TunedModel(nn.Module):
         self.output_scale = 1.0
         """The size of a regression's values, if it is far from 1. The loss is divided by its
         square, and the head's learning rate is multiplied by it."""
+        self.starts_trained = False
+        """Whether its outputs mean something before any fine-tuning."""
+        self.table_scale = 1.0
+        """The learning rate of the token embeddings is multiplied by this."""
 
     @property
     def layers(self) -> nn.ModuleList:

@@ -17,7 +17,9 @@ from forerun.settings.training import (
     SpeedSettings,
 )
 
-ProblemName = Literal["auto", "classification", "regression", "multilabel", "tagging", "qa"]
+ProblemName = Literal[
+    "auto", "classification", "regression", "multilabel", "tagging", "qa", "embedding"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +40,9 @@ class ColumnFlags(Settings):
 
     def validate(self) -> None:
         super().validate()
-        if len(self.text_columns) > 2:
-            raise UserError("--text_columns: give one column, or two for pairs")
+        if len(self.text_columns) > 2 and getattr(self, "problem", None) != "embedding":
+            cause = "give one column, or two for pairs; more are for --problem embedding"
+            raise UserError(f"--text_columns: {cause}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +51,7 @@ class LabelSettings(ColumnFlags):
 
     train_file: Path = setting(
         REQUIRED,
-        "a table, JSONL, Parquet, Arrow, CoNLL or SQuAD's JSON",
+        "a table, JSONL, Parquet, Arrow, CoNLL or SQuAD's JSON; for embeddings, text or a folder",
         common=True,
         aliases=("train_files",),
         resume="content",

@@ -19,8 +19,6 @@ from forerun.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-# Evaluating a batch takes about this share of the time that training on it does.
-_EVALUATION_COST = 0.3
 # A byte of weights is saved with its optimizer state, read back, and exported.
 _CLOSING_BYTES_PER_SECOND = 1e8
 _REPORT_AND_EXIT_SECONDS, _MAX_REPORT_SHARE = 2.5, 0.1
@@ -74,7 +72,7 @@ class ClosingCost(NamedTuple):
         weights = task.state_dict().values()
         size = sum((each if isinstance(each, Tensor) else each.tensor).nbytes for each in weights)
         seconds = max(comm.gather(size)) / _CLOSING_BYTES_PER_SECOND
-        return cls(1 + _EVALUATION_COST * task.evaluation_batches, seconds)
+        return cls(1 + task.evaluation_cost, seconds)
 
     def seconds(self, limit_seconds: float) -> float:
         """Return all that does not depend on the speed of a step."""

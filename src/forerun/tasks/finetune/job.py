@@ -115,6 +115,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             # Any other run's length follows from its settings, and older manifests do not hold it.
             choices = choose(request, problem, epochs, has_new_data)
         inferred = {"problem": problem.name, "max_seq_length": length, "max_epochs": epochs}
+        inferred["dropout"] = problem.base.config.hidden_dropout_prob
         return Resolved(choices=choices, data=digests, inferred=inferred)
 
     def build(self, config: Config, context: ParallelContext) -> tuple[FinetuneTask, DenseUpdater]:
@@ -159,6 +160,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             execution=execution,
             max_seq_length=length,
             target_metric=problem.target_metric,
+            starts_trained=model.starts_trained and not settings.random_weights,
             evaluation_batches=problem.evaluation_size / choices.global_batch_size,
         )
         logger.info(
@@ -169,9 +171,11 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
         adamw = OptimizerSettings(
             optimizer="adamw", adam_beta2=0.999, weight_decay=settings.weight_decay
         )
-        head = set(model.head_weights().values())
+        table = encoder.embeddings.words
+        scales = dict.fromkeys(model.head_weights().values(), model.output_scale)
+        scales[table.weight] = model.table_scale
         roles = {
-            each: ParameterRole(scale=model.output_scale if each in head else 1.0)
+            each: ParameterRole(scale=scales.get(each, 1.0))
             for each in model.parameters()
             if each.requires_grad
         }
@@ -183,7 +187,6 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
         }
         is_plain = not (execution.compile or hardware.reads_late(device))
         if device.type == "cpu" and context.nranks == 1 and is_plain:
-            table = encoder.embeddings.words
             return task, SparseGradientUpdater(model, optimizers, table, **options)
         return task, updater_class(device)(model, optimizers, **options)
 

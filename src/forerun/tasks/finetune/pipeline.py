@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 
 from forerun.models.heads import PretrainingModel
-from forerun.models.tuned import LinearHeadModel
+from forerun.models.tuned import TunedModel
 from forerun.settings.finetune import PredictSettings
 from forerun.tasks.finetune.base_model import BaseModel
 from forerun.tasks.finetune.inference import Inference
@@ -39,13 +39,14 @@ class Pipeline(ABC, Generic[Item]):
         self._mistakes: list[Record] = []
 
     @classmethod
-    @abstractmethod
     def of_head(
         cls, head: TrainedHead, base: BaseModel, length: int, settings: PredictSettings
-    ) -> Self: ...
+    ) -> Self:
+        """Each pipeline that `PIPELINES` lists implements this."""
+        raise NotImplementedError
 
     @abstractmethod
-    def new_model(self, encoder: PretrainingModel, generator: torch.Generator) -> LinearHeadModel:
+    def new_model(self, encoder: PretrainingModel, generator: torch.Generator) -> TunedModel:
         """Put a head of the right shape on the encoder, with random weights."""
 
     @abstractmethod

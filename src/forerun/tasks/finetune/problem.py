@@ -70,7 +70,7 @@ class Problem(ABC):
 
     splits_steps: ClassVar[bool] = True
     """If false, a rank's share of a step is one micro-batch, however large it is."""
-    sequences_per_example: ClassVar[int] = 1
+    sequences_per_example: int = field(init=False, default=1)
 
     @classmethod
     def recognizes(cls, settings: FinetuneSettings, base: BaseModel) -> bool:

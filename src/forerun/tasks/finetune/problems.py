@@ -4,6 +4,7 @@ from typing import Any
 
 from forerun.settings.finetune import FinetuneSettings
 from forerun.tasks.finetune.base_model import BaseModel
+from forerun.tasks.finetune.embedding import EmbeddingProblem
 from forerun.tasks.finetune.pipeline import Pipeline
 from forerun.tasks.finetune.problem import Problem
 from forerun.tasks.finetune.qa import QaPipeline, QaProblem
@@ -15,6 +16,7 @@ from forerun.tasks.finetune.tagging import TaggingPipeline, TaggingProblem
 PROBLEMS: dict[str, type[Problem]] = {
     "qa": QaProblem,
     "tagging": TaggingProblem,
+    "embedding": EmbeddingProblem,
     "multilabel": SequenceProblem,
     "classification": SequenceProblem,
     "regression": SequenceProblem,
@@ -30,6 +32,8 @@ PIPELINES: dict[str, type[Pipeline[Any]]] = {
 def read_problem(settings: FinetuneSettings, base: BaseModel) -> Problem:
     if base.is_checkpoint and settings.problem == "auto":  # The first release had no other.
         settings = settings.replace(problem="classification")
+    if settings.problem == "auto" and settings.train_file.is_dir():
+        settings = settings.replace(problem="embedding")
     candidates = (kind for kind in PROBLEMS.values() if kind.recognizes(settings, base))
     kind = PROBLEMS.get(settings.problem) or next(candidates, SequenceProblem)
     problem = kind(settings, base)

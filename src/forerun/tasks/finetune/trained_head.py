@@ -113,6 +113,7 @@ class TrainedHead:
         for name, parameter in pooler.named_parameters("pooler") if pooler else ():
             if (stored := model.names.of(name)[0]) in self.tensors:
                 parameter.copy_(self._tensor(stored, tuple(parameter.shape)))
+        model.starts_trained = True
         model.kept_keys = {k: v for k, v in self.description.items() if k in _RERANKER_KEYS}
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:

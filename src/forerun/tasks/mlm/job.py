@@ -389,8 +389,9 @@ def _log_recipe(
     origin = f" from {settings.init_checkpoint}" if settings.init_checkpoint else ""
     unit = "examples of up to" if choices.counts_examples else "sequences of"
     unit = "packs of up to" if settings.efficiency.dynamic_batching else unit
+    kind = f"{'an' if config.model_type[0] in 'aeiou' else 'a'} {config.model_type}"
     logger.info(
-        f"Recipe {settings.recipe}: a {config.model_type} of {config.num_hidden_layers} layers of "
+        f"Recipe {settings.recipe}: {kind} of {config.num_hidden_layers} layers of "
         f"width {config.hidden_size}, {parameters:,} parameters{origin}; {settings.optimizer} at "
         f"{choices.learning_rate:g}; {choices.global_batch_size} {unit} "
         f"{sequence_tokens(settings)} tokens a step; {choices.precision} on "
