@@ -202,6 +202,23 @@ def test_the_loader_gives_the_probabilities_of_score(days):
         model.predict({"user_id": 1})
 
 
+@pytest.mark.parametrize("flags", [{}, {"interaction": "dcn", "ignored_columns": "price,image"}])
+def test_so_does_onnxruntime(days, tmp_path, flags):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    first, second, run, _ = days
+    if flags:
+        call("dlrm", SMALL | flags, train_files=first, output_dir=(run := tmp_path / "run"))
+    settings = forerun.ExportSettings(checkpoint=run, dir=tmp_path / "served")
+    with pytest.raises(UserError, match=r"is a DLRM, .* give --format onnx"):
+        forerun.export(settings)
+    served = forerun.export(settings.replace(format="onnx"))
+    session = onnxruntime.InferenceSession(served / "model.onnx")
+    encode, expected = forerun.ClickEncoder(served), score(run, second)["probabilities"]
+    for count in (1, 1500):
+        (found,) = session.run(None, encode(rows_of(second)[:count]))
+        assert found == pytest.approx(expected[:count], abs=1e-5)
+
+
 def test_a_vector_alone_is_learnt_from(tmp_path):
     vectors = np.random.default_rng(0).normal(size=(1500, 4))
     table = {"label": vectors[:, 0] + vectors[:, 1] > 0, "v": vectors.tolist()}

@@ -7,11 +7,15 @@ from pathlib import Path
 
 from forerun.commands.predict import Predictor
 from forerun.console.messages import show_messages
+from forerun.data.clicks.encoder import model_folder
+from forerun.data.clicks.features import FEATURES
 from forerun.data.corpus.prepare import given_vocabulary
 from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.atomic import check_outputs, staged_files
 from forerun.files.errors import UserError
-from forerun.files.hub import SENTENCE_FILES
+from forerun.files.hub import SENTENCE_FILES, ModelFiles
+from forerun.models.dlrm.files import SavedDlrm
+from forerun.models.dlrm.onnx_export import DLRM_FILES, export_dlrm
 from forerun.files.structured import read_json
 from forerun.models.embedder import Embedder
 from forerun.models.heads import PretrainingModel
@@ -40,8 +44,24 @@ def export(settings: ExportSettings) -> Path:
         raise UserError(cause, folder)
     if settings.format == "onnx":
         require_onnx()
-    _export_encoder(settings)
+    source = Path(settings.checkpoint).expanduser()
+    if source.is_dir() and ModelFiles(source).find(FEATURES):
+        _export_dlrm(settings, SavedDlrm(model_folder(source)))
+    else:
+        _export_encoder(settings)
     return folder
+
+
+def _export_dlrm(settings: ExportSettings, saved: SavedDlrm) -> None:
+    if settings.format != "onnx":
+        cause = "is a DLRM, which transformers has no class for; give --format onnx"
+        raise UserError(cause, settings.checkpoint)
+    for flag in ("bert_config_file", "vocab_file", "do_lower_case"):
+        if flag in settings.given:
+            raise UserError(f"--{flag} is for an encoder, and this is a DLRM", settings.checkpoint)
+    check_outputs([settings.dir / name for name in DLRM_FILES], overwrite=settings.overwrite)
+    with staged_files(settings.dir, DLRM_FILES) as staging:
+        export_dlrm(staging, saved, int8=settings.int8)
 
 
 def _export_encoder(settings: ExportSettings) -> None:
