@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -50,9 +51,12 @@ class Reader(NamedTuple):
 
 
 def corpus(path):
+    """A space at a line's end is part of the text, which a tokenizer may want. It is left out of
+    the comparison, and all other whitespace counts."""
     (source,) = find_sources([str(path)])
     blocks = read_blocks(source, ReadingSettings())
-    return [each.sentences for block in blocks for each in block.documents(None) if each.text]
+    documents = [each for block in blocks for each in block.documents(None) if each.text]
+    return [[re.sub(r"(?m) $", "", text) for text in each.sentences] for each in documents]
 
 
 def whole_file(path):
