@@ -159,6 +159,15 @@ def test_a_module_that_forerun_lacks_is_never_left_out_silently(
     assert "also has a Dense module, which this run and its export leave out" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "content", ["text,mood\n" + "red,a\n" * 9, "__label__a red and warm\n" * 9]
+)
+def test_a_text_file_with_unknown_labels_is_not_taken_for_documents(content, encoder, tmp_path):
+    (path := tmp_path / "train.txt").write_text(content)
+    with pytest.raises(forerun.UserError, match="has no text and label among its columns"):
+        finetune(encoder, path, tmp_path / "run")
+
+
 def test_the_losses_are_those_of_sentence_transformers():
     vectors, scores = torch.randn(6, 3, 8, generator=torch.manual_seed(0)), torch.arange(6.0) // 2
     texts, columns = torch.arange(18).view(6, 3), list(vectors.unbind(1))
@@ -216,6 +225,9 @@ def test_crops_come_from_their_passage_whatever_the_batch(lengths, limit, epoch)
         ("premise,hypothesis,label\na,b,0\nc,d,1\ne,f,2\n", "inference labels as numbers"),
         ("sentence1,sentence2,label\na,b,red\nc,d,blue\n", ":2: the label 'red' is no"),
         ("sentence1,sentence2,score\na,b,1\nc,d,1\n", "every pair the same score"),
+        ("query,passage,relevance\na,b,2\nc,d,0\n", ":1: 'relevance' may tell which"),
+        ("question,answer,correct\na,b,True\nc,d,False\n", "--label_column correct if"),
+        ("id,query,passage\n0,a,b\n1,c,d\n", [("a", "b"), ("c", "d")]),
     ],
 )
 def test_related_texts_mean_what_their_columns_say(content, expected, tmp_path):

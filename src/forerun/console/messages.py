@@ -53,11 +53,11 @@ class _StderrHandler(logging.Handler):
 
 @contextmanager
 def warnings_muted() -> Iterator[None]:
-    _StderrHandler.mutes_warnings = True
+    before, _StderrHandler.mutes_warnings = _StderrHandler.mutes_warnings, True
     try:
         yield
     finally:
-        _StderrHandler.mutes_warnings = False
+        _StderrHandler.mutes_warnings = before
 
 
 def show_messages() -> None:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from forerun.data.labelled.columns import choose_columns
-from forerun.data.labelled.labels import NO_LABEL_MARKS
+from forerun.data.labelled.columns import BOOLEANS, choose_columns, names_a_text
+from forerun.data.labelled.labels import NO_LABEL_MARKS, number
 from forerun.data.labelled.sentences import Labelled, read_labelled
 from forerun.data.labelled.tables import (
+    ID_COLUMNS,
     Table,
     Tally,
     as_text,
@@ -32,6 +33,7 @@ _ANCHORS = "anchor", "query", "question", "sent0"
 _POSITIVES = "positive", "pos", "answer", "passage", "document", "sent1"
 _NEGATIVE = re.compile(r"(hard_)?neg(atives?)?(_?\d+)?")
 _SCORES = "label", "score", "labels", "gold_label"
+_JUDGEMENT = re.compile(r"relevan|similar|^(rel|grade|rating|target)$")
 _DOCUMENTS = "text", "content", "body", "article", "document", "sentence"
 _SECOND_TEXTS = "text_pair", *_ANCHORS
 _SIMILARITY_OF_WORDS = {
@@ -78,6 +80,15 @@ def holds_documents(path: Path, flags: ColumnFlags) -> bool:
     return table.find(*_DOCUMENTS) is not None and table.find(*_SECOND_TEXTS) is None
 
 
+def starts_as_labelled(path: Path) -> bool:
+    """Tell a `.txt` file whose labels could not be found from prose, by its first line: a header
+    that names a text beside other columns, or a row as fastText takes it."""
+    first = text_head(path).lstrip().partition("\n")[0]
+    names = re.split("[,;|]", first.replace('"', ""))
+    is_header = bool(names[1:]) and names_a_text(names) and all(len(n.split()) < 3 for n in names)
+    return is_header or "__label__" in first
+
+
 def has_positives(path: Path) -> bool:
     """Tell whether the columns are named as anchors and positives, with no label beside them."""
     return is_table(path) and bool(_named_columns(_open(path)))
@@ -87,7 +98,9 @@ def read_related(path: Path, settings: LabelSettings) -> Related:
     check_size(path)
     table, given = _open(path), settings.text_columns
     names = [] if given or settings.label_column else _named_columns(table)
-    if not names:
+    if names:
+        _refuse_a_judgement(table, names)
+    else:
         flags = ColumnFlags(text_columns=given[:2], label_column=settings.label_column)
         table, columns = choose_columns(path, flags, like=None, multi_hot=False, needs_labels=False)
         if len(columns.texts) < 2:
@@ -149,6 +162,21 @@ def _named_columns(table: Table) -> list[str]:
         return []
     negatives = [name for name in table.names if _NEGATIVE.fullmatch(fold_name(name))]
     return [table.names[anchor], table.names[positive], *negatives]
+
+
+def _refuse_a_judgement(table: Table, names: Sequence[str]) -> None:
+    """A column such as `relevance` says that some rows are no pairs to be learned as such."""
+    for index, name in enumerate(table.names):
+        if name in names or fold_name(name) in ("", *ID_COLUMNS):
+            continue
+        cells = {str(cell).strip().casefold() for cell in table.column(index)}
+        is_graded = _JUDGEMENT.search(fold_name(name)) and None not in map(number, cells)
+        if is_graded or set(map(BOOLEANS.get, cells)) == {False, True}:
+            cause = (
+                f"{name!r} may tell which of its pairs belong together; give --problem embedding "
+                f"and --text_columns {','.join(names[:2])}, with --label_column {name} if it does"
+            )
+            raise UserError(cause, table.path, table.line)
 
 
 def _column(table: Table, name: str) -> str:

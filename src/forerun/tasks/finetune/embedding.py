@@ -25,6 +25,7 @@ from forerun.data.labelled.related import (
     holds_documents,
     is_table,
     read_related,
+    starts_as_labelled,
 )
 from forerun.data.labelled.sentences import Sentence
 from forerun.data.labelled.tables import suffix_of
@@ -67,7 +68,9 @@ class EmbeddingProblem(Problem):
             return False
         if is_table(path):
             return has_positives(path) and not _has_labels(path, settings)
-        return suffix_of(path) in (".txt", ".md") and not _has_labels(path, settings)
+        if suffix_of(path) not in (".txt", ".md"):
+            return False
+        return not (starts_as_labelled(path) or _has_labels(path, settings))
 
     def read(self) -> None:
         settings, path = self.settings, self.settings.train_file
