@@ -14,9 +14,9 @@ from forerun.data.corpus.vocabulary import Vocabulary
 from forerun.files.atomic import check_outputs, staged_files
 from forerun.files.errors import UserError
 from forerun.files.hub import SENTENCE_FILES, ModelFiles
+from forerun.files.structured import read_json
 from forerun.models.dlrm.files import SavedDlrm
 from forerun.models.dlrm.onnx_export import DLRM_FILES, export_dlrm
-from forerun.files.structured import read_json
 from forerun.models.embedder import Embedder
 from forerun.models.heads import PretrainingModel
 from forerun.models.onnx_files import ONNX_FILES, require_onnx
