@@ -306,6 +306,17 @@ def test_whichever_write_is_the_last_the_index_lists_a_whole_checkpoint(tmp_path
     assert [each.name for each in (place / "checkpoints").iterdir()] == ["step-2"]
 
 
+def test_what_a_user_adds_to_the_model_leaves_the_index_readable(tmp_path):
+    run, place = tmp_path / "run", tmp_path / "place"
+    saved(run, 1)
+    for name in ("summary.json", "model/config.json", "model/.git/HEAD", "model/notes (1).md"):
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("{}")
+    for _ in range(2):
+        assert new_sender(run, place)[0].send()
+    assert [*index_in(place)["folders"]["model"]] == ["config.json"]
+
+
 def test_a_slow_upload_is_noticed_once_a_newer_checkpoint_waits(tmp_path):
     saved(tmp_path, 1)
     process = sender._Process(sender.Task("", str(tmp_path), "train", "id", 1, 0))

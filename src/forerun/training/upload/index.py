@@ -105,13 +105,18 @@ def parse_index(text: bytes, name: str) -> Index:
         index = Index(**{key: content[key] for key in asdict(Index())})
         folders = list(index.folders) + index.uploading + index.removing
         files = index.files + [path for each in index.folders.values() for path, _ in each.items()]
-        if all(map(_FOLDER.fullmatch, folders)) and all(map(_FILE.fullmatch, files)):
+        if all(map(_FOLDER.fullmatch, folders)) and all(map(is_listable, files)):
             return index
     except UserError as error:
         raise UserError(error.cause, name) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise UserError("is damaged or not forerun's; restore it, or choose another --upload_to", name)
+
+
+def is_listable(path: str) -> bool:
+    """Tell whether an index may name this file. It can name all that forerun writes."""
+    return bool(_FILE.fullmatch(path))
 
 
 def require_room(destination: Destination, run: RunFolder) -> None:

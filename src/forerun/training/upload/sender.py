@@ -33,6 +33,7 @@ from forerun.training.upload.index import (
     best_step,
     checkpoint_name,
     chunks_of,
+    is_listable,
     read_index,
     require_room,
     run_files,
@@ -126,8 +127,10 @@ class Sender:
         """A checkpoint's digests are those that it was saved with, so damage since then shows."""
         folder = self._run.path / name
         if name == MODEL:
-            files = sorted(filter(Path.is_file, folder.rglob("[!.]*")))
-            return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+            # People add to a model's folder, and one odd name would make the index unreadable.
+            files = sorted(filter(Path.is_file, folder.rglob("*")))
+            paths = filter(is_listable, (file.relative_to(folder).as_posix() for file in files))
+            return {path: file_digest(folder / path) for path in paths}
         present = {file.name for file in folder.iterdir()}
         digests = listed_digests(folder / CHECKSUMS) | {CHECKSUMS: file_digest(folder / CHECKSUMS)}
         return {file: digest for file, digest in digests.items() if file in present}
