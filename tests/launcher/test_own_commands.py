@@ -1,5 +1,6 @@
 """forerun's own commands and ParallelContext, under the launcher."""
 
+import errno
 import json
 import signal
 import subprocess
@@ -62,6 +63,19 @@ def test_a_restart_is_warm_and_keeps_the_folder_from_another_run(job):
     assert "restart 1 of 3" in launcher.communicate()[1]
     wait_until(lambda: not any(map(is_running, family)), seconds=10)
     reservation.claim(job["output_dir"])
+
+
+def test_a_file_system_without_flock_does_without_a_reservation(tmp_path, monkeypatch):
+    def flock(*arguments):
+        raise OSError(number, "refused")
+
+    monkeypatch.setattr(reservation.fcntl, "flock", flock)
+    (tmp_path / ".lock.job").write_text("an earlier job")
+    number = errno.ENOSYS
+    reservation.claim(tmp_path)
+    number = errno.EIO
+    with pytest.raises(OSError, match="refused"):
+        reservation.claim(tmp_path)
 
 
 def test_launch_and_its_command_share_their_flags(monkeypatch, capsys):

@@ -4,6 +4,7 @@ A folder's lock belongs to a worker, and is free from its death until the next a
 launchers share a second lock, on a file that names their job, and hold it until they end.
 """
 
+import errno
 import os
 import secrets
 from contextlib import suppress
@@ -33,6 +34,10 @@ def claim(folder: Path) -> None:
             file.seek(0)
             if not job or file.read() != job:
                 raise in_use(folder, "run") from None
+        except OSError as error:
+            # Lustre may be mounted without flock, and the folder's own lock has a way round that.
+            if error.errno != errno.ENOSYS:
+                raise
         else:
             _name_job(file, job)
 
