@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from forerun import UserError
 from forerun.data.clicks.cells import hash_of
 from forerun.data.clicks.columns import choose_columns
+from forerun.data.clicks.encoder import ClickEncoder
+from forerun.data.clicks.features import Features, TableIndex
 from forerun.data.clicks.rows import read_rows
 from forerun.data.clicks.schema import Columns, read_schema, write_schema
 from forerun.settings.dlrm import ColumnSettings
@@ -83,6 +85,17 @@ KINDS = [
     ("signup_date", written("%Y-%m-%d"), "unused", True),
     ("when", written("01/%m/%Y"), "unused", True),
     ("prices", [cell.replace("1", ".1") for cell in joined("|", values=(10, 11))], "unused", True),
+    ("time_on_site", CODES, "dense", False),
+    ("price_per_item", CODES, "dense", False),
+    ("time_of_day", COUNTS, "categorical", False),
+    ("sign_in_type", COUNTS, "categorical", False),
+    ("item_no", COUNTS, "categorical", False),
+    ("item_stock", COUNTS, "dense", True),
+    ("maxbid", COUNTS / 8, "categorical", True),
+    ("dwell_ms", COUNTS, "unused", True),
+    ("converted", np.where(COUNTS > 5, "yes", "no"), "unused", True),
+    ("date", written("%d-%b-%Y"), "categorical", True),
+    ("date_", 1 + np.arange(ROWS) // 100, "categorical", True),
 ]
 
 
@@ -92,6 +105,28 @@ def test_a_column_is_told_by_its_values_and_its_name(write, name, values, kind, 
     kinds = {"dense": columns.dense, "categorical": columns.categorical, "unused": unused}
     assert [each for each, names in kinds.items() if name in names] == [kind]
     assert list(columns.guesses) == [name] * is_guess
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.where(LABELS, "click", "view"),
+        np.where(LABELS, 2, 1 + 2 * (COUNTS % 2)),
+        np.where(COUNTS > 30, "", LABELS + np.arange(1, ROWS + 1) / (2 * ROWS)),
+    ],
+    ids=["text", "codes", "gaps"],
+)
+def test_a_column_that_gives_the_label_away_is_warned_of(write, values):
+    assert "gives the label away" in chosen(write(event_type=values)).guesses["event_type"]
+
+
+def test_a_log_that_is_sorted_by_its_label_says_what_could_not_be_checked(write):
+    assert "only by their names" in chosen(write(click=0 * LABELS)).guesses["click"]
+
+
+def test_a_threshold_of_zero_is_the_one_that_outcomes_are_told_by(write):
+    path = write(click=None, rating=LABELS - 1, z=LABELS * COUNTS)
+    assert "follow from the label" in chosen(path, label_threshold=0).guesses["z"]
 
 
 def test_naming_dense_columns_makes_the_other_whole_numbers_categories(write):
@@ -269,6 +304,18 @@ def test_a_faulty_schema_is_named(write, tmp_path, old, new, cause):
     schema.write_text(schema.read_text().replace(old, new))
     with pytest.raises(UserError, match=cause):
         chosen(path, schema=schema)
+
+
+def test_values_in_memory_are_encoded_as_the_same_in_a_file(tmp_path):
+    tags = [["[PAD]", "a", "[PAD]"], ["[x]"], ["a|b"], []]
+    table = pa.table({"label": [0, 1, 0, 1], "tags": tags, "price": [1.5, 2, 3, 4]})
+    pq.write_table(table, path := tmp_path / "log.parquet")
+    features = Features(chosen(path), [TableIndex(1 << 30)])
+    expected = features.with_table_rows(first_rows(path))
+    rows = [row | {"price": np.array(row["price"])} for row in table.to_pylist()]
+    arrays = ClickEncoder(features)(rows)
+    assert arrays["ids_0"][arrays["ids_0"] >= 0].tolist() == expected.ids.tolist()
+    assert arrays["dense"].tolist() == expected.dense.tolist()
 
 
 def test_the_public_logs(test_data):

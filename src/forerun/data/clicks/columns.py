@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from forerun.data.clicks import names, times
@@ -23,6 +22,7 @@ from forerun.settings.dlrm import AUTO, ColumnSettings
 
 _INDEX_COLUMN = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # as pandas leaves one behind
 _SAMPLE_ROWS = 20_000
+_ROWS_TO_EXPECT_BOTH_LABELS = 1000
 
 
 def infer_columns(
@@ -122,10 +122,11 @@ class _Inference:
         label, threshold = self._label()
         weight = self._weight()
         if not self._is_criteo and not isinstance(self._log, LibsvmLog):
-            self._leave_out_outcomes(self._sample[label].numbers >= (threshold or 0.5))
+            self._leave_out_outcomes(label, 0.5 if threshold is None else threshold)
         time, time_format = self._time()
         time_features = self._time_features(time, time_format)
         for name, column in self._rest.items():
+            self._note_unread_time(column, has_time=bool(time))
             self._add_feature(name, column)
         vectors = {name: width for name in self._dense if (width := self._vector_width(name))}
         if not (self._categorical or time_features or vectors):
@@ -204,10 +205,17 @@ class _Inference:
         users = (name for name in self._categorical if names.is_user(self._sample[name].words))
         return next(users, None)
 
-    def _leave_out_outcomes(self, clicked: np.ndarray) -> None:
+    def _leave_out_outcomes(self, label: str, threshold: float) -> None:
         """What happened after the impression is unknown when the model is asked."""
+        clicked = self._sample[label].numbers >= threshold
+        is_alike = self._sample[label].distinct == 1
+        if is_alike and len(clicked) >= _ROWS_TO_EXPECT_BOTH_LABELS:
+            self._guesses[label] = (
+                f"it is the same in the first {len(clicked):,} rows, so other outcomes are told "
+                "only by their names"
+            )
         for name, column in list(self._rest.items()):
-            is_flag = names.is_binary_outcome(column.words) and column.holds_only(0, 1)
+            is_flag = names.is_binary_outcome(column.words) and column.is_flag
             if is_flag or (names.is_measured_outcome(column.words) and column.is_numeric):
                 self._leave_out(name, "named like another outcome")
             elif column.follows_from(clicked):
@@ -250,6 +258,13 @@ class _Inference:
             self._add_categorical(column.name)  # The flag says that all the others are.
         self._rest.pop(column.name, None)
         return column.name, given_format or _named_time_format(column, self._log)
+
+    def _note_unread_time(self, column: ColumnSample, *, has_time: bool) -> None:
+        """Beside the row's time, a number under such a name is more likely a duration."""
+        is_open = self._settings.time_column == AUTO and self._settings.categorical_columns is None
+        if is_open and names.is_date(column.words) and not (has_time and column.is_numeric):
+            reason = "a feature, since it was not read as a time; see --time_column, --time_format"
+            self._guesses.setdefault(column.name, reason)
 
     def _time_features(self, time: str | None, time_format: str | None) -> list[str]:
         """`--categorical_columns` lists all the tables, unless `--time_column` asks for more."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -81,7 +81,7 @@ def _value(row: object, name: str, number: int) -> object:
 
 
 def _as_lists(texts: list[str], whole_items: list[int], separator: str) -> pa.Array:
-    """Split the cells here, since the rows `whole_items` have items that hold the separator."""
+    """Split the cells here, since the rows `whole_items` have items that must not be split."""
     lists = as_lists(pa.array(texts, pa.string()), separator).to_pylist()
     for at in whole_items:
         lists[at] = texts[at].split(NO_SEPARATOR)
@@ -99,8 +99,11 @@ def _as_cell(value: object, separator: str) -> str:
     if isinstance(value, float | np.floating):
         is_whole = abs(float(value)) < 2**63 and float(value).is_integer()
         return "" if np.isnan(value) else str(int(value) if is_whole else value)
+    if isinstance(value, Iterable) and getattr(value, "ndim", 1) == 0:  # a tensor's element
+        return _as_cell(cast(Any, value).item(), separator)
     if isinstance(value, Iterable):
         items = [_as_cell(item, separator) for item in value]
-        is_ambiguous = separator != NO_SEPARATOR and separator in "".join(items)
+        text = "".join(items)  # An item such as [PAD] would be read as a list that is written out.
+        is_ambiguous = separator != NO_SEPARATOR and (separator in text or text.startswith("["))
         return NO_SEPARATOR.join([*items, ""]) if is_ambiguous else separator.join(items)
     return "" if value is None or str(value) in ("<NA>", "NaT") else str(value)

@@ -79,6 +79,11 @@ class ColumnSample:
             return False
         return bool(np.isin(self.numbers, numbers).sum() == self._filled_rows)
 
+    @property
+    def is_flag(self) -> bool:
+        words = {text.lower() for text in self.examples}
+        return self.holds_only(0, 1) or (bool(words) and words <= {"yes", "no", "y", "n"})
+
     @cached_property
     def is_numeric(self) -> bool:
         """Mostly numbers is enough, so that a stray word is an error and not a category."""
@@ -126,10 +131,19 @@ class ColumnSample:
         return bool(clicked[is_set].all() and clicked.mean() ** is_set.sum() < _BY_CHANCE)
 
     def separates(self, clicked: NDArray[np.bool_]) -> bool:
-        """Tell whether a threshold on the column gives the label."""
-        if min(clicked.sum(), (~clicked).sum()) < _MIN_ROWS or not self.is_numeric:
+        """Tell whether each of the column's codes has one label, or a threshold on it gives the
+        label."""
+        if min(clicked.sum(), (~clicked).sum()) < _MIN_ROWS:
             return False
-        high, low = self.numbers[clicked], self.numbers[~clicked]
+        codes = self._encoded[1]
+        if self.repeats and not np.isin(codes[clicked], codes[~clicked]).any():
+            return True
+        if not self.is_numeric:
+            return False
+        is_filled = ~np.isnan(self.numbers)
+        high, low = self.numbers[clicked & is_filled], self.numbers[~clicked & is_filled]
+        if min(len(high), len(low)) < _MIN_ROWS:
+            return False
         return bool(high.min() > low.max() or high.max() < low.min())
 
     @cached_property
@@ -172,8 +186,11 @@ class ColumnSample:
 
     def kind(self, separator: str | None) -> Kind:
         named = names.kind_of(self.words)
-        if pa.types.is_nested(self.cells.type) or self._is_dictionary or names.is_id(self.words):
+        if pa.types.is_nested(self.cells.type) or self._is_dictionary:
             return Kind(is_dense=False)
+        if names.is_id(self.words):  # `maxbid` ends as an id does.
+            is_odd = self.is_numeric and self.has_fractions and not self.has_separator(separator)
+            return Kind(False, "named like an id, though it holds fractions" if is_odd else "")
         if not self.distinct:
             is_typed = pa.types.is_floating(self.cells.type) or pa.types.is_integer(self.cells.type)
             is_dense = named == "dense" or (is_typed and not named)

@@ -27,7 +27,7 @@ _OUTCOMES = _listed(
 _MEASURED_OUTCOMES = re.compile(
     r"(overall )?(rating|stars)|overall|revenue|reward|sales? amount.*|(watch|play|dwell|stay) "
     r"(time|ratio|duration|seconds).*|(\w+ )?stay time|dwell|long view|(conversion|attributed) .*"
-    r"|time delay for conversion"
+    r"|time delay for conversion|(watch|dwell) (ms|secs?|minutes)"
 )
 _RATINGS = _listed("rating ratings stars overall")
 _PAST = _listed(
@@ -55,7 +55,10 @@ _QUANTITIES = _listed(
     "items pages seconds secs ms minutes hours days weeks months years time recency value"
 )
 _AGGREGATES = _listed("num n nb count cnt total sum avg mean median min max std since")
-_NOT_IDS = _listed("bid paid unpaid prepaid postpaid valid invalid grid android hybrid rapid mid")
+_NOT_IDS = _listed(
+    "bid bids kids paid unpaid prepaid postpaid valid invalid grid android hybrid rapid mid"
+)
+_PREPOSITIONS = _listed("of on per in at to by for from")
 _ROW_WORDS = _listed(
     "row record sample instance example line impression imp request req event log click bid "
     "auction transaction interaction review trace unique"
@@ -91,14 +94,25 @@ def is_id(words: Words) -> bool:
 
 
 def kind_of(words: Words) -> Literal["dense", "categorical"] | None:
-    """The last known word decides, as in `user_age` and `age_level`."""
+    """The last known word decides, as in `user_age` and `age_level`, or the last before a
+    preposition, as in `price_per_item`."""
     if is_id(words):
         return "categorical"
     if len(words) == 2 and words[0] in ("c", "i") and words[1].isdigit():  # Criteo's and Avazu's
         return "categorical" if words[0] == "c" else "dense"
     if _AGGREGATES.intersection(words):
         return "dense"
-    for word in reversed(words):
+    end = next((at for at, word in enumerate(words) if word in _PREPOSITIONS), 0)
+    if words[:2] != ["time", "of"] and (kind := _kind_by_last_word(words[:end])):
+        return kind
+    return _kind_by_last_word(words)
+
+
+def _kind_by_last_word(words: Words) -> Literal["dense", "categorical"] | None:
+    for at, word in reversed(list(enumerate(words))):
+        rest = {each for each in words[at + 1 :] if not each.isdigit()}
+        if word in _ENTITIES and not rest <= _ID_WORDS | {"name"}:
+            return None  # `item_stock` says whose the value is, and not what it is.
         if word in _CODES or word in _QUANTITIES:
             return "categorical" if word in _CODES else "dense"
     return None
@@ -141,6 +155,11 @@ def is_time(words: Words) -> bool:
 
 def is_event_time(words: Words) -> bool:
     return is_time(words) and set(words) <= _EVENT_TIMES
+
+
+def is_date(words: Words) -> bool:
+    """An `hour` or a `day` alone is as often a category as it is the row's time."""
+    return is_event_time(words) and not {"time", "timestamp", "datetime", "date"}.isdisjoint(words)
 
 
 def is_other_time(words: Words) -> bool:
