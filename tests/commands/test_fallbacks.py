@@ -76,7 +76,7 @@ def test_a_wrong_kernel_is_replaced_also_after_a_resume(modern, tmp_path, monkey
 def test_compiling_gives_way_only_if_forerun_chose_it(
     modern, tmp_path, monkeypatch, caplog, backend, cause
 ):
-    monkeypatch.setattr(choices, "_repays_compiling", lambda *_: True)
+    monkeypatch.setattr(choices, "repays_compiling", lambda *_: True)
     with as_on_cuda(backend):
         train(modern)
         train(modern, compile=False, output_dir=tmp_path / "eager")

@@ -7,12 +7,13 @@ DeepSpeed advances a scheduler after each update, from a count of -1. So step `s
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from torch.optim import Optimizer
+from typing import TYPE_CHECKING, Any
 
 from forerun.settings.deepspeed_scheduler import SchedulerBlock
 from forerun.training.optim.step_budget import StepBudget
+
+if TYPE_CHECKING:  # `forerun schedule` shows these curves without importing torch.
+    from torch.optim import Optimizer
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,10 @@ class OneCycle:
             return low
         return (high - (high - low) * self._height(step)) * self._decay(step, "decay_mom_rate")
 
-    def drive(self, optimizers: Sequence[Optimizer], current_step: Callable[[], int]) -> None:
+    def drive(self, optimizers: Sequence["Optimizer"], current_step: Callable[[], int]) -> None:
         """Set β₁ before each update, in the optimizers that have one."""
 
-        def set_beta1(optimizer: Optimizer, *_: object) -> None:
+        def set_beta1(optimizer: "Optimizer", *_: object) -> None:
             for group in optimizer.param_groups:
                 group["betas"] = self.beta1(current_step()), group["betas"][1]
 
