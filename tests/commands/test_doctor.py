@@ -60,7 +60,7 @@ def test_each_planted_fault_fails_its_own_check(monkeypatch, capsys):
     printed = capsys.readouterr()
     failed = "sliding-window attention, cross-entropy, compiled step, Muon, DLRM, save and resume"
     assert status == 1 and printed.err.endswith(f"error: these checks failed: {failed}\n")
-    assert printed.out.count("FAILED") == printed.out.count("off by") - 3 == 6
+    assert printed.out.count("FAILED") == printed.out.count("off by") - 4 == 6
 
 
 def test_the_checks_that_only_cuda_has_pass_and_can_fail(monkeypatch):
@@ -68,7 +68,7 @@ def test_the_checks_that_only_cuda_has_pass_and_can_fail(monkeypatch):
         found = forerun.doctor(
             forerun.DoctorSettings(device="cpu", precision="fp32", compile=False)
         )
-        assert len(found["checks"]) == 13
+        assert len(found["checks"]) == 14
         return [check["name"] for check in found["checks"] if not check["ok"]]
 
     def draws_anew(*arguments):
@@ -114,7 +114,7 @@ def on_a_rank(rank):
 
 def test_two_ranks_check_their_collectives_and_name_the_faulty_one():
     first, second = results(2, on_a_rank)
-    assert first == second and first["ranks"] == 2 and len(first["checks"]) == 11
+    assert first == second and first["ranks"] == 2 and len(first["checks"]) == 12
     assert first["tokens_per_second"] > 0 and 0 < first["mfu"] < 1
     assert list(first["skipped"]) == ["compiled step"]
     assert {"collectives", "FSDP"} < {check["name"] for check in first["checks"] if check["ok"]}
