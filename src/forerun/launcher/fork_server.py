@@ -7,6 +7,7 @@ would not be the launcher's children.
 
 import ctypes
 import importlib
+import io
 import json
 import os
 import runpy
@@ -19,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from forerun.launcher.process_group import guarded_process_group
 
@@ -128,6 +129,12 @@ def _serve(connection: Connection) -> tuple[dict[str, Any], list[int]]:
             os.close(descriptor)
 
 
+def _reopened(stream: TextIO) -> TextIO:
+    """Python remembers what kind of file a stream was opened on, such as whether it can seek."""
+    file = io.FileIO(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(file, stream.encoding, stream.errors, write_through=True)
+
+
 def _main() -> None:
     importlib.import_module("forerun.commands.train").warm_up()
     with Connection(os.dup(sys.stdin.fileno())) as connection:
@@ -135,6 +142,7 @@ def _main() -> None:
     for number, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *streams]):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    sys.stdout, sys.stderr = map(_reopened, (sys.stdout, sys.stderr))
     os.environ.clear()
     os.environ.update(request["environment"])
     with suppress(OSError):  # `top` and `ps` would otherwise show nothing but the server.
