@@ -13,7 +13,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import wait_until
+from processes import is_running, wait_until
 from ranks import free_port, results
 from samples import call, files_in, read_lines, same_weights, train
 
@@ -42,7 +42,7 @@ def first_steps(run):
 
 def senders():
     children = psutil.Process().children()
-    return [each for each in children if each.is_running() and sender.__name__ in each.cmdline()]
+    return [each for each in children if is_running(each) and sender.__name__ in each.cmdline()]
 
 
 def before_step(monkeypatch, step, action):
