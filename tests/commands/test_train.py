@@ -215,7 +215,7 @@ def test_an_export_over_another_leaves_nothing_of_the_old_model(encoder, tmp_pat
     bare = shutil.copytree(encoder, tmp_path / "bare", ignore=shutil.ignore_patterns("t*", "v*"))
     forerun.export(ExportSettings(checkpoint=bare, dir=tmp_path / "model", overwrite=True))
     left = {path.name for path in (tmp_path / "model").iterdir()}
-    assert left == {"config.json", "model.safetensors", "notes"}
+    assert left == {"README.md", "config.json", "model.safetensors", "notes"}
 
 
 def test_a_limited_evaluation_covers_the_same_text_whatever_the_micro_batch(
