@@ -283,7 +283,7 @@ def _speed(run: RunData) -> float:
 
 def title_of(key: str) -> str:
     metric, _, input_name = key.partition("/")
-    if input_name:
+    if input_name and metric == "masked_lm_loss":
         return f"{title_of(metric)} on {input_name}"
     words = key.replace("_", " ").replace(".", ": ")
     return _TITLES.get(key, words[:1].upper() + words[1:])
