@@ -50,9 +50,11 @@ def python(source, *words):
 
 def jobs(corpus, scratch):
     """The fine-tuning starts from the earlier commit's export of the main job. The vocabulary is
-    given, since the two commits need not train the same one."""
+    given, since the two commits need not train the same one, and so is the text to evaluate on,
+    since they need not hold out the same."""
     text = ["train", f"--input_files={corpus / 'en-eval.txt'}", f"--num_train_steps={STEPS}"]
-    text.append(f"--vocab_file={corpus / 'vocab.txt'}")
+    text += [f"--vocab_file={corpus / 'vocab.txt'}", f"--eval_files={corpus / 'en-news.txt'}"]
+    text.append("--max_eval_steps=1")
     labelled = corpus / "sst2/dev.tsv"
     return {
         "main": text,
@@ -70,6 +72,8 @@ def jobs(corpus, scratch):
             f"--train_file={labelled}",
             f"--eval_file={labelled}",
             "--max_epochs=1.5",
+            "--learning_rate=3e-4",
+            "--max_seq_length=128",
         ],
         "dlrm": [
             "dlrm",
