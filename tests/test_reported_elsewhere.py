@@ -68,10 +68,10 @@ def test_those_tests_exist():
     assert [name for name in SHOWN_ELSEWHERE.values() if f"def test_{name}(" not in source] == []
 
 
-def spy_on(monkeypatch, owner, name):
-    """Gives the list of the last argument of each call."""
+def spy_on(monkeypatch, owner, name, place=-1):
+    """Gives the list of one argument of each call, by default the last."""
     original, seen = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda *given: seen.append(given[-1]) or original(*given))
+    monkeypatch.setattr(owner, name, lambda *given: seen.append(given[place]) or original(*given))
     return seen
 
 
@@ -95,7 +95,7 @@ def test_bert_and_albert_run_out_of_memory_preparing_a_large_corpus(
 
 def test_bert_prepares_for_a_day(job, monkeypatch):
     """Here the text is tokenized once, however many passes and runs read it."""
-    tokenized = spy_on(monkeypatch, tokenization.TextTokenizer, "tokenize_all")
+    tokenized = spy_on(monkeypatch, tokenization.TextTokenizer, "tokenize_all", place=1)
     text = {name: job[name] for name in ("input_files", "vocab_file")}
     for passes in (1, 3):
         places = {"data_dir": job["output_dir"], "output_file": job["output_dir"] / "a.tfrecord"}

@@ -53,7 +53,7 @@ def test_the_commands_run(block, tmp_path, monkeypatch):
         shortening = CUT_SHORT.get(words[words[0] == "launch"], []) * measures
         if words[0] == "finetune" and not {"--max_epochs", "--resume_from"} & {*words}:
             shortening = ["--max_epochs", "1"]
-        if words[0] == "dlrm" and "--resume_from" in words:
+        if words[0] in ("train", "dlrm") and "--resume_from" in words:
             shortening = ["--num_train_steps", "4"]  # Steps count from the start of the parent.
         assert main(words + shortening) == 0, shlex.join(words)
 
