@@ -17,6 +17,8 @@ from runs import lines_of
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS = 40
+# A new run needs these to train as the first release did by default.
+FORMER_DEFAULTS = {"dlrm": ["--min_id_count=1", "--id_dropout=0"]}
 STARTS = {
     "--help": ["--help"],
     "train --help": ["train", "--help"],
@@ -78,6 +80,7 @@ def jobs(corpus, scratch):
         "dlrm": [
             "dlrm",
             f"--train_files={corpus / 'criteo-sample.tsv'}",
+            "--global_batch_size=32",
             f"--num_train_steps={STEPS}",
         ],
     }
@@ -95,7 +98,8 @@ def compare_losses(release, current, corpus, scratch, flags):
 
     # Each commit has one process for all its runs, since starting takes longer than a run.
     earlier = commands("release") + commands("resumed", f"--stop_after_step={STEPS // 2}")
-    for source, runs in (release, earlier), (current, commands("current") + commands("resumed")):
+    fresh_runs = [[*words, *FORMER_DEFAULTS.get(words[0], [])] for words in commands("current")]
+    for source, runs in (release, earlier), (current, fresh_runs + commands("resumed")):
         python(source, "-c", IN_TURN, json.dumps(runs, default=str))
     all_equal = True
     for name in jobs(corpus, scratch):

@@ -71,7 +71,6 @@ class GroupedLayout:
         padded_queries: int,
         device: torch.device,
         window: Window | None = None,
-        narrowest_class: int = 0,
     ) -> None:
         query_runs = _Runs(query_offsets[:-1], np.diff(query_offsets))
         key_runs = _Runs(key_offsets[:-1], np.diff(key_offsets))
@@ -79,7 +78,7 @@ class GroupedLayout:
             query_runs, key_runs = _blocks(query_runs, key_runs, window)
         else:
             window = None
-        classes = length_classes(key_runs.counts, narrowest_class)
+        classes = length_classes(key_runs.counts)
         self._groups: list[_LengthGroup] = []
         query_indices, key_indices = [], []
         results = np.zeros(padded_queries, np.int64)
@@ -145,11 +144,9 @@ def _blocks(query_runs: _Runs, key_runs: _Runs, window: Window) -> tuple[_Runs, 
     return _Runs(starts, counts), _Runs(firsts, lasts - firsts)
 
 
-def length_classes(lengths: Ints, narrowest: int = 0) -> Ints:
-    """Sequences of one class attend together. A class spans about `narrowest` lengths or more."""
-    longest = int(lengths.max())
-    groups = min(max(round(longest / narrowest), 1), _GROUPS) if narrowest else _GROUPS
-    classes: Ints = (lengths * groups - 1) // longest
+def length_classes(lengths: Ints) -> Ints:
+    """Sequences of one class attend together."""
+    classes: Ints = (lengths * _GROUPS - 1) // lengths.max()
     return classes
 
 

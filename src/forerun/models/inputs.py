@@ -83,8 +83,6 @@ class PackedCollator(Collator):
     sizes_per_doubling: int = 64
     """Counts are padded to a few sizes, so that memory and compiled code are used again."""
     rotary_window: int | None = None
-    narrowest_class: int = 0
-    """Sequences whose lengths differ by less than about this attend as one padded batch."""
 
     def __call__(
         self, batch: PackedBatch, selected: Ints, kept: KeptTokens | None = None
@@ -123,7 +121,7 @@ class PackedCollator(Collator):
 
     def _layout(self, queries: _Tokens, keys: _Tokens) -> Layout:
         shape = queries.offsets, keys.offsets, self.padded(len(queries.positions)), self.device
-        full = GroupedLayout(*shape, narrowest_class=self.narrowest_class)
+        full = GroupedLayout(*shape)
         if self.rotary_window is None:
             return full
         window = attention.Window(self.rotary_window, queries.positions, keys.positions)

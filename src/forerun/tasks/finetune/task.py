@@ -12,16 +12,13 @@ from forerun.data.batching.ragged import Ints, offsets_of
 from forerun.data.batching.sampling import Cursor, FixedSizeSampler, prefetched, shard_for_rank
 from forerun.distributed.context import ParallelContext
 from forerun.distributed.shards import RowShard, local_shard
-from forerun.models.inputs import EncoderInputs, PackedCollator
+from forerun.models.inputs import EncoderInputs
 from forerun.models.tuned import TunedModel
 from forerun.tasks.encoder_task import EncoderTask
 from forerun.tasks.execution import Execution
 from forerun.tasks.finetune.inference import Inference
 from forerun.tasks.finetune.problem import Evaluation, MicroBatch, Problem, Share
 from forerun.training.job import StepBatch
-
-# A step has few and short sequences, so padding them costs less than the calls for more classes.
-_NARROWEST_LENGTH_CLASS = 32
 
 
 @dataclass(kw_only=True)
@@ -75,8 +72,6 @@ class FinetuneTask(EncoderTask[MicroBatch]):
 
     def _micro_batch(self, share: Share, weight: float) -> MicroBatch:
         collator = self.execution.collator(self.model.encoder, training=True)
-        if isinstance(collator, PackedCollator):
-            collator = replace(collator, narrowest_class=_NARROWEST_LENGTH_CLASS)
         return MicroBatch(*self.problem.collate(share, collator), weight, share)
 
     def loss(self, micro_batch: MicroBatch, seed: int) -> Tensor:
