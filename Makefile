@@ -7,6 +7,9 @@ QUICK_TESTS := tests/batching tests/cli tests/cluster tests/console tests/corpus
   tests/models tests/promises tests/settings tests/simulator tests/training \
   tests/commands/test_every_flag.py tests/commands/test_scaling.py tests/dlrm/test_parts.py \
   tests/files/test_text.py tests/files/test_saved_forms.py tests/planning/test_gpt.py
+NOT_QUICK := batching/test_mixing batching/test_words cli/test_ending corpus/test_click_schemas \
+  corpus/test_scripts corpus/test_store corpus/test_tokenizers corpus/test_vocabulary \
+  models/test_fused_attention promises/test_own_tokens training/test_cuda_step training/test_late_reads
 
 .PHONY: install demo test test-quick test-system test-installed test-lowest fuzz gpu lint docs
 
@@ -26,7 +29,8 @@ test: $(INSTALLED)
 	$(BIN)/pytest $(ORDINARY_TESTS)
 
 test-quick: $(INSTALLED)
-	env -u FORERUN_TEST_DATA $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 $(QUICK_TESTS)
+	env -u FORERUN_TEST_DATA $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 $(QUICK_TESTS) \
+		$(NOT_QUICK:%=--ignore tests/%.py)
 
 # Needs root, for network namespaces, and the programs that .ci/system-packages installs.
 test-system: $(INSTALLED)

@@ -107,7 +107,8 @@ def compare_losses(release, current, corpus, scratch, flags):
         for title, found in (("from the start", fresh), ("resumed", resumed)):
             largest = max(abs(a - b) for a, b in zip(found, expected, strict=True))
             print(f"{name}, {title}: {len(found)} losses, the largest difference {largest:g}")
-            all_equal &= largest == 0
+            # Fine-tuning sums the embeddings' gradient in another order than the first release did.
+            all_equal &= largest <= (1e-6 if name == "finetune" else 0)
     return all_equal
 
 
