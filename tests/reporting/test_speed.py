@@ -25,6 +25,12 @@ def test_the_summary_the_console_and_the_report_agree(any_job, capsys):
     assert line in capsys.readouterr().out
 
 
+def test_a_peak_that_the_run_has_beaten_gives_no_mfu(job, monkeypatch):
+    monkeypatch.setattr(peak, "_matmul_flops_per_second", lambda *_: 1.0)
+    summary = call("train", job)
+    assert summary["tokens_per_second"] > 0 and summary["mfu"] is None
+
+
 def test_a_step_claims_the_flops_that_torch_counts(job, tmp_path, monkeypatch):
     """Attention has dropout here, and so is made of multiplies that the counter sees."""
     shape = {"hidden_size": 64, "num_hidden_layers": 3, "intermediate_size": 256}

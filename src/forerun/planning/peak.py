@@ -23,9 +23,12 @@ def utilization(
 ) -> dict[str, Any]:
     """Return a summary's keys on MFU, given the model FLOP/s of all ranks. This is a collective."""
     peak = device_peak(context.device, precision) if flops_per_second else None
+    unknown = {"mfu": None, "peak_flops_per_second": None, "peak_source": None}
     if not (peak and flops_per_second):
-        return {"mfu": None, "peak_flops_per_second": None, "peak_source": None}
+        return unknown
     rates, sources = zip(*context.comm.gather(list(peak)), strict=True)
+    if flops_per_second > sum(rates):
+        return unknown  # Other work on the machine slowed the multiplies that were timed.
     return {
         "mfu": flops_per_second / sum(rates),
         "peak_flops_per_second": sum(rates),
