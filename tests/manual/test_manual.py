@@ -89,7 +89,7 @@ def test_every_flag_that_the_manual_names_exists():
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
     foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
     foreign |= {"--fit", "--minutes", "--models"}
-    foreign |= {"--tasks", "--seeds", "--peer", "--cases"}
+    foreign |= {"--tasks", "--seeds", "--peer", "--cases", "--kills", "--moments", "--help"}
     foreign |= {"--wait", "--array", "--cpus", "--wrap"}  # These are sbatch's.
     for page, path in PAGES.items():
         assert set(re.findall(r"(?<![\w-])--[a-z]\w*", path.read_text())) <= known | foreign, page
