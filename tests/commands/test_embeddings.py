@@ -160,7 +160,7 @@ def test_a_module_that_forerun_lacks_is_never_left_out_silently(
 
 
 @pytest.mark.parametrize(
-    "content", ["text,mood\n" + "red,a\n" * 9, "__label__a red and warm\n" * 9]
+    "content", ["text,mood\n" + "red,a\n" * 9, "Moods\n" + "__label__a red and warm\n" * 9]
 )
 def test_a_text_file_with_unknown_labels_is_not_taken_for_documents(content, encoder, tmp_path):
     (path := tmp_path / "train.txt").write_text(content)

@@ -16,6 +16,8 @@ from forerun.models.onnx_files import Sample, write_onnx
 TEXTS = [each[0] for each in make_documents(24)]
 RECORDS = {
     "classification": lambda n, text: {"text": text, "label": "abc"[n % 3]},
+    "regression": lambda n, text: {"text": text, "label": 1000.5 * n},
+    "multilabel": lambda n, text: {"text": text, "labels": ["a", "b", "c"][n % 3 :]},
     "tagging": lambda n, text: {
         "tokens": text.split(),
         "tags": ["B-X" if len(word) % 2 else "O" for word in text.split()],
@@ -79,8 +81,11 @@ def test_onnxruntime_gives_the_outputs_of_predict(problem, tuned, tmp_path):
     for row, (record, output) in enumerate(zip(records, outputs, strict=True)):
         if problem == "embedding":
             np.testing.assert_allclose(record["embedding"], output, atol=1e-5)
-        elif problem == "classification":
-            chances = dict(zip(names.values(), output.softmax(0).tolist(), strict=True))
+        elif problem == "regression":
+            assert record["score"] == pytest.approx(output.item(), rel=1e-5)
+        elif problem in ("classification", "multilabel"):
+            chances = output.sigmoid() if problem == "multilabel" else output.softmax(0)
+            chances = dict(zip(names.values(), chances.tolist(), strict=True))
             assert record["scores"] == pytest.approx(chances, abs=1e-5)
         else:
             words = sorted({*inputs.word_ids(row)} - {None})
@@ -103,6 +108,13 @@ def test_a_fine_tuned_checkpoint_is_exported_with_its_card(tuned, tmp_path, capl
     assert (folder / "README.md").read_text() == "mine" and "no model card" in caplog.text
     with pytest.raises(forerun.UserError, match="--int8 needs --format onnx"):
         export(summary["model"], tmp_path / "other", int8=True)
+
+    vocab_file = (folder / "vocab.txt").rename(tmp_path / "vocab.txt")
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(forerun.UserError, match="give --vocab_file"):
+        export(folder, tmp_path / "whole")
+    whole = export(folder, tmp_path / "whole", vocab_file=str(vocab_file))
+    assert forerun.predict(whole, TEXTS[:2]) == forerun.predict(summary["model"], TEXTS[:2])
 
 
 @torch.no_grad()

@@ -274,6 +274,25 @@ def test_large_scores_are_learned_as_small_ones_are(tmp_path):
     assert (red["score"], warm["score"]) == pytest.approx((51_200, 1200), abs=5000)
 
 
+def test_the_training_file_settles_the_thousands_separator(tmp_path):
+    public(model := tmp_path / "base")
+    (train_file := tmp_path / "train.csv").write_text("text;score\nred;1.200\nwarm;87,5\n")
+    losses = []
+    for name, score in (("plain", "1200"), ("grouped", "1.200")):
+        (path := tmp_path / f"{name}.csv").write_text(f"text;score\nred;{score}\nwarm;50\n")
+        files = {"train_file": train_file, "eval_file": path, "output_dir": tmp_path / name}
+        summary = finetune(files, model=model, max_epochs=1)
+        losses += [summary["loss"], predict(summary["model"], path)["loss"]]
+    assert losses == pytest.approx(losses[:1] * 4)
+
+
+def test_an_answer_outside_its_passage_is_counted_when_scoring(tmp_path, caplog):
+    public(model := tmp_path / "base", purpose="QuestionAnswering")
+    rows = [{"question": "the", "context": "red", "answer": word} for word in ("red", "warm")]
+    predict(model, write_rows(tmp_path / "test.jsonl", rows))
+    assert "test.jsonl:2: an answer is not in its passage" in caplog.text
+
+
 def test_the_defaults_follow_the_data_and_are_kept(tmp_path, caplog):
     public(tmp_path / "base", max_position_embeddings=300)
     rows = [{"text": "red " * (150 + row), "label": row % 2} for row in range(10)]

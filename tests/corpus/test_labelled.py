@@ -197,6 +197,34 @@ def test_a_file_without_a_header(tmp_path):
     assert (found.texts, found.labels) == ([("good",), ("bad",)], ["5", "4"])
 
 
+def test_a_header_may_be_a_question(tmp_path, caplog):
+    header = "What did you think of it?,Your rating\n"
+    found = read(tmp_path, header + "".join(f"it was day {n},{n % 2}\n" for n in range(12)))
+    assert (found.classes("auto"), len(found.texts)) == (["0", "1"], 12) and not caplog.text
+    read(tmp_path, header + "".join(f"it was day {n},{'ab'[n % 2]}\n" for n in range(12)))
+    assert "data:1: this line is taken for an example" in caplog.text
+
+
+@given(
+    rows=st.lists(st.tuples(st.lists(st.sampled_from(["a", "b-1", "é"]), min_size=1), TEXT)),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_fasttexts_lines(tmp_path, rows, encoding):
+    assume(rows)
+    lines = (" ".join([*(f"__label__{each}" for each in labels), text]) for labels, text in rows)
+    found = read(tmp_path, "\r\n\r\n".join(lines), encoding)
+    assert [(list(labels), *texts) for texts, labels, *_ in found.sentences] == rows
+
+
+def test_trecs_lines(tmp_path):
+    text = "LOC:city Where , then ?\nNUM:date When ?\n"
+    found = read(tmp_path, text)
+    assert (found.texts[0], found.labels) == (("Where , then ?",), ["LOC:city", "NUM:date"])
+    assert read(tmp_path, text, label_column="coarse_label").labels == ["LOC", "NUM"]
+    with pytest.raises(UserError, match="data:3: this line is not like the others"):
+        read(tmp_path, text + "Why ?\n")
+
+
 @pytest.mark.parametrize("write", [pq.write_table, feather.write_feather])
 def test_parquet_and_arrow_with_the_names_of_their_classes(tmp_path, write):
     features = {"info": {"features": {"label": {"names": ["spam", "ham"]}}}}

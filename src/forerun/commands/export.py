@@ -24,6 +24,7 @@ from forerun.models.pretrained import WEIGHTS, Pretrained, check_fit, export_mod
 from forerun.models.tuned import TunedModel
 from forerun.reporting.model_card import CARD, is_own_card, model_card
 from forerun.settings.commands import ExportSettings
+from forerun.tasks.finetune.base_model import BaseModel
 from forerun.tasks.finetune.trained_head import TrainedHead
 from forerun.tasks.onnx_export import export_onnx
 
@@ -72,8 +73,8 @@ def _export_encoder(settings: ExportSettings) -> None:
     if source.sentence_head and not is_onnx:
         source.sentence_head.require_supported(settings.checkpoint)
         check_outputs([folder / name for name in SENTENCE_FILES], overwrite=settings.overwrite)
-    model = _load(source, settings)
     vocabulary = given_vocabulary(settings.checkpoint, settings)
+    model = _load(source, vocabulary, settings)
     check_fit(source.config, vocabulary, 1, source.config_path)
 
     with staged_files(folder, names) as staging:
@@ -98,14 +99,19 @@ def _export_encoder(settings: ExportSettings) -> None:
         (staging / CARD).write_bytes(card.encode())
 
 
-def _load(source: Pretrained, settings: ExportSettings) -> PretrainingModel | TunedModel:
+def _load(
+    source: Pretrained, vocabulary: Vocabulary | None, settings: ExportSettings
+) -> PretrainingModel | TunedModel:
     """An embedding model that `train` has continued keeps its masked-LM head, but not in ONNX."""
     description = read_json(source.config_path, limit=1 << 24)
     is_pretrained = re.search("MaskedLM|PreTraining", str(description.get("architectures")))
     embeds = source.sentence_head and (settings.format == "onnx" or not is_pretrained)
     if not (embeds or TrainedHead.find(source, description)):
         return source.load()
-    model = Predictor(settings.checkpoint, device="cpu", precision="fp32").inference.model
+    if not vocabulary:
+        raise UserError("has no vocabulary beside it; give --vocab_file", settings.checkpoint)
+    base = BaseModel(source, source.config, vocabulary, is_checkpoint=False)
+    model = Predictor(settings.checkpoint, base=base, device="cpu").inference.model
     notes = description.get("forerun", {})
     model.notes = {key: value for key, value in notes.items() if key != "sentence_head"}
     return model

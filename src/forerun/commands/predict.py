@@ -38,13 +38,15 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 class Predictor:
     """A model that is loaded once, and then called with lists of texts. `flags` are those of
-    `PredictSettings`."""
+    `PredictSettings`. `base` is the model, if the caller has opened it already."""
 
-    def __init__(self, model: Model | PredictSettings, **flags: Any) -> None:
+    def __init__(
+        self, model: Model | PredictSettings, *, base: BaseModel | None = None, **flags: Any
+    ) -> None:
         show_messages()
         given = model.given if isinstance(model, PredictSettings) else {"model": model}
         self._settings = settings = PredictSettings.from_mapping({**given, **flags})
-        self._base = base = BaseModel.trained(settings.model)
+        self._base = base = base or BaseModel.trained(settings.model)
         pooling = None if base.head else base.source.sentence_head
         if not (base.head or pooling):
             cause = "has no head that classifies, tags, answers or embeds"

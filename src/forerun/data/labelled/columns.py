@@ -36,7 +36,7 @@ _TEXTS = [
 ]
 _SURE_LABELS = "label", "gold_label", "is_duplicate"
 _USUAL_LABELS = *_SURE_LABELS, "quality", "labels", "target", "class", "score"
-_LABELS = *_USUAL_LABELS, "tags", "category", "categories", "sentiment", "intent"
+_LABELS = *_USUAL_LABELS, "tags", "category", "categories", "sentiment", "intent", "coarse_label"
 _COLA = ["source", "label", "original", "sentence"]
 BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _LONGEST_NAME, _SHORTEST_UNSPACED_TEXT, _ROWS_TO_TELL_AN_ID = 24, 5, 10
@@ -187,10 +187,18 @@ def _without_header(table: Delimited, flags: ColumnFlags, like: Columns | None) 
     if rows[0] == [str(number) for number in range(width)]:  # This is pandas' header.
         return Columns(*(tuple(rows[0][int(n) - 1] for n in each) for each in (texts, labels)))
     is_label = any(is_number(first) or first in rest for first, rest in first_labels)
-    if is_label or any(_is_prose(cells[n][0]) for n in texts):
+    # A survey's header is a question, and as much prose as the answers are.
+    is_header = any(rest and all(map(is_number, rest)) for _, rest in first_labels) and not is_label
+    if is_label or (not is_header and any(_is_prose(cells[n][0]) for n in texts)):
         table.read_without_header(numbers)
+        if not is_label and any(4 * len(set(rest)) <= len(rest) for _, rest in first_labels):
+            logger.warning(
+                f"{table.path}:{table.line}: this line is taken for an example, though the next "
+                f"{len(rows) - 1} lack its label; if it is a header, give its names to "
+                "--text_columns and --label_column"
+            )
         return Columns(texts, labels)
-    if not (flags.text_columns or given_labels):
+    if not (flags.text_columns or given_labels or (is_header and _is_prose(cells[texts[0]][0]))):
         return None
     return Columns(*(tuple(table.names[int(n) - 1] for n in each) for each in (texts, labels)))
 

@@ -82,6 +82,8 @@ class LabelColumn:
     labels: Sequence[Label]
     lines: Sequence[int]
     delimiter: str | None = None
+    usual_group_mark: str | None = None
+    """The thousands separator of the training file, which settles what these rows leave open."""
 
     def problem(self) -> str:
         """Tell `classification`, `regression` or `multilabel`."""
@@ -95,7 +97,7 @@ class LabelColumn:
             return "multilabel" if self._are_lists_of_words() else "classification"
         if any(map(_LEADING_ZERO.fullmatch, cells)):
             return "classification"
-        if self._group_mark:
+        if self.group_mark:
             return "regression"
         if not any((number(cell) or 0) % 1 for cell in cells):
             if len(cells) > max(_FEW_VALUES, len(self.labels) / 10):
@@ -142,7 +144,7 @@ class LabelColumn:
     def value(self, row: int) -> float | None:
         """Return a row's score, or None if it is not a number."""
         cell = _plain(self.single(row))
-        if (mark := self._group_mark) and _GROUPED[mark].fullmatch(cell):
+        if (mark := self.group_mark) and _GROUPED[mark].fullmatch(cell):
             cell = re.sub("[ '’]" if mark == " " else re.escape(mark), "", cell)
         return number(cell)
 
@@ -239,14 +241,15 @@ class LabelColumn:
         return False
 
     @cached_property
-    def _group_mark(self) -> str | None:
+    def group_mark(self) -> str | None:
         """Return the column's thousands separator, if it has one."""
         for mark, grouped in _GROUPED.items():
             marked = [c for c in self._cells if mark in c or (mark == " " and re.search("['’]", c))]
             if not marked or not all(map(grouped.fullmatch, marked)):
                 continue
             other = "." if mark == "," else ","
-            if mark == " " or any(other in c or c.count(mark) > 1 for c in self._cells):
+            is_plain = mark in (" ", self.usual_group_mark)
+            if is_plain or any(other in c or c.count(mark) > 1 for c in self._cells):
                 return mark
             # A point is a decimal point, unless other values are nearly as large as 1.200.
             rest = [abs(number(cell) or 0) for cell in self._cells.keys() - marked]

@@ -41,6 +41,10 @@ class Question(NamedTuple):
     line: int | None = None
     id: str | None = None
 
+    @property
+    def is_answer_lost(self) -> bool:
+        return bool(self.answers) and self.start is None
+
 
 class QuestionFile:
     """A stream of questions. SQuAD's JSON is one value, and so is read whole."""

@@ -81,12 +81,12 @@ def holds_documents(path: Path, flags: ColumnFlags) -> bool:
 
 
 def starts_as_labelled(path: Path) -> bool:
-    """Tell a `.txt` file whose labels could not be found from prose, by its first line: a header
-    that names a text beside other columns, or a row as fastText takes it."""
-    first = text_head(path).lstrip().partition("\n")[0]
+    """Tell a `.txt` file whose labels could not be found from prose, by its start: a header
+    that names a text beside other columns, or a row that is meant for fastText."""
+    first, _, rest = text_head(path).lstrip().partition("\n")
     names = re.split("[,;|]", first.replace('"', ""))
     is_header = bool(names[1:]) and names_a_text(names) and all(len(n.split()) < 3 for n in names)
-    return is_header or "__label__" in first
+    return is_header or "__label__" in first or rest.lstrip().startswith("__label__")
 
 
 def has_positives(path: Path) -> bool:

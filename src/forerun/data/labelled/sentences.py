@@ -132,6 +132,7 @@ class Labelled:
 
     file: SentenceFile
     sentences: list[Sentence]
+    usual_group_mark: str | None = None
 
     @property
     def path(self) -> Path:
@@ -148,7 +149,8 @@ class Labelled:
     @cached_property
     def column(self) -> LabelColumn:
         name, lines = "".join(self.file.columns.labels[:1]), [s.line for s in self.sentences]
-        return LabelColumn(self.path, name, self.labels, lines, self.file.table.delimiter)
+        delimiter = self.file.table.delimiter
+        return LabelColumn(self.path, name, self.labels, lines, delimiter, self.usual_group_mark)
 
     def subset(self, rows: Iterable[int]) -> Self:
         return replace(self, sentences=[self.sentences[row] for row in rows])

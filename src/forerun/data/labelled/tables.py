@@ -1,4 +1,4 @@
-"""CSV, TSV, JSONL, Parquet and Arrow behind one interface, as streams of rows."""
+"""CSV, TSV, JSONL, Parquet, Arrow and labelled lines behind one interface, as streams of rows."""
 
 import ast
 import json
@@ -37,6 +37,9 @@ ID_COLUMNS = "id", "_id", "idx", "qid", "guid", "uid", "index"
 _SAMPLE_ROWS, _BATCH_ROWS, _LONGEST_PRINTED = 50, 1024, 1 << 18
 _NUMPY_NOTATION = re.compile(r"\barray(?=\(\[)|(?<=\]),\s+dtype=\w+(?=\))")
 _LIST_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|([^\s,'"]++)""")
+
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,;]++)(?!\S)")
+_TREC_LINE = re.compile(r"(([A-Z]+):[a-z]+) ([^\t]+)")
 
 
 class Record(NamedTuple):
@@ -129,6 +132,52 @@ class JsonLines(Table):
         return (Record(line, list(map(record.get, keys))) for line, record in self.records())
 
 
+class LabelledLines(Table):
+    """Each line holds a text and its labels, with nothing but a space between them."""
+
+    form: str
+
+    def __init__(self, file: TextFile) -> None:
+        self.path, self._file = file.path, file
+        rows = self.rows(range(len(self.names)))
+        self.sample = [row.values for row in islice(rows, _SAMPLE_ROWS)]
+
+    @classmethod
+    def fits(cls, head: str) -> bool:
+        lines = list(filter(None, map(str.strip, head.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS])))
+        fitting = [cls.split(line) is not None for line in lines]
+        return 2 * sum(fitting) > len(lines) and fitting[0]  # Under a header, it is a table.
+
+    @staticmethod
+    @abstractmethod
+    def split(line: str) -> list[Any] | None:
+        """Return a value for each name, or None if the line is not of this form."""
+
+    def rows(self, columns: Sequence[int]) -> Iterator[Record]:
+        for number, line in enumerate(map(str.strip, lines_of(self._file)), 1):
+            if values := self.split(line):
+                yield Record(number, [values[column] for column in columns])
+            elif line:
+                raise UserError(f"this line is not like the others: {self.form}", self.path, number)
+
+
+class FastTextLines(LabelledLines):
+    names, form = ["label", "text"], "__label__NAME and a text"
+
+    @staticmethod
+    def split(line: str) -> list[Any] | None:
+        labels = _FASTTEXT_LABEL.findall(line)
+        return [labels, _FASTTEXT_LABEL.sub("", line)] if labels else None
+
+
+class TrecLines(LabelledLines):
+    names, form = ["label", "coarse_label", "text"], "COARSE:fine and a question"
+
+    @staticmethod
+    def split(line: str) -> list[Any] | None:
+        return list(found.groups()) if (found := _TREC_LINE.fullmatch(line)) else None
+
+
 class Columnar(Table):
     def __init__(self, path: Path) -> None:
         self.path, self._is_parquet = path, is_parquet(path)
@@ -201,7 +250,12 @@ def open_table(path: Path, count_known: Callable[[list[str]], int]) -> Table:
         return Columnar(path)
     file = TextFile(path)
     head = next(file.chunks(), "")
-    return JsonLines(file) if is_json(path, head) else Delimited(file, head, count_known)
+    if is_json(path, head):
+        return JsonLines(file)
+    for kind in (FastTextLines, TrecLines):
+        if kind.fits(head):
+            return kind(file)
+    return Delimited(file, head, count_known)
 
 
 def check_size(path: Path) -> None:

@@ -14,6 +14,7 @@ from forerun.data.batching.ragged import Ints
 from forerun.data.batching.windows import WindowedText, Windows
 from forerun.data.labelled.held_out import hold_out
 from forerun.data.labelled.questions import Question, QuestionFile, has_questions, read_questions
+from forerun.data.labelled.tables import Tally
 from forerun.data.tabular import without_lone_surrogates
 from forerun.files.errors import UserError
 from forerun.models.heads import PretrainingModel
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_ANSWER_TOKENS = 30  # This is BERT's limit, which its successors keep.
 _LONGEST_DEFAULT = 384
+_OUT_OF_REACH = "an answer is not in its passage, and is scored all the same"
 
 
 class _Candidate(NamedTuple):
@@ -100,10 +102,14 @@ class QaPipeline(Pipeline[Question]):
 
     def read(self, path: Path, settings: PredictSettings) -> Iterator[Question]:
         file, unanswerable = QuestionFile(path, settings, needs_answers=False), 0
+        tally = Tally(path)
         logger.info("%s: %s.", path, file)
         for question in file:
             unanswerable += question.answers == []
+            if question.is_answer_lost:
+                tally.add(_OUT_OF_REACH, question.line)
             yield question
+        tally.warn()
         if unanswerable and not self._allow_no_answer:
             message = "%s: %d questions have no answer, but each got one; see --allow_no_answer"
             logger.warning(message, path, unanswerable)
@@ -178,7 +184,12 @@ class QaProblem(Problem):
         else:
             sides = hold_out([each.context for each in questions], path)
             questions, self._evaluation = ([questions[n] for n in rows] for rows in sides)
-        if lost := [each for each in questions if each.answers and each.start is None]:
+        tally = Tally(settings.eval_file or path)
+        for question in self._evaluation:
+            if question.is_answer_lost:
+                tally.add(_OUT_OF_REACH, question.line)
+        tally.warn()
+        if lost := [each for each in questions if each.is_answer_lost]:
             cause = (
                 f"the answer to {lost[0].question[:60]!r} is not in its passage "
                 f"({len(lost):,} of {len(questions):,} questions)"
@@ -186,7 +197,7 @@ class QaProblem(Problem):
             if 2 * len(lost) > len(questions):
                 raise UserError(f"{cause}; an answer must be a part of it", path, lost[0].line)
             logger.warning("%s; they are left out", UserError(cause, path, lost[0].line))
-        self._questions = [each for each in questions if not each.answers or each.start is not None]
+        self._questions = [each for each in questions if not each.is_answer_lost]
         self._unanswerable = sum(not each.answers for each in self._questions)
         self._trained = self.base.head_for(Answerer.architecture, settings)
         if self._trained and not self.base.is_checkpoint:

@@ -41,12 +41,15 @@ class SequenceProblem(Problem):
         training = read_labelled(settings.train_file, settings, saved.columns if saved else None)
         training = self._labelled_only(training, saved)
         head = saved or self._new_head(training)
-        self._head = head = replace(head, columns=training.file.columns)
+        # Judged apart, 1.200 might be 1200 on one side of the split and 1.2 on the other.
+        mark = None if head.classes else training.column.group_mark
+        training = replace(training, usual_group_mark=mark)
+        self._head = head = replace(head, columns=training.file.columns, group_mark=mark)
         self.name, self.target_metric = head.problem, _TARGET_METRICS[head.problem]
         logger.info("%s: %s; the problem is %s.", training.path, head.columns, self.name)
         if settings.eval_file:
             evaluation = read_labelled(settings.eval_file, settings, head.columns)
-            evaluation = self._labelled_only(evaluation, head)
+            evaluation = self._labelled_only(replace(evaluation, usual_group_mark=mark), head)
         else:
             # A premise or a query stands in several pairs, which must stay on one side.
             keys = [texts[0] for texts in training.texts]
@@ -134,6 +137,8 @@ class SequenceProblem(Problem):
         model = self._pipeline().new_model(encoder, generator)
         if not self._is_of_first_release:
             model.notes["columns"] = head.columns
+        if head.group_mark:
+            model.notes["group_mark"] = head.group_mark
         if head.has_one_logit and head.classes:
             model.notes["classes"] = head.classes
         if trained and (fit := trained.whole() if self.base.is_checkpoint else self._fit):

@@ -51,6 +51,8 @@ class SequenceHead:
     """A reranker has one output, whose sigmoid is the score, or the chance of the second class."""
     columns: Columns | None = None
     """The columns that it was trained on."""
+    group_mark: str | None = None
+    """The thousands separator of the scores that it was trained on."""
 
     @classmethod
     def of(cls, head: TrainedHead) -> Self:
@@ -64,7 +66,7 @@ class SequenceHead:
             return cls(problem, head.labels, False, columns)
         classes = notes.get("classes")
         problem = "classification" if classes else "regression"
-        return cls(problem, classes, kind != "regression", columns)
+        return cls(problem, classes, kind != "regression", columns, notes.get("group_mark"))
 
     @property
     def has_sigmoid(self) -> bool:
@@ -105,7 +107,7 @@ class SequencePipeline(Pipeline[Example]):
         rows, tally, classes = iter(file), Tally(path), Classes(self._classes)
         marks = NO_LABEL_MARKS if settings.ignore_labels is None else settings.ignore_labels
         while part := list(islice(rows, _ROWS_JUDGED_TOGETHER)):
-            labelled = Labelled(file, part)
+            labelled = Labelled(file, part, self._head.group_mark)
             if not self._classes and settings.ignore_labels is None:
                 marks = tuple(labelled.column.marks_for_no_label())
             for row, sentence in enumerate(part):
