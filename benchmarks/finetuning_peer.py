@@ -153,6 +153,9 @@ def finetune(settings, folder):
     model, collator, sets, score = prepare(
         name, tokenizer, files, problem, settings["max_seq_length"]
     )
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = settings["dropout"]
     arguments = transformers.TrainingArguments(
         folder,
         num_train_epochs=settings["max_epochs"],

@@ -274,6 +274,22 @@ def test_large_scores_are_learned_as_small_ones_are(tmp_path):
     assert (red["score"], warm["score"]) == pytest.approx((51_200, 1200), abs=5000)
 
 
+def test_a_regression_has_no_dropout_unless_its_run_began_with_some(tmp_path):
+    public(tmp_path / "base")
+    rows = [{"text": text, "label": row / 3} for row, text in enumerate(TEXTS)]
+    job = {"model": tmp_path / "base", "train_file": write_rows(tmp_path / "rows.jsonl", rows)}
+
+    def dropout_of(summary):
+        return transformers.AutoConfig.from_pretrained(summary["model"]).hidden_dropout_prob
+
+    assert dropout_of(finetune(job, output_dir=tmp_path / "new")) == 0
+    finetune(job, output_dir=tmp_path / "old", dropout=0.1, stop_after_step=1)
+    record = json.loads((path := tmp_path / "old/run.json").read_text())
+    record["given"].remove("dropout")
+    path.write_text(json.dumps(record))
+    assert dropout_of(finetune(job, output_dir=tmp_path / "old")) == 0.1
+
+
 def test_the_training_file_settles_the_thousands_separator(tmp_path):
     public(model := tmp_path / "base")
     (train_file := tmp_path / "train.csv").write_text("text;score\nred;1.200\nwarm;87,5\n")

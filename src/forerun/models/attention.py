@@ -5,7 +5,7 @@ step, and serves every layer.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from forerun.models.dropout import dropout
+from forerun.data.batching.ragged import ranges
+from forerun.models.dropout import dropout, drops_cheaply
+from forerun.models.short_attention import GroupedAttention, HeadGroup
 
 Ints = NDArray[np.int64]
 _GROUPS = 8
@@ -44,6 +46,21 @@ class _LengthGroup:
     queries: int
     keys: int
     key_mask: Tensor | None  # [sequences, 1, 1 or queries, keys], true where attention may go
+
+    def by_head(self, heads: int) -> HeadGroup:
+        bias = np.zeros(1, np.float32)
+        if self.key_mask is not None:
+            bias = np.where(self.key_mask.numpy()[:, 0], bias, -np.inf).repeat(heads, axis=0)
+        return HeadGroup(self.sequences * heads, self.queries, self.keys, torch.from_numpy(bias))
+
+
+class _HeadRows(NamedTuple):
+    """A layout's indices for tensors with a row for each head of each token."""
+
+    queries: Tensor
+    keys_values: Tensor
+    results: Tensor
+    groups: list[HeadGroup]
 
 
 class _Runs(NamedTuple):
@@ -101,8 +118,11 @@ class GroupedLayout:
         self._query_indices = to_device(np.concatenate(query_indices), device)
         self._key_indices = to_device(np.concatenate(key_indices), device)
         self._results = to_device(results, device)
+        self._head_rows: _HeadRows | None = None
 
     def attend(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
+        if drops_cheaply(queries, dropout_rate) and queries.dtype == torch.float32:
+            return self._attend_by_head(queries, keys_values, dropout_rate)
         groups = self._groups
         by_query = queries.index_select(0, self._query_indices)
         by_key = keys_values.index_select(0, self._key_indices)
@@ -119,6 +139,37 @@ class GroupedLayout:
             contexts.append(context.transpose(1, 2).flatten(0, 1))
         joined = contexts[0] if len(contexts) == 1 else torch.cat(contexts)
         return joined.index_select(0, self._results)
+
+    def _attend_by_head(self, queries: Tensor, keys_values: Tensor, dropout_rate: float) -> Tensor:
+        _, heads, size = queries.shape
+        rows = self._head_rows = self._head_rows or self._rows_by_head(heads)
+        q = queries.reshape(-1, size).index_select(0, rows.queries)
+        k, v = keys_values.reshape(-1, size).index_select(0, rows.keys_values).chunk(2)
+        attention: Any = GroupedAttention
+        context: Tensor = attention.apply(q, k, v, rows.groups, dropout_rate)
+        return context.index_select(0, rows.results).view(-1, heads, size)
+
+    def _rows_by_head(self, heads: int) -> _HeadRows:
+        def by_head(tokens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+            """Return each row's token and head, for sequences of these padded lengths."""
+            starts, repeated = lengths.cumsum() - lengths, lengths.repeat(heads)
+            owners = np.tile(np.arange(heads), len(lengths)).repeat(repeated)
+            return tokens[ranges(starts.repeat(heads), repeated)], owners
+
+        counts = [group.sequences for group in self._groups]
+        query_lengths = np.repeat([group.queries for group in self._groups], counts)
+        key_lengths = np.repeat([group.keys for group in self._groups], counts)
+        slots, query_heads = by_head(np.arange(len(self._query_indices)), query_lengths)
+        keys, key_heads = by_head(self._key_indices.numpy(), key_lengths)
+        keys = 2 * heads * keys + key_heads
+        places = np.empty((len(self._query_indices), heads), np.int64)
+        places[slots, query_heads] = np.arange(len(slots))
+        return _HeadRows(
+            torch.from_numpy(heads * self._query_indices.numpy()[slots] + query_heads),
+            torch.from_numpy(np.concatenate([keys, keys + heads])),
+            torch.from_numpy(places[self._results.numpy()].ravel()),
+            [group.by_head(heads) for group in self._groups],
+        )
 
 
 def block_size(radius: int) -> int:

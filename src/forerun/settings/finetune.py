@@ -128,7 +128,12 @@ class FinetuneSettings(
         None, "AdamW's peak; by default from the model's width and depth", above=0
     )
     weight_decay: float = setting(0.01, "decoupled decay of the matrices", at_least=0)
-    dropout: float = setting(0.1, "in the encoder and before the output", at_least=0, below=1)
+    dropout: float = setting(
+        0.1,
+        "in the encoder and before the output; 0 for scores and for plain text",
+        at_least=0,
+        below=1,
+    )
     random_weights: bool = setting(
         False,
         "keep only the model's shape and vocabulary, to see what pre-training is worth",

@@ -16,7 +16,7 @@ from forerun.training.manifest import Choices
 from forerun.training.optim.step_budget import choose_budget
 from forerun.training.state import TrainingState
 
-_EPOCHS, _MAX_EPOCHS, _ENOUGH_STEPS = 3.0, 20, 500
+_EPOCHS, _MAX_EPOCHS = 3.0, 20
 # This is the highest of the three learning rates that BERT's paper suggests, for its base model.
 _BASE_LEARNING_RATE, _BASE_SIZE = 5e-5, 768 * math.sqrt(12)
 _EXAMPLES_MEASURED = 1 << 16
@@ -39,7 +39,7 @@ def choose_epochs(request: RunRequest[FinetuneSettings], problem: Problem) -> fl
     if settings.learning_rate or settings.global_batch_size:
         return _EPOCHS
     steps = max(problem.training.count(0) // defaults.global_batch_size, 1)
-    return float(np.clip(math.ceil(_ENOUGH_STEPS / steps), _EPOCHS, _MAX_EPOCHS))
+    return float(np.clip(math.ceil(defaults.enough_steps / steps), _EPOCHS, _MAX_EPOCHS))
 
 
 def choose(

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -89,8 +88,7 @@ class EmbeddingProblem(Problem):
             self.sequences_per_example = len(self._related.rows[0])
         else:
             self.sequences_per_example = 2
-            if "dropout" not in settings.given:  # The crops are noise enough, and it is faster.
-                self.base = replace(self.base, config=self.base.config.with_dropout(0.0))
+            self.prefer_no_dropout()  # The crops are noise enough, and it is faster.
         if settings.micro_batch_size:
             logger.warning(
                 "--micro_batch_size only sizes the evaluation's batches, since a step's texts are "

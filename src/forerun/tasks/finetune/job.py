@@ -185,8 +185,7 @@ class FinetuneJob(JobSpec[FinetuneSettings, Inputs | None, Resolved]):
             "scale_loss": execution.precision == "fp16",
             "parallel": task.parallel,
         }
-        is_plain = not (execution.compile or hardware.reads_late(device))
-        if device.type == "cpu" and context.nranks == 1 and is_plain:
+        if SparseGradientUpdater.suits(context, compiles=execution.compile):
             return task, SparseGradientUpdater(model, optimizers, table, **options)
         return task, updater_class(device)(model, optimizers, **options)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -49,6 +49,8 @@ class Defaults:
     learning_rate: float | None = None
     global_batch_size: int = 32
     max_epochs: float | None = None
+    enough_steps: int = 500
+    """A small set gets more than the usual epochs, up to this many steps."""
 
 
 @dataclass
@@ -91,6 +93,12 @@ class Problem(ABC):
 
     def defaults(self) -> Defaults:
         return Defaults()
+
+    def prefer_no_dropout(self) -> None:
+        """`read` may call this. A run under way, and a branch of it, keep what they had."""
+        if "dropout" not in self.settings.given:
+            rate = self.base.source.config.hidden_dropout_prob if self.base.is_checkpoint else 0.0
+            self.base = replace(self.base, config=self.base.config.with_dropout(rate))
 
     @abstractmethod
     def describe(self) -> str:

@@ -46,6 +46,9 @@ class SequenceProblem(Problem):
         training = replace(training, usual_group_mark=mark)
         self._head = head = replace(head, columns=training.file.columns, group_mark=mark)
         self.name, self.target_metric = head.problem, _TARGET_METRICS[head.problem]
+        if self.name == "regression":
+            # Dropout adds variance, which the norms turn into a shift of the scores when it is off.
+            self.prefer_no_dropout()
         logger.info("%s: %s; the problem is %s.", training.path, head.columns, self.name)
         if settings.eval_file:
             evaluation = read_labelled(settings.eval_file, settings, head.columns)

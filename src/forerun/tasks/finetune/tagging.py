@@ -262,8 +262,10 @@ class TaggingProblem(Problem):
         )
 
     def defaults(self) -> Defaults:
-        """A step has a target for every word, so its gradient is less noisy than a classifier's."""
-        return Defaults(learning_rate=2 * usual_learning_rate(self.base.config))
+        """A step has a target for every word, so its gradient is less noisy than a classifier's.
+        Many more steps would only teach it the training set's names by heart."""
+        learning_rate = float(f"{1.4 * usual_learning_rate(self.base.config):.2g}")
+        return Defaults(learning_rate, enough_steps=300)
 
     def describe(self) -> str:
         return f"{len(self._sentences):,} sentences, {len(self._tags)} tags"

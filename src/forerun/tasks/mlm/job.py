@@ -60,7 +60,7 @@ from forerun.training.optim.deepspeed_schedulers import OneCycle
 from forerun.training.optim.lr_scheduler import LRScheduler, make_lr_scheduler
 from forerun.training.optim.optimizers import make_optimizers
 from forerun.training.optim.step_budget import StepBudget
-from forerun.training.optim.updater import Updater, updater_class
+from forerun.training.optim.updater import SparseGradientUpdater, Updater, updater_class
 from forerun.training.ranks import describe_ranks
 from forerun.training.run_folder import FORMAT_VERSION, RunFolder
 from forerun.training.xla import XlaUpdater
@@ -261,10 +261,15 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             return task, XlaUpdater(
                 model, optimizers, max_grad_norm=max_norm, read_interval=interval
             )
-        scale_loss = choices.precision == "fp16"
-        return task, updater_class(context.device)(
-            model, optimizers, max_grad_norm=max_norm, scale_loss=scale_loss, parallel=task.parallel
-        )
+        options: dict[str, Any] = {
+            "max_grad_norm": max_norm,
+            "scale_loss": choices.precision == "fp16",
+            "parallel": task.parallel,
+        }
+        # The full softmax gives every row of the token embeddings a gradient.
+        if negative_sampler and SparseGradientUpdater.suits(context, compiles=execution.compile):
+            return task, SparseGradientUpdater(model, optimizers, model.embeddings.words, **options)
+        return task, updater_class(context.device)(model, optimizers, **options)
 
     def _load_on_other_ranks(self, config: Config, context: ParallelContext) -> None:
         """Only rank 0's node needs the text and the initial model. The other ranks open copies of

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from forerun.distributed.context import ParallelContext
 from forerun.distributed.parallelize import DataParallel
 from forerun.distributed.shards import RowShard, full_tensor, local_rows, local_shard, to_local
 from forerun.models.tensor_files import StoredTensors
@@ -211,6 +212,11 @@ class SparseGradientUpdater(DenseUpdater):
         super().__init__(model, optimizers, **options)
         table.sparse = True
         self._table, self._zeros = table.weight, torch.zeros_like(table.weight)
+
+    @staticmethod
+    def suits(context: ParallelContext, *, compiles: bool) -> bool:
+        is_plain = not (compiles or hardware.reads_late(context.device))
+        return context.device.type == "cpu" and context.nranks == 1 and is_plain
 
     def _gradients(self) -> list[Tensor]:
         assert self._table.grad is not None
