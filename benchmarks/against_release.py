@@ -18,7 +18,10 @@ from runs import lines_of
 ROOT = Path(__file__).resolve().parents[1]
 STEPS = 40
 # A new run needs these to train as the first release did by default.
-FORMER_DEFAULTS = {"dlrm": ["--min_id_count=1", "--id_dropout=0"]}
+FORMER_DEFAULTS = {
+    "train": ["--matching_start=false"],
+    "dlrm": ["--min_id_count=1", "--id_dropout=0"],
+}
 STARTS = {
     "--help": ["--help"],
     "train --help": ["train", "--help"],

@@ -25,6 +25,8 @@ TASKS = {
         "tasks/ud-ewt/en_ewt-ud-dev.conllu", "tasks/ud-ewt/en_ewt-ud-test.conllu", "accuracy"
     ),
     "qa": Task("tasks/squadshifts/new_wiki_v1.0.json", "tasks/xquad/xquad.en.json", "f1"),
+    # This trains on the documents alone, since the folder has no queries to train on.
+    "cranfield": Task("tasks/cranfield", "tasks/cranfield", "ndcg_at_10"),
 }
 
 

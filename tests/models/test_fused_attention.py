@@ -51,7 +51,7 @@ def every_other_token_at_random(batch, layers):
 
 
 def results(model, collate, batch, kept):
-    loss = model(*collate_masked(collate, batch, kept))[0]
+    loss = model(*collate_masked(collate, batch, kept, repeat_weight=0.5))[0]
     return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
@@ -117,7 +117,7 @@ def test_one_compiled_graph_agrees_with_the_plain_path(fused, monkeypatch, kind,
     def collate(execution):
         collator = execution.collator(encoder, training=True)
         if model is encoder:
-            return collate_masked(collator, batch, kept, negatives)
+            return collate_masked(collator, batch, kept, negatives, repeat_weight=0.5)
         labels = np.arange(len(batch)) % 2
         labels, padding = (labels, NO_LABEL) if model.classes else (np.float32(labels), np.nan)
         targets = ClassificationTargets(collator.per_sequence(labels, padding))

@@ -88,6 +88,11 @@ class EncoderConfig:
         return self
 
     @property
+    def can_start_matching(self) -> bool:
+        """Tell whether the first layer has what the matching start needs, and heads to spare."""
+        return False
+
+    @property
     def size(self) -> str | None:
         shape = self.num_hidden_layers, self.hidden_size
         return next((name for name, each in MODEL_SIZES.items() if each == shape), None)

@@ -83,12 +83,21 @@ class Encoder(nn.Module):
         many leading hidden dimensions that reserves for positions."""
         raise NotImplementedError
 
+    def aim_at_copies(self, generator: torch.Generator) -> None:
+        """Point the first layer's last heads at other copies of a token, where the config says
+        `can_start_matching`."""
+        raise NotImplementedError
+
     def freeze_positions(self) -> None:
         """Keep the position embeddings, if there are any, from being trained."""
 
     def encode(self, inputs: EncoderInputs) -> Tensor:
         """Return the final hidden states of the selected tokens, [selected, hidden]."""
-        states: Tensor = self.embeddings(inputs)
+        return self.encode_with_first(inputs)[0]
+
+    def encode_with_first(self, inputs: EncoderInputs) -> tuple[Tensor, Tensor]:
+        """Also return every token's state after the first layer, if there is more than one."""
+        states = first = self.embeddings(inputs)
         for index, layer in enumerate(self.layers):
             if route := inputs.routes.get(index):
                 states = self._run_on_route(layer, states, route)
@@ -97,10 +106,10 @@ class Encoder(nn.Module):
                 break
             else:
                 states = self._run(layer, states, inputs.layout)
+            first = first if index else states
         else:
             states = states.index_select(0, inputs.selected)
-        result: Tensor = self.final_norm(states)
-        return result
+        return self.final_norm(states), first
 
     def encode_all(self, inputs: EncoderInputs) -> Tensor:
         """Return the final hidden states of all tokens and the padding, [tokens, hidden]."""

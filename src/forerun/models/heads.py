@@ -5,13 +5,14 @@ collator the tokens whose states it needs, and places its labels with `Collator.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from forerun.data.batching.repeats import repeat_labels
 from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.token_dropping import KeptTokens
 from forerun.models.config import EncoderConfig
@@ -27,6 +28,20 @@ from forerun.models.names import WeightNames
 from forerun.models.sentence_head import SentenceHead
 
 
+class RepeatTargets(NamedTuple):
+    """Both are [tokens]: whether a token also stands elsewhere, and the weight of its loss."""
+
+    is_repeated: Tensor
+    weights: Tensor
+
+    def loss(self, states: Tensor) -> Tensor:
+        """The first of the [tokens, hidden] states' dimensions is itself the logit. That needs no
+        parameters, and leaves the answer where any later head can read it."""
+        logits, labels = states[:, 0].float(), self.is_repeated.float()
+        losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        return (losses * self.weights).sum()
+
+
 @dataclass(frozen=True)
 class MaskedLMTargets:
     labels: Tensor
@@ -36,6 +51,7 @@ class MaskedLMTargets:
     pair_labels: Tensor | None = None
     negatives: NegativeSamples | None = None
     """The tokens of a sampled softmax. Without them the softmax is over the whole vocabulary."""
+    repeats: RepeatTargets | None = None
 
 
 def collate_masked(
@@ -43,6 +59,7 @@ def collate_masked(
     batch: MaskedBatch,
     kept: KeptTokens | None = None,
     negatives: NegativeSamples | None = None,
+    repeat_weight: float = 0.0,
 ) -> tuple[EncoderInputs, MaskedLMTargets]:
     """Select the masked tokens and, where the sequences are pairs, each [CLS]."""
     selected, true_ids, starts = batch.masked_positions, batch.masked_labels, batch.offsets[:-1]
@@ -57,7 +74,13 @@ def collate_masked(
     if batch.pair_labels is not None:
         pair_rows = collate.per_sequence(rows[np.searchsorted(selected, starts)], 0)
         pair_labels = collate.per_sequence(batch.pair_labels, NO_LABEL)
-    return inputs, MaskedLMTargets(collate.tensor(labels), pair_rows, pair_labels, negatives)
+    repeats = None
+    if repeat_weight:
+        is_repeated, is_asked = repeat_labels(batch, len(inputs.input_ids))
+        weights = is_asked * np.float32(repeat_weight)
+        repeats = RepeatTargets(collate.tensor(is_repeated), collate.tensor(weights))
+    targets = MaskedLMTargets(collate.tensor(labels), pair_rows, pair_labels, negatives, repeats)
+    return inputs, targets
 
 
 class MaskedLMHead(nn.Module):
@@ -145,9 +168,16 @@ class PretrainingModel(Encoder):
     def forward(
         self, inputs: EncoderInputs, targets: MaskedLMTargets
     ) -> tuple[Tensor, Tensor | float]:
-        """Return the cross-entropies of the masked tokens and of the pairs, each summed."""
-        states = self.encode(inputs)
+        """Return the cross-entropies of the masked tokens and of the pairs, each summed. The repeat
+        loss adds only its gradient, so that the logged loss compares with the evaluation's."""
+        if targets.repeats:
+            states, first = self.encode_with_first(inputs)
+            repeat_loss = targets.repeats.loss(first)
+        else:
+            states = self.encode(inputs)
         token_loss = self.head.loss(states, self.embeddings.words.weight, targets)
+        if targets.repeats:
+            token_loss = token_loss + (repeat_loss - repeat_loss.detach())
         if targets.pair_labels is None:
             return token_loss, 0.0
         logits = self.pair_logits(states[targets.pair_rows]).float()

@@ -37,6 +37,17 @@ class ModelSettings(Settings):
     neighbour_start: bool = setting(
         True, "start a new model's attention on the nearest tokens", inherit="locked"
     )
+    matching_start: bool | None = setting(
+        None,
+        "start two attention heads on other copies of a token; by default in a new ModernBERT",
+        inherit="locked",
+    )
+    repeat_loss_weight: float | None = setting(
+        None,
+        "of a loss that asks which tokens are repeated; by default 0.5 with the matching start",
+        at_least=0,
+        at_most=100,
+    )
     context_start: bool = setting(
         True, "start a new model's token embeddings from co-occurrence counts", inherit="locked"
     )

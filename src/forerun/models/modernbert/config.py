@@ -84,6 +84,11 @@ class ModernBertConfig(EncoderConfig):
         return replace(self, attention_bias=True)
 
     @property
+    def can_start_matching(self) -> bool:
+        has_room = self.num_attention_heads >= 4 and self.head_size >= 16
+        return has_room and self.attention_bias and self.num_hidden_layers > 1
+
+    @property
     def rotary_window(self) -> int:
         return self.local_attention // 2
 

@@ -16,6 +16,8 @@ from forerun.models.names import WeightNames
 from forerun.models.rotary import RotaryLayout, frequencies
 
 _NEIGHBOUR_LEAD = 2.0  # A head's score for its neighbour starts this far above the next token's.
+_MATCHING_HEADS, _MATCH_SCORE = 2, 10.0
+_SLOW_ROTATION = 0.03  # In radians for each position, this leaves a sentence's matches intact.
 
 
 def _norm(config: ModernBertConfig) -> nn.LayerNorm:
@@ -155,3 +157,20 @@ class ModernBert(PretrainingModel):
                 waves = torch.stack([angles.cos(), angles.sin()], 1)
                 biases[:2, head, :, : len(rates)] = gain * waves
         return 0
+
+    @torch.no_grad()
+    def aim_at_copies(self, generator: torch.Generator) -> None:
+        """In the slowly rotating dimensions, a query and a key are the same projection of the
+        token. The fast ones hold opposite biases, which cancel a token's match with itself."""
+        size, width = self.config.head_size, self.config.hidden_size
+        layer: Any = self.layers[0]
+        fast = min(int((frequencies(layer.theta, size) > _SLOW_ROTATION).sum()), size // 4)
+        slow, shape = size // 2 - fast, (3, -1, 2, size // 2)
+        # Both are [query or key, head, half, pair, ...].
+        weights = layer.qkv.weight.view(*shape, width)[:2, -_MATCHING_HEADS:].zero_()
+        biases = layer.qkv.bias.view(shape)[:2, -_MATCHING_HEADS:].zero_()
+        projection = torch.empty(_MATCHING_HEADS, 2, slow, width)
+        nn.init.orthogonal_(projection.view(-1, width), generator=generator)
+        score = _MATCH_SCORE * size**0.5  # Attention divides it by this root.
+        weights[:, :, :, fast:] = projection * (score / (2 * slow)) ** 0.5
+        biases[:, :, 0, :fast] = torch.tensor([1, -1])[:, None, None] * (score / fast) ** 0.5

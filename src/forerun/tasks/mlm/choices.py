@@ -20,9 +20,10 @@ from forerun.tasks.execution import Execution, XlaExecution, fitting_micro_batch
 from forerun.tasks.mlm.data_efficiency import DataEfficiency
 from forerun.tasks.mlm.dataset import TrainingData, prediction_slots
 from forerun.tasks.mlm.inputs import Inputs
+from forerun.tasks.mlm.model_init import starts_matching
 from forerun.training import hardware
 from forerun.training.job import RunRequest
-from forerun.training.manifest import Choices, Manifest
+from forerun.training.manifest import Choices, Manifest, Parent
 from forerun.training.optim.step_budget import choose_budget
 from forerun.training.state import TrainingState
 
@@ -32,6 +33,7 @@ _EPOCHS_FROM_SCRATCH, _EPOCHS_CONTINUING = 10, 3
 _TOKENS_PER_PARAMETER = 40
 _MAX_USEFUL_EPOCHS = 40
 _NEGATIVES_PER_DIMENSION, _MIN_SAVING = 8, 0.1
+_REPEAT_LOSS_WEIGHT = 0.5
 _STEP_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 32768, "xla": 32768}
 _MAX_STEP_TOKENS = 1 << 19
 _MAX_GPU_TOKENS, _MAX_CLUSTER_TOKENS = 1 << 16, 1 << 22
@@ -207,6 +209,8 @@ class PretrainingChoices(Choices):
     """Whether a step has `global_batch_size` examples, or else the tokens of so many sequences."""
     max_evaluation_rows: int | None = None
     """Under a time limit, the most sequences that an evaluation scores."""
+    repeat_loss_weight: float = 0.0
+    """A run from before this loss existed goes on without it."""
 
 
 def choose(
@@ -255,8 +259,22 @@ def choose(
         compile=hardware.should_compile(settings.compile, device, pays_off=pays_off),
         counts_examples=counts_examples,
         max_evaluation_rows=scale.evaluation_rows(config),
+        repeat_loss_weight=_repeat_loss_weight(settings, config, request.parent),
         **asdict(budget),
     )
+
+
+def _repeat_loss_weight(
+    settings: TrainSettings, config: EncoderConfig, parent: Parent | None
+) -> float:
+    if (weight := settings.repeat_loss_weight) is not None:
+        if weight and (config.num_hidden_layers < 2 or not config.is_native or settings.use_tpu):
+            cause = "needs one of forerun's own encoders with two layers or more, and no TPU"
+            raise UserError(f"--repeat_loss_weight {cause}")
+        return weight
+    if parent:
+        return float(parent.manifest.choices.get("repeat_loss_weight", 0.0))
+    return _REPEAT_LOSS_WEIGHT if starts_matching(settings, config) else 0.0
 
 
 def resumed_choices(

@@ -159,6 +159,8 @@ def new_model(
     model.initialize(generator)
     aims_heads = settings.neighbour_start and config.is_native
     reserved = initialization.start_on_neighbours(model, generator) if aims_heads else 0
+    if starts_matching(settings, config):
+        model.aim_at_copies(generator)
     known = None
     if settings.context_start and token_counts.any():
         known = partial(context_vectors, examples, token_counts, settings.seed)
@@ -168,6 +170,15 @@ def new_model(
     if settings.unigram_bias:
         initialization.start_at_unigram(model.head.bias, token_counts)
     return model
+
+
+def starts_matching(settings: TrainSettings, config: EncoderConfig) -> bool:
+    """By default it comes with the neighbour start, which also prepares its heads' values."""
+    can = config.can_start_matching and settings.neighbour_start and not settings.init_checkpoint
+    if settings.matching_start and not can:
+        cause = "needs --neighbour_start, and a ModernBERT with two layers and four heads or more"
+        raise UserError(f"--matching_start {cause}")
+    return can and settings.matching_start is not False
 
 
 def _architecture(settings: TrainSettings, has_pairs: bool) -> str:

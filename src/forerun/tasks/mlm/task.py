@@ -68,6 +68,7 @@ class MaskedLM(EncoderTask[MicroBatch]):
     seed: int = 0
     """Token dropping draws from this."""
     negative_sampler: NegativeSampler | None = None
+    repeat_weight: float = 0.0
     evaluation: Evaluation | None
     token_counts: NDArray[np.int64]
     """[vocabulary] occurrences in the training text."""
@@ -136,7 +137,10 @@ class MaskedLM(EncoderTask[MicroBatch]):
                 fillers = [collate_masked(collate, filler)] * missing
             totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
             negatives = self._negatives(step.plan.step)
-            inputs = [collate_masked(collate, part, kept, negatives) for part, kept in parts]
+            inputs = [
+                collate_masked(collate, part, kept, negatives, self.repeat_weight)
+                for part, kept in parts
+            ]
             yield _LocalBatch(inputs, fillers, totals, step)
 
     def _negatives(self, step: int) -> NegativeSamples | None:
