@@ -42,7 +42,9 @@ def test_the_default_intervals_give_curves_at_little_cost(steps, cost):
     every = log_interval(default, steps)
     assert 100 % every == 0 and steps // every >= min(steps, 40)
     every = evaluation_interval(default, steps, cost)
-    assert every == 1000 or (every >= 20 and cost / every <= 0.0501 and steps / every <= 8)
+    share = 0.1501 if steps / every <= 3 else 0.0501
+    assert every == 1000 or (every >= 20 and cost / every <= share and steps / every <= 8)
+    assert evaluation_interval(default, 300, 10) == 100
     chosen = default.replace(print_steps=7, eval_steps=0)
     assert (log_interval(chosen, steps), evaluation_interval(chosen, steps, cost)) == (7, 0)
 

@@ -8,6 +8,7 @@ from forerun.training.state import TrainingState
 
 _LOSS_POINTS, _EVALUATION_POINTS = 40, 8
 _MAX_EVALUATION_SHARE, _MIN_EVALUATION_INTERVAL = 0.05, 20
+_POINTS_OF_A_CURVE, _SHARE_FOR_A_CURVE = 3, 0.15
 
 
 def log_interval(settings: RunSettings, steps: int) -> int:
@@ -22,8 +23,12 @@ def evaluation_interval(settings: RunSettings, steps: int, cost_in_steps: float)
     """By default a short run is evaluated a few times on its way, if that costs it little."""
     if "eval_steps" in settings.asked_for or not cost_in_steps:
         return settings.eval_steps
-    least = max(cost_in_steps / _MAX_EVALUATION_SHARE, _MIN_EVALUATION_INTERVAL)
-    points = max(1, min(_EVALUATION_POINTS, int(steps / least)))
+
+    def affordable(share: float) -> int:
+        return int(steps / max(cost_in_steps / share, _MIN_EVALUATION_INTERVAL))
+
+    fewest = min(_POINTS_OF_A_CURVE, affordable(_SHARE_FOR_A_CURVE))
+    points = max(fewest, min(_EVALUATION_POINTS, affordable(_MAX_EVALUATION_SHARE)))
     return min(settings.eval_steps, -(-steps // points)) if points > 1 else settings.eval_steps
 
 

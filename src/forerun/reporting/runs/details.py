@@ -80,7 +80,7 @@ def _mistakes(mistakes: Sequence[Mapping[str, Any]]) -> Table:
     is_regression = "error" in mistakes[0]
     rows = [
         [
-            " ⫽ ".join(str(each[key]) for key in ("text", "text_pair") if key in each),
+            " ‖ ".join(str(each[key]) for key in ("text", "text_pair") if key in each),
             _label(each["label"]),
             _label(each["prediction"]),
             f"{each['error']:.3g}" if is_regression else f"{each['score']:.1%}",
