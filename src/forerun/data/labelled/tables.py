@@ -39,7 +39,7 @@ _NUMPY_NOTATION = re.compile(r"\barray(?=\(\[)|(?<=\]),\s+dtype=\w+(?=\))")
 _LIST_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|([^\s,'"]++)""")
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,;]++)(?!\S)")
-_TREC_LINE = re.compile(r"(([A-Z]+):[a-z]+) ([^\t]+)")
+_TREC_LINE = re.compile(r"(([A-Z]+):[a-z]+)[ \xa0]([^\t]+)")
 
 
 class Record(NamedTuple):
