@@ -72,12 +72,17 @@ def main():
     arguments.seeds = arguments.seeds or ([1] if arguments.quick else [1, 2, 3])
     if arguments.quick:
         arguments.tasks = [task for task in arguments.tasks if task != "cranfield"]
+    if not all("=" in each for each in arguments.models):
+        parser.error("give each model as NAME=MODEL")
+    models = dict(each.split("=", 1) for each in arguments.models)
+    if arguments.against not in (None, *models) or not arguments.tasks:
+        parser.error("--against must name one of the models, and --quick has no cranfield")
     logging.basicConfig(level=logging.ERROR)
     print(machine())
 
     print(f"| | {' | '.join(arguments.tasks)} | mean |", flush=True)
     means = {}
-    for name, model in (each.split("=", 1) for each in arguments.models):
+    for name, model in models.items():
         scores = scores_of(name, model, arguments).values()
         means[name] = list(map(fmean, scores))
         print(

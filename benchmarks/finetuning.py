@@ -66,7 +66,7 @@ def main():
         line = f"{name:12}{metric:10}{shown(ours)}"
         if model == TINY and not flags and (reference := TASKS[name].tiny_score):
             goals[f"tuned {reference:.1%}"] = reference
-        if arguments.peer:
+        if arguments.peer and name != "cranfield":  # Trainer has no recipe for plain text.
             theirs = [peer_result(name, seed, folder)[metric] for seed in seeds]
             goals[f"transformers {shown(theirs)}"] = statistics.mean(theirs)
         for title, goal in goals.items():

@@ -8,6 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from ranks import results
 from samples import SMALL_MODERNBERT, read_lines, same_weights, train
 
 import forerun
@@ -73,13 +74,20 @@ def test_the_loss_trains_the_model_but_is_not_logged(job, tmp_path):
     assert first == pytest.approx(second)
 
 
+def test_two_sharded_ranks_train_as_one_does(job, tmp_path):
+    job |= {"dropout": 0}
+    alone = train(job, output_dir=tmp_path / "alone")["masked_lm_loss"]
+    for summary in results(2, lambda rank: train(job, sharding="fsdp", micro_batch_size=3)):
+        assert summary["masked_lm_loss"] == pytest.approx(alone, abs=1e-4)
+
+
 def test_a_run_from_before_them_goes_on_without_them_and_so_does_its_branch(job, tmp_path):
     train(job, output_dir=tmp_path / "whole", matching_start=False)
     train(job, matching_start=False, stop_after_step=2)
     record = json.loads((path := job["output_dir"] / "run.json").read_text())
     record["given"].remove("matching_start")
-    del record["settings"]["matching_start"], record["settings"]["repeat_loss_weight"]
-    del record["choices"]["repeat_loss_weight"]
+    for part in (record["settings"], record["choices"]):
+        del part["matching_start"], part["repeat_loss_weight"]
     path.write_text(json.dumps(record))
     train(job)
     assert same_weights(job["output_dir"], tmp_path / "whole")
@@ -87,11 +95,8 @@ def test_a_run_from_before_them_goes_on_without_them_and_so_does_its_branch(job,
     assert recorded_weight(tmp_path / "branch") == 0
 
 
-def test_a_model_that_cannot_have_them_is_refused(job, material, tmp_path):
-    with pytest.raises(forerun.UserError, match=r"--matching_start needs .* a ModernBERT"):
-        train(job, bert_config_file=material / "config.json", matching_start=True)
-    (path := tmp_path / "one.json").write_text(
-        json.dumps(SMALL_MODERNBERT | {"num_hidden_layers": 1})
-    )
-    with pytest.raises(forerun.UserError, match=r"--repeat_loss_weight needs .* two layers"):
-        train(job, bert_config_file=path, repeat_loss_weight=1)
+@pytest.mark.parametrize("flag", ["matching_start", "repeat_loss_weight"])
+def test_a_model_that_cannot_have_them_is_refused(job, material, flag):
+    asked = {flag: True if flag == "matching_start" else 1}
+    with pytest.raises(forerun.UserError, match=f"--{flag} needs a ModernBERT"):
+        train(job, bert_config_file=material / "config.json", **asked)

@@ -200,7 +200,11 @@ def test_a_file_without_a_header(tmp_path):
 def test_a_header_may_be_a_question(tmp_path, caplog):
     header = "What did you think of it?,Your rating\n"
     found = read(tmp_path, header + "".join(f"it was day {n},{n % 2}\n" for n in range(12)))
-    assert (found.classes("auto"), len(found.texts)) == (["0", "1"], 12) and not caplog.text
+    assert (found.classes("auto"), len(found.texts)) == (["0", "1"], 12)
+    assert "data:1: this line is taken for a header" in caplog.text
+    for missing in ("", "-", "N/A"):
+        rows = "".join(f"it was a fine day {n},{n % 2 if n else missing}\n" for n in range(12))
+        assert len(read(tmp_path, rows).texts) == 12
     read(tmp_path, header + "".join(f"it was day {n},{'ab'[n % 2]}\n" for n in range(12)))
     assert "data:1: this line is taken for an example" in caplog.text
 
@@ -213,7 +217,13 @@ def test_fasttexts_lines(tmp_path, rows, encoding):
     assume(rows)
     lines = (" ".join([*(f"__label__{each}" for each in labels), text]) for labels, text in rows)
     found = read(tmp_path, "\r\n\r\n".join(lines), encoding)
-    assert [(list(labels), *texts) for texts, labels, *_ in found.sentences] == rows
+    assert found.texts == [(text,) for _, text in rows]
+    assert found.labels == [tuple(labels) if labels[1:] else labels[0] for labels, _ in rows]
+
+
+def test_a_table_of_pairs_may_have_fasttexts_labels(tmp_path):
+    rows = "".join(f"__label__{n % 2}\tit was a fine day {n}\tor night {n}\n" for n in range(12))
+    assert read(tmp_path, rows).texts[0] == ("it was a fine day 0", "or night 0")
 
 
 def test_trecs_lines(tmp_path):

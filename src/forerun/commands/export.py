@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from forerun.commands.predict import Predictor
+from forerun.commands.predict import load_tuned
 from forerun.console.messages import show_messages
 from forerun.data.clicks.encoder import model_folder
 from forerun.data.clicks.features import FEATURES
@@ -24,6 +24,7 @@ from forerun.models.pretrained import WEIGHTS, Pretrained, check_fit, export_mod
 from forerun.models.tuned import TunedModel
 from forerun.reporting.model_card import CARD, is_own_card, model_card
 from forerun.settings.commands import ExportSettings
+from forerun.settings.finetune import PredictSettings
 from forerun.tasks.finetune.base_model import BaseModel
 from forerun.tasks.finetune.trained_head import TrainedHead
 from forerun.tasks.onnx_export import export_onnx
@@ -111,7 +112,7 @@ def _load(
     if not vocabulary:
         raise UserError("has no vocabulary beside it; give --vocab_file", settings.checkpoint)
     base = BaseModel(source, source.config, vocabulary, is_checkpoint=False)
-    model = Predictor(settings.checkpoint, base=base, device="cpu").inference.model
+    model, _ = load_tuned(base, PredictSettings(model=settings.checkpoint))
     notes = description.get("forerun", {})
     model.notes = {key: value for key, value in notes.items() if key != "sentence_head"}
     return model

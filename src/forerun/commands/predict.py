@@ -19,7 +19,7 @@ from forerun.data.tabular import is_number, spreadsheet_cell
 from forerun.files.atomic import atomic_file, check_outputs
 from forerun.files.errors import UserError
 from forerun.models.pretrained import check_fit
-from forerun.models.tuned import LinearHeadModel
+from forerun.models.tuned import LinearHeadModel, TunedModel
 from forerun.settings.finetune import PredictSettings
 from forerun.tasks.execution import Execution, max_micro_batch_size
 from forerun.tasks.finetune.base_model import BaseModel
@@ -36,41 +36,50 @@ _LONGEST_DEFAULT = 8192
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
+def load_tuned(base: BaseModel, settings: PredictSettings) -> tuple[TunedModel, int]:
+    """Return the model with its trained head, and the sequence length that it is run at."""
+    pooling, config = None if base.head else base.source.sentence_head, base.config
+    if not (base.head or pooling):
+        cause = "has no head that classifies, tags, answers or embeds"
+        raise UserError(f"{cause}; train one with `forerun finetune`", settings.model)
+    if pooling:
+        pooling.require_supported(settings.model)
+    own_length = base.source.trained_length or min(config.max_length, _LONGEST_DEFAULT)
+    length = settings.max_seq_length or (pooling and pooling.max_seq_length) or own_length
+    check_fit(config, base.vocabulary, length, base.source.config_path)
+    generator = torch.Generator()
+    tuned = _new_pipeline(base, length, settings).new_model(base.load_encoder(generator), generator)
+    if base.head and isinstance(tuned, LinearHeadModel):
+        base.head.load_into(tuned, base.head.whole())
+    return tuned.eval(), length
+
+
+def _new_pipeline(base: BaseModel, length: int, settings: PredictSettings) -> Pipeline[Any]:
+    if not base.head:
+        assert base.source.sentence_head
+        return EmbeddingPipeline(base, length, base.source.sentence_head)
+    return PIPELINES[base.head.architecture].of_head(base.head, base, length, settings)
+
+
 class Predictor:
     """A model that is loaded once, and then called with lists of texts. `flags` are those of
-    `PredictSettings`. `base` is the model, if the caller has opened it already."""
+    `PredictSettings`."""
 
-    def __init__(
-        self, model: Model | PredictSettings, *, base: BaseModel | None = None, **flags: Any
-    ) -> None:
+    def __init__(self, model: Model | PredictSettings, **flags: Any) -> None:
         show_messages()
         given = model.given if isinstance(model, PredictSettings) else {"model": model}
         self._settings = settings = PredictSettings.from_mapping({**given, **flags})
-        self._base = base = base or BaseModel.trained(settings.model)
-        pooling = None if base.head else base.source.sentence_head
-        if not (base.head or pooling):
-            cause = "has no head that classifies, tags, answers or embeds"
-            raise UserError(f"{cause}; train one with `forerun finetune`", settings.model)
-        if pooling:
-            pooling.require_supported(settings.model)
-        self._head, config = base.head, base.config
-        own_length = base.source.trained_length or min(config.max_length, _LONGEST_DEFAULT)
-        own_length = (pooling and pooling.max_seq_length) or own_length
-        self._length = settings.max_seq_length or own_length
-        check_fit(config, base.vocabulary, self._length, base.source.config_path)
-        generator = torch.Generator()
-        tuned = self.new_pipeline().new_model(base.load_encoder(generator), generator)
-        if self._head and isinstance(tuned, LinearHeadModel):
-            self._head.load_into(tuned, self._head.whole())
+        self._base = base = BaseModel.trained(settings.model)
+        tuned, self._length = load_tuned(base, settings)
         device = hardware.choose_device(settings.device, settings.device_ids)
         execution = Execution(
             device=device,
             precision=hardware.choose_precision(settings.precision, device),
             micro_batch_size=settings.batch_size
-            or max_micro_batch_size(config, self._length, device, recompute=True),
+            or max_micro_batch_size(base.config, self._length, device, recompute=True),
             length=self._length,
         )
-        self.inference = Inference(tuned.to(device).eval(), execution)
+        self.inference = Inference(tuned.to(device), execution)
 
     def __call__(self, texts: Iterable[Any]) -> list[Record]:
         """Return a record for each input, which is a text, a pair of texts, a list of words to
@@ -83,11 +92,7 @@ class Predictor:
         return records
 
     def new_pipeline(self) -> Pipeline[Any]:
-        if not self._head:
-            assert self._base.source.sentence_head
-            return EmbeddingPipeline(self._base, self._length, self._base.source.sentence_head)
-        kind = PIPELINES[self._head.architecture]
-        return kind.of_head(self._head, self._base, self._length, self._settings)
+        return _new_pipeline(self._base, self._length, self._settings)
 
 
 @overload

@@ -37,6 +37,7 @@ _TEXTS = [
 _SURE_LABELS = "label", "gold_label", "is_duplicate"
 _USUAL_LABELS = *_SURE_LABELS, "quality", "labels", "target", "class", "score"
 _LABELS = *_USUAL_LABELS, "tags", "category", "categories", "sentiment", "intent", "coarse_label"
+_MISSING = {fold_name(word) for word in ("n/a", "na", "nan", "none", "null", "unknown")}
 _COLA = ["source", "label", "original", "sentence"]
 BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _LONGEST_NAME, _SHORTEST_UNSPACED_TEXT, _ROWS_TO_TELL_AN_ID = 24, 5, 10
@@ -188,7 +189,7 @@ def _without_header(table: Delimited, flags: ColumnFlags, like: Columns | None) 
         return Columns(*(tuple(rows[0][int(n) - 1] for n in each) for each in (texts, labels)))
     is_label = any(is_number(first) or first in rest for first, rest in first_labels)
     # A survey's header is a question, and as much prose as the answers are.
-    is_header = any(rest and all(map(is_number, rest)) for _, rest in first_labels) and not is_label
+    is_header = not is_label and any(_names_numbers(*each) for each in first_labels)
     if is_label or (not is_header and any(_is_prose(cells[n][0]) for n in texts)):
         table.read_without_header(numbers)
         if not is_label and any(4 * len(set(rest)) <= len(rest) for _, rest in first_labels):
@@ -200,7 +201,15 @@ def _without_header(table: Delimited, flags: ColumnFlags, like: Columns | None) 
         return Columns(texts, labels)
     if not (flags.text_columns or given_labels or (is_header and _is_prose(cells[texts[0]][0]))):
         return None
+    if not (flags.text_columns or given_labels):
+        logger.warning("%s:%s: this line is taken for a header", table.path, table.line)
     return Columns(*(tuple(table.names[int(n) - 1] for n in each) for each in (texts, labels)))
+
+
+def _names_numbers(first: str, rest: Sequence[str]) -> bool:
+    """Tell a column's name from a missing value, such as `n/a`, above a column of numbers."""
+    is_word = sum(map(str.isalpha, first)) > 1 and fold_name(first) not in _MISSING
+    return is_word and bool(rest) and all(map(is_number, rest))
 
 
 def _has_same_layout(like: Columns, cells: dict[str, tuple[str, ...]]) -> bool:

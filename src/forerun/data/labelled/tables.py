@@ -39,7 +39,7 @@ _NUMPY_NOTATION = re.compile(r"\barray(?=\(\[)|(?<=\]),\s+dtype=\w+(?=\))")
 _LIST_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|([^\s,'"]++)""")
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,;]++)(?!\S)")
-_TREC_LINE = re.compile(r"(([A-Z]+):[a-z]+)[ \xa0]([^\t]+)")
+_TREC_LINE = re.compile(r"((ABBR|DESC|ENTY|HUM|LOC|NUM):[a-z]+)[ \xa0]([^\t]+)")
 
 
 class Record(NamedTuple):
@@ -146,7 +146,8 @@ class LabelledLines(Table):
     def fits(cls, head: str) -> bool:
         lines = list(filter(None, map(str.strip, head.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS])))
         fitting = [cls.split(line) is not None for line in lines]
-        return 2 * sum(fitting) > len(lines) and fitting[0]  # Under a header, it is a table.
+        # Under a header, or beside more columns than a text, such labels are a table's.
+        return 2 * sum(fitting) > len(lines) and fitting[0] and lines[0].count("\t") < 2
 
     @staticmethod
     @abstractmethod
@@ -166,8 +167,9 @@ class FastTextLines(LabelledLines):
 
     @staticmethod
     def split(line: str) -> list[Any] | None:
-        labels = _FASTTEXT_LABEL.findall(line)
-        return [labels, _FASTTEXT_LABEL.sub("", line)] if labels else None
+        if not (labels := _FASTTEXT_LABEL.findall(line)):
+            return None
+        return [labels if labels[1:] else labels[0], _FASTTEXT_LABEL.sub("", line)]
 
 
 class TrecLines(LabelledLines):

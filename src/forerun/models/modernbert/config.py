@@ -55,8 +55,8 @@ class ModernBertConfig(EncoderConfig):
 
     @classmethod
     def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
-        """At one of BERT's sizes the model has about as many parameters as that BERT, and an
-        attention head for each of the four nearest tokens."""
+        """At one of BERT's sizes the model has about as many parameters as that BERT, and at
+        least four attention heads: two for the nearest tokens, and two for a token's copies."""
         if size in PUBLISHED_SIZES:
             layers, width, inner = PUBLISHED_SIZES[size]
         else:

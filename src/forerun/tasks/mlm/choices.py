@@ -209,8 +209,9 @@ class PretrainingChoices(Choices):
     """Whether a step has `global_batch_size` examples, or else the tokens of so many sequences."""
     max_evaluation_rows: int | None = None
     """Under a time limit, the most sequences that an evaluation scores."""
+    # A run from before these two existed goes on without them.
+    matching_start: bool = False
     repeat_loss_weight: float = 0.0
-    """A run from before this loss existed goes on without it."""
 
 
 def choose(
@@ -249,6 +250,7 @@ def choose(
     precision = hardware.choose_precision(settings.precision, device)
     seconds = (steps - start.step) * step_seconds
     pays_off = config.is_native and repays_compiling(device, precision, seconds)
+    matching_start, repeat_loss_weight = _matching(settings, config, request.parent)
     return PretrainingChoices(
         global_batch_size=batch_size,
         micro_batch_size=micro_batch_size,
@@ -259,22 +261,23 @@ def choose(
         compile=hardware.should_compile(settings.compile, device, pays_off=pays_off),
         counts_examples=counts_examples,
         max_evaluation_rows=scale.evaluation_rows(config),
-        repeat_loss_weight=_repeat_loss_weight(settings, config, request.parent),
+        matching_start=matching_start,
+        repeat_loss_weight=repeat_loss_weight,
         **asdict(budget),
     )
 
 
-def _repeat_loss_weight(
+def _matching(
     settings: TrainSettings, config: EncoderConfig, parent: Parent | None
-) -> float:
-    if (weight := settings.repeat_loss_weight) is not None:
-        if weight and (config.num_hidden_layers < 2 or not config.is_native or settings.use_tpu):
-            cause = "needs one of forerun's own encoders with two layers or more, and no TPU"
-            raise UserError(f"--repeat_loss_weight {cause}")
-        return weight
+) -> tuple[bool, float]:
+    """Return whether the model began with the matching start, and the repeat loss's weight."""
     if parent:
-        return float(parent.manifest.choices.get("repeat_loss_weight", 0.0))
-    return _REPEAT_LOSS_WEIGHT if starts_matching(settings, config) else 0.0
+        recorded = parent.manifest.choices
+        began, weight = recorded.get("matching_start", False), recorded.get("repeat_loss_weight", 0)
+    else:
+        began = starts_matching(settings, config)
+        weight = _REPEAT_LOSS_WEIGHT * began
+    return began, weight if settings.repeat_loss_weight is None else settings.repeat_loss_weight
 
 
 def resumed_choices(

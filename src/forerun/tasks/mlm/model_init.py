@@ -90,6 +90,7 @@ class StartingPoint:
             )
         if settings.use_tpu and not config_class(kind).supports_tpu:
             raise UserError(f"--use_tpu cannot train a {kind}")
+        _check_matching(settings, config or config_class(kind).of_size("tiny", vocab_size=1))
         if source:
             model = source.load(config, new_heads=_generator(settings), all_heads=has_pairs)
             if source.sentence_head:
@@ -174,11 +175,18 @@ def new_model(
 
 def starts_matching(settings: TrainSettings, config: EncoderConfig) -> bool:
     """By default it comes with the neighbour start, which also prepares its heads' values."""
-    can = config.can_start_matching and settings.neighbour_start and not settings.init_checkpoint
-    if settings.matching_start and not can:
-        cause = "needs --neighbour_start, and a ModernBERT with two layers and four heads or more"
-        raise UserError(f"--matching_start {cause}")
-    return can and settings.matching_start is not False
+    is_new = settings.neighbour_start and not settings.init_checkpoint
+    return is_new and config.can_start_matching and settings.matching_start is not False
+
+
+def _check_matching(settings: TrainSettings, config: EncoderConfig) -> None:
+    """Refuse the flags for matching where the model, as it is before any start, has no room."""
+    for flag in ("matching_start", "repeat_loss_weight"):
+        if getattr(settings, flag) and not config.for_neighbour_start().can_start_matching:
+            shape = "two layers or more, and at least four heads of 16 dimensions or more"
+            raise UserError(f"--{flag} needs a ModernBERT with {shape}")
+    if settings.matching_start and not settings.neighbour_start:
+        raise UserError("--matching_start needs --neighbour_start")
 
 
 def _architecture(settings: TrainSettings, has_pairs: bool) -> str:
