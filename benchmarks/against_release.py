@@ -110,8 +110,8 @@ def compare_losses(release, current, corpus, scratch, flags):
         for title, found in (("from the start", fresh), ("resumed", resumed)):
             largest = max(abs(a - b) for a, b in zip(found, expected, strict=True))
             print(f"{name}, {title}: {len(found)} losses, the largest difference {largest:g}")
-            # Fine-tuning sums the embeddings' gradient in another order than the first release did.
-            all_equal &= largest <= (1e-6 if name == "finetune" else 0)
+            # An encoder's gradients are summed in another order than in the first release.
+            all_equal &= largest <= (0 if name == "dlrm" else 1e-5)
     return all_equal
 
 
@@ -123,7 +123,8 @@ def compare_speed(release, current, corpus, scratch, rounds):
         for source in list(speeds)[:: 1 if number % 2 else -1]:
             folder = Path(tempfile.mkdtemp(dir=scratch))
             flags = "--num_train_steps=60", "--print_steps=10", f"--output_dir={folder}"
-            forerun(source, "train", store, *flags)
+            former = FORMER_DEFAULTS["train"] if source == current else []
+            forerun(source, "train", store, *flags, *former)
             first, *_, last = lines_of(folder / "metrics.jsonl")
             tokens, seconds = (last[key] - first[key] for key in ("tokens", "seconds"))
             speeds[source].append(tokens / seconds)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from judging import CPU, random_batch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from forerun.data.batching.matching import as_pairs
 from forerun.data.batching.ragged import offsets_of
 from forerun.data.batching.token_dropping import KeptTokens
 from forerun.models.attention import VariableLengthLayout
@@ -51,7 +52,7 @@ def every_other_token_at_random(batch, layers):
 
 
 def results(model, collate, batch, kept):
-    loss = model(*collate_masked(collate, batch, kept, repeat_weight=0.5))[0]
+    loss = model(*collate_masked(collate, batch, kept))[0]
     return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
@@ -94,6 +95,7 @@ def fused(monkeypatch):
     ("kind", "variant"),
     [
         ("modernbert", "sampled"),
+        ("modernbert", "matching"),
         ("modernbert", "dropping"),
         ("modernbert", "regression"),
         ("bert", "pairs"),
@@ -103,9 +105,11 @@ def fused(monkeypatch):
 def test_one_compiled_graph_agrees_with_the_plain_path(fused, monkeypatch, kind, variant):
     compiler = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(execution_module, "_COMPILE_BACKEND", compiler)
-    encoder = model = make_model(kind, (False, True))
+    encoder = model = make_model(kind, (False,) * 3 if variant == "matching" else (False, True))
     batch, kept, negatives = random_batch(50), None, None
-    if variant == "sampled":
+    if variant == "matching":
+        batch = as_pairs(random_batch(50, [LENGTH, 30, 9]), with_gaps=True)
+    elif variant == "sampled":
         negatives = NegativeSamples(torch.arange(0, 50, 3), torch.rand(17))
     elif variant == "dropping":
         kept, model.recompute_activations = every_other_token_at_random(batch, [1]), True
@@ -117,7 +121,7 @@ def test_one_compiled_graph_agrees_with_the_plain_path(fused, monkeypatch, kind,
     def collate(execution):
         collator = execution.collator(encoder, training=True)
         if model is encoder:
-            return collate_masked(collator, batch, kept, negatives, repeat_weight=0.5)
+            return collate_masked(collator, batch, kept, negatives)
         labels = np.arange(len(batch)) % 2
         labels, padding = (labels, NO_LABEL) if model.classes else (np.float32(labels), np.nan)
         targets = ClassificationTargets(collator.per_sequence(labels, padding))

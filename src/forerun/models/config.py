@@ -89,8 +89,21 @@ class EncoderConfig:
 
     @property
     def can_start_matching(self) -> bool:
-        """Tell whether the first layer has what the matching start needs, and heads to spare."""
+        """Tell whether the model has the layers and the heads to spare for the matching start."""
         return False
+
+    @property
+    def is_published(self) -> bool:
+        """Tell whether this is a published model's shape, which a default must not change."""
+        return False
+
+    @classmethod
+    def size_for_matching(cls, size: str) -> str:
+        """Return a size with as many parameters that can have the matching start, if any can."""
+        return size
+
+    def for_matching_start(self) -> Self:
+        return self
 
     @property
     def size(self) -> str | None:

@@ -84,7 +84,7 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def aim_at_copies(self, generator: torch.Generator) -> None:
-        """Point the first layer's last heads at other copies of a token, where the config says
+        """Point the second layer's last heads at other copies of a token, where the config says
         `can_start_matching`."""
         raise NotImplementedError
 
@@ -93,11 +93,12 @@ class Encoder(nn.Module):
 
     def encode(self, inputs: EncoderInputs) -> Tensor:
         """Return the final hidden states of the selected tokens, [selected, hidden]."""
-        return self.encode_with_first(inputs)[0]
+        return self.encode_with_early(inputs)[0]
 
-    def encode_with_first(self, inputs: EncoderInputs) -> tuple[Tensor, Tensor]:
-        """Also return every token's state after the first layer, if there is more than one."""
-        states = first = self.embeddings(inputs)
+    def encode_with_early(self, inputs: EncoderInputs) -> tuple[Tensor, list[Tensor]]:
+        """Also return all tokens' states after each of the first two layers, if more follow."""
+        states: Tensor = self.embeddings(inputs)
+        early = []
         for index, layer in enumerate(self.layers):
             if route := inputs.routes.get(index):
                 states = self._run_on_route(layer, states, route)
@@ -106,10 +107,11 @@ class Encoder(nn.Module):
                 break
             else:
                 states = self._run(layer, states, inputs.layout)
-            first = first if index else states
+            if index < 2:
+                early.append(states)
         else:
             states = states.index_select(0, inputs.selected)
-        return self.final_norm(states), first
+        return self.final_norm(states), early
 
     def encode_all(self, inputs: EncoderInputs) -> Tensor:
         """Return the final hidden states of all tokens and the padding, [tokens, hidden]."""

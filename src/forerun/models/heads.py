@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forerun.data.batching.repeats import repeat_labels
+from forerun.data.batching.matching import PairedBatch
 from forerun.data.batching.sequences import MaskedBatch
 from forerun.data.batching.token_dropping import KeptTokens
 from forerun.models.config import EncoderConfig
@@ -27,18 +27,28 @@ from forerun.models.losses import (
 from forerun.models.names import WeightNames
 from forerun.models.sentence_head import SentenceHead
 
+_SIDE_WEIGHT = 0.2
 
-class RepeatTargets(NamedTuple):
-    """Both are [tokens]: whether a token also stands elsewhere, and the weight of its loss."""
 
-    is_repeated: Tensor
+class MatchingTargets(NamedTuple):
+    """Both are [2, tokens]: for the side that a token is on, and for its having a copy."""
+
+    labels: Tensor
     weights: Tensor
 
-    def loss(self, states: Tensor) -> Tensor:
-        """The first of the [tokens, hidden] states' dimensions is itself the logit. That needs no
-        parameters, and leaves the answer where any later head can read it."""
-        logits, labels = states[:, 0].float(), self.is_repeated.float()
-        losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    @classmethod
+    def of(cls, batch: PairedBatch, size: int, weight: float, collate: Collator) -> Self:
+        labels, weights = np.zeros((2, size), np.bool_), np.zeros((2, size), np.float32)
+        real = slice(len(batch.input_ids))
+        labels[:, real] = batch.is_second, batch.has_copy
+        weights[0, real], weights[1, real] = _SIDE_WEIGHT * weight, batch.is_asked * weight
+        return cls(collate.tensor(labels), collate.tensor(weights))
+
+    def loss(self, first: Tensor, second: Tensor) -> Tensor:
+        """The logits are two dimensions of the [tokens, hidden] states after the first two layers.
+        That needs no parameters, and leaves the answers where later layers and heads find them."""
+        logits = torch.stack([first[:, 1].float(), second[:, 0].float()])
+        losses = F.binary_cross_entropy_with_logits(logits, self.labels.float(), reduction="none")
         return (losses * self.weights).sum()
 
 
@@ -51,7 +61,7 @@ class MaskedLMTargets:
     pair_labels: Tensor | None = None
     negatives: NegativeSamples | None = None
     """The tokens of a sampled softmax. Without them the softmax is over the whole vocabulary."""
-    repeats: RepeatTargets | None = None
+    matching: MatchingTargets | None = None
 
 
 def collate_masked(
@@ -59,7 +69,7 @@ def collate_masked(
     batch: MaskedBatch,
     kept: KeptTokens | None = None,
     negatives: NegativeSamples | None = None,
-    repeat_weight: float = 0.0,
+    matching_weight: float = 1.0,
 ) -> tuple[EncoderInputs, MaskedLMTargets]:
     """Select the masked tokens and, where the sequences are pairs, each [CLS]."""
     selected, true_ids, starts = batch.masked_positions, batch.masked_labels, batch.offsets[:-1]
@@ -74,12 +84,10 @@ def collate_masked(
     if batch.pair_labels is not None:
         pair_rows = collate.per_sequence(rows[np.searchsorted(selected, starts)], 0)
         pair_labels = collate.per_sequence(batch.pair_labels, NO_LABEL)
-    repeats = None
-    if repeat_weight:
-        is_repeated, is_asked = repeat_labels(batch, len(inputs.input_ids))
-        weights = is_asked * np.float32(repeat_weight)
-        repeats = RepeatTargets(collate.tensor(is_repeated), collate.tensor(weights))
-    targets = MaskedLMTargets(collate.tensor(labels), pair_rows, pair_labels, negatives, repeats)
+    matching = None
+    if isinstance(batch, PairedBatch):
+        matching = MatchingTargets.of(batch, len(inputs.input_ids), matching_weight, collate)
+    targets = MaskedLMTargets(collate.tensor(labels), pair_rows, pair_labels, negatives, matching)
     return inputs, targets
 
 
@@ -168,16 +176,16 @@ class PretrainingModel(Encoder):
     def forward(
         self, inputs: EncoderInputs, targets: MaskedLMTargets
     ) -> tuple[Tensor, Tensor | float]:
-        """Return the cross-entropies of the masked tokens and of the pairs, each summed. The repeat
-        loss adds only its gradient, so that the logged loss compares with the evaluation's."""
-        if targets.repeats:
-            states, first = self.encode_with_first(inputs)
-            repeat_loss = targets.repeats.loss(first)
+        """Return the cross-entropies of the masked tokens and of the pairs, each summed. The
+        matching loss adds only its gradient, so that the logged loss stays a masked-LM loss."""
+        if targets.matching:
+            states, early = self.encode_with_early(inputs)
+            matching_loss = targets.matching.loss(*early)
         else:
             states = self.encode(inputs)
         token_loss = self.head.loss(states, self.embeddings.words.weight, targets)
-        if targets.repeats:
-            token_loss = token_loss + (repeat_loss - repeat_loss.detach())
+        if targets.matching:
+            token_loss = token_loss + (matching_loss - matching_loss.detach())
         if targets.pair_labels is None:
             return token_loss, 0.0
         logits = self.pair_logits(states[targets.pair_rows]).float()

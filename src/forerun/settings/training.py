@@ -7,7 +7,15 @@ from typing import Literal
 from forerun.settings.base import REQUIRED, Settings, runtime_setting, setting
 
 ModelSize = Literal[
-    "tiny", "mini", "small", "medium", "base", "large", "modernbert-base", "modernbert-large"
+    "tiny",
+    "mini",
+    "small",
+    "medium",
+    "base",
+    "large",
+    "modernbert-tiny",
+    "modernbert-base",
+    "modernbert-large",
 ]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 TPU_ADDRESS = "tpu_name", "tpu_zone", "gcp_project", "master"
@@ -39,12 +47,12 @@ class ModelSettings(Settings):
     )
     matching_start: bool | None = setting(
         None,
-        "start two attention heads on other copies of a token; by default in a new ModernBERT",
+        "start two attention heads on a token's copies; by default in most new ModernBERTs",
         inherit="locked",
     )
-    repeat_loss_weight: float | None = setting(
+    matching_loss_weight: float | None = setting(
         None,
-        "of a loss that asks which tokens are repeated; by default 0.5 with the matching start",
+        "of a loss that teaches comparing two texts; by default 1 with the matching start",
         at_least=0,
         at_most=100,
     )

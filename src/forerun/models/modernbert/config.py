@@ -13,12 +13,17 @@ from forerun.models.config import (
     ModelConfigError,
     checked_value,
 )
+from forerun.settings.batching import MAX_SEQ_LENGTH
 
 _LAYER_TYPES = _FULL, _SLIDING = "full_attention", "sliding_attention"
 _THETAS = {_FULL: "global_rope_theta", _SLIDING: "local_rope_theta"}
 _PERIOD = "global_attn_every_n_layers"
 # These are the layers, width and intermediate size of the published models (arXiv 2412.13663).
 PUBLISHED_SIZES = {"modernbert-base": (22, 768, 1152), "modernbert-large": (28, 1024, 2624)}
+# This spends BERT-tiny's parameters on the three layers that the matching start needs.
+_DEEP_TINY = "modernbert-tiny"
+_NAMED_SIZES = {_DEEP_TINY: (3, 128, 224), **PUBLISHED_SIZES}
+_MATCHING_THETA = 1e7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +60,10 @@ class ModernBertConfig(EncoderConfig):
 
     @classmethod
     def of_size(cls, size: str, vocab_size: int, max_seq_length: int = 512) -> Self:
-        """At one of BERT's sizes the model has about as many parameters as that BERT, and at
-        least four attention heads: two for the nearest tokens, and two for a token's copies."""
-        if size in PUBLISHED_SIZES:
-            layers, width, inner = PUBLISHED_SIZES[size]
+        """At one of BERT's sizes the model has about as many parameters as that BERT, and an
+        attention head for each of the four nearest tokens."""
+        if size in _NAMED_SIZES:
+            layers, width, inner = _NAMED_SIZES[size]
         else:
             layers, width = MODEL_SIZES[size]
             inner = 8 * width // 3 // 32 * 32
@@ -69,13 +74,13 @@ class ModernBertConfig(EncoderConfig):
             num_attention_heads=max(4, width // 64),
             intermediate_size=inner,
             max_position_embeddings=max(cls.max_position_embeddings, max_seq_length),
-            local_layers=tuple(index % 3 > 0 for index in range(layers)),
+            local_layers=tuple(i % 3 > 0 and size != _DEEP_TINY for i in range(layers)),
         )
 
     @property
     def size(self) -> str | None:
         shape = self.num_hidden_layers, self.hidden_size, self.intermediate_size
-        return next((name for name, each in PUBLISHED_SIZES.items() if each == shape), super().size)
+        return next((name for name, each in _NAMED_SIZES.items() if each == shape), super().size)
 
     def with_dropout(self, rate: float) -> Self:
         return replace(super().with_dropout(rate), embedding_dropout=rate)
@@ -86,11 +91,25 @@ class ModernBertConfig(EncoderConfig):
     @property
     def can_start_matching(self) -> bool:
         has_room = self.num_attention_heads >= 4 and self.head_size >= 16
-        return has_room and self.attention_bias and self.num_hidden_layers > 1
+        return has_room and self.num_hidden_layers >= 3
+
+    @property
+    def is_published(self) -> bool:
+        return self.size in PUBLISHED_SIZES
+
+    @classmethod
+    def size_for_matching(cls, size: str) -> str:
+        return _DEEP_TINY if size == "tiny" else size
+
+    def for_matching_start(self) -> Self:
+        """The first two layers must see all of a pair, and some dimensions must hardly rotate."""
+        theta = max(self.global_rope_theta, _MATCHING_THETA)
+        local_layers = False, False, *self.local_layers[2:]
+        return replace(self, local_layers=local_layers, global_rope_theta=theta)
 
     @property
     def rotary_window(self) -> int:
-        return self.local_attention // 2
+        return self.local_attention // 2 if any(self.local_layers) else MAX_SEQ_LENGTH
 
     def is_local(self, layer: int) -> bool:
         return self.local_layers[layer]

@@ -161,9 +161,15 @@ class ModernBert(PretrainingModel):
     @torch.no_grad()
     def aim_at_copies(self, generator: torch.Generator) -> None:
         """In the slowly rotating dimensions, a query and a key are the same projection of the
-        token. The fast ones hold opposite biases, which cancel a token's match with itself."""
+        token. The fast ones hold opposite biases, which cancel a token's match with itself.
+        The first layer's last head is set free, to learn which side of a pair a token is on."""
         size, width = self.config.head_size, self.config.hidden_size
-        layer: Any = self.layers[0]
+        layers: Any = self.layers
+        first, layer = layers[0], layers[1]
+        free = first.qkv.weight.view(3, -1, size, width)[:2, -1]
+        free.copy_(torch.randn(free.shape, generator=generator) * self.config.initializer_range)
+        first.qkv.bias.view(3, -1, size)[:2, -1] = 0
+
         fast = min(int((frequencies(layer.theta, size) > _SLOW_ROTATION).sum()), size // 4)
         slow, shape = size // 2 - fast, (3, -1, 2, size // 2)
         # Both are [query or key, head, half, pair, ...].

@@ -33,7 +33,7 @@ _EPOCHS_FROM_SCRATCH, _EPOCHS_CONTINUING = 10, 3
 _TOKENS_PER_PARAMETER = 40
 _MAX_USEFUL_EPOCHS = 40
 _NEGATIVES_PER_DIMENSION, _MIN_SAVING = 8, 0.1
-_REPEAT_LOSS_WEIGHT = 0.5
+_MATCHING_LOSS_WEIGHT = 1.0
 _STEP_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 32768, "xla": 32768}
 _MAX_STEP_TOKENS = 1 << 19
 _MAX_GPU_TOKENS, _MAX_CLUSTER_TOKENS = 1 << 16, 1 << 22
@@ -211,7 +211,7 @@ class PretrainingChoices(Choices):
     """Under a time limit, the most sequences that an evaluation scores."""
     # A run from before these two existed goes on without them.
     matching_start: bool = False
-    repeat_loss_weight: float = 0.0
+    matching_loss_weight: float = 0.0
 
 
 def choose(
@@ -250,7 +250,7 @@ def choose(
     precision = hardware.choose_precision(settings.precision, device)
     seconds = (steps - start.step) * step_seconds
     pays_off = config.is_native and repays_compiling(device, precision, seconds)
-    matching_start, repeat_loss_weight = _matching(settings, config, request.parent)
+    matching_start, matching_loss_weight = _matching(settings, config, request.parent)
     return PretrainingChoices(
         global_batch_size=batch_size,
         micro_batch_size=micro_batch_size,
@@ -262,7 +262,7 @@ def choose(
         counts_examples=counts_examples,
         max_evaluation_rows=scale.evaluation_rows(config),
         matching_start=matching_start,
-        repeat_loss_weight=repeat_loss_weight,
+        matching_loss_weight=matching_loss_weight,
         **asdict(budget),
     )
 
@@ -270,14 +270,17 @@ def choose(
 def _matching(
     settings: TrainSettings, config: EncoderConfig, parent: Parent | None
 ) -> tuple[bool, float]:
-    """Return whether the model began with the matching start, and the repeat loss's weight."""
+    """Return whether the model began with the matching start, and the matching loss's weight."""
     if parent:
         recorded = parent.manifest.choices
-        began, weight = recorded.get("matching_start", False), recorded.get("repeat_loss_weight", 0)
+        began, weight = (
+            recorded.get("matching_start", False),
+            recorded.get("matching_loss_weight", 0),
+        )
     else:
         began = starts_matching(settings, config)
-        weight = _REPEAT_LOSS_WEIGHT * began
-    return began, weight if settings.repeat_loss_weight is None else settings.repeat_loss_weight
+        weight = _MATCHING_LOSS_WEIGHT * began
+    return began, weight if settings.matching_loss_weight is None else settings.matching_loss_weight
 
 
 def resumed_choices(

@@ -240,7 +240,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
             batch_scheduler=self._loaded.batch_scheduler(choices),
             seed=settings.seed,
             negative_sampler=negative_sampler,
-            repeat_weight=choices.repeat_loss_weight,
+            matching_weight=choices.matching_loss_weight,
             evaluation=evaluation,
             token_counts=data.token_counts,
             max_seq_length=settings.max_seq_length,

@@ -90,7 +90,8 @@ class StartingPoint:
             )
         if settings.use_tpu and not config_class(kind).supports_tpu:
             raise UserError(f"--use_tpu cannot train a {kind}")
-        _check_matching(settings, config or config_class(kind).of_size("tiny", vocab_size=1))
+        if config:
+            _check_matching(settings, config)
         if source:
             model = source.load(config, new_heads=_generator(settings), all_heads=has_pairs)
             if source.sentence_head:
@@ -109,13 +110,17 @@ class StartingPoint:
         if config is None:
             family = config_class(_architecture(settings, data.has_pairs))
             vocab_size = len(data.vocabulary or data.token_counts)
+            if not settings.model_size and _may_match(settings):
+                size = family.size_for_matching(size)
             config = family.of_size(size, vocab_size, settings.max_seq_length)
             config = config.with_dropout(settings.dropout or 0.0)
+            _check_matching(settings, config)
         elif settings.add_tokens and data.vocabulary:
             config = replace(config, vocab_size=max(config.vocab_size, len(data.vocabulary)))
         check_fit(config, data.vocabulary, settings.max_seq_length, self.config_path)
         if settings.neighbour_start and not self.pretrained:
-            return config.for_neighbour_start()
+            config = config.for_neighbour_start()
+            return config.for_matching_start() if starts_matching(settings, config) else config
         return config
 
     def model(self, config: EncoderConfig, data: TrainingData) -> PretrainingModel:
@@ -174,16 +179,22 @@ def new_model(
 
 
 def starts_matching(settings: TrainSettings, config: EncoderConfig) -> bool:
-    """By default it comes with the neighbour start, which also prepares its heads' values."""
+    """It changes the kinds of attention, so a shape that was asked for exactly has it on demand."""
+    is_exact = settings.bert_config_file or config.is_published
+    is_wanted = _may_match(settings) and bool(settings.matching_start or not is_exact)
+    return is_wanted and config.can_start_matching
+
+
+def _may_match(settings: TrainSettings) -> bool:
+    """The neighbour start gives the matching heads their biases and their values."""
     is_new = settings.neighbour_start and not settings.init_checkpoint
-    return is_new and config.can_start_matching and settings.matching_start is not False
+    return is_new and settings.matching_start is not False
 
 
 def _check_matching(settings: TrainSettings, config: EncoderConfig) -> None:
-    """Refuse the flags for matching where the model, as it is before any start, has no room."""
-    for flag in ("matching_start", "repeat_loss_weight"):
-        if getattr(settings, flag) and not config.for_neighbour_start().can_start_matching:
-            shape = "two layers or more, and at least four heads of 16 dimensions or more"
+    for flag in ("matching_start", "matching_loss_weight"):
+        if getattr(settings, flag) and not config.can_start_matching:
+            shape = "three layers or more, and at least four heads of 16 dimensions or more"
             raise UserError(f"--{flag} needs a ModernBERT with {shape}")
     if settings.matching_start and not settings.neighbour_start:
         raise UserError("--matching_start needs --neighbour_start")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from forerun.data.batching.batch_scheduler import BatchScheduler, ScheduledStep
 from forerun.data.batching.examples import Examples
+from forerun.data.batching.matching import as_pairs
 from forerun.data.batching.negative_samples import NegativeSampler
 from forerun.data.batching.sampling import (
     BatchIndices,
@@ -68,7 +69,7 @@ class MaskedLM(EncoderTask[MicroBatch]):
     seed: int = 0
     """Token dropping draws from this."""
     negative_sampler: NegativeSampler | None = None
-    repeat_weight: float = 0.0
+    matching_weight: float = 0.0
     evaluation: Evaluation | None
     token_counts: NDArray[np.int64]
     """[vocabulary] occurrences in the training text."""
@@ -138,10 +139,18 @@ class MaskedLM(EncoderTask[MicroBatch]):
             totals = np.sum([(0, 0, 0), *counts], axis=0).tolist()
             negatives = self._negatives(step.plan.step)
             inputs = [
-                collate_masked(collate, part, kept, negatives, self.repeat_weight)
+                collate_masked(collate, self._paired(part), kept, negatives, self.matching_weight)
                 for part, kept in parts
             ]
             yield _LocalBatch(inputs, fillers, totals, step)
+
+    def _paired(self, batch: MaskedBatch) -> MaskedBatch:
+        if not self.matching_weight:
+            return batch
+        # FlashAttention's window counts rows and not positions, so a gap would not reach it.
+        config = self.model.config
+        has_window = any(map(config.is_local, range(config.num_hidden_layers)))
+        return as_pairs(batch, with_gaps=not has_window)
 
     def _negatives(self, step: int) -> NegativeSamples | None:
         if self.negative_sampler is None:
