@@ -27,6 +27,8 @@ LENGTH_CURRICULUM = {
 CHANGES = {
     "recipe-1": "",
     "no-neighbour-start": "--neighbour_start false",
+    "no-matching-start": "--matching_start false",
+    "no-matching-loss": "--matching_loss_weight 0",
     "no-context-start": "--context_start false",
     "whole-softmax": "--sampled_words 0",
     "adamw": "--optimizer adamw",

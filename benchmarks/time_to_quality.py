@@ -49,6 +49,7 @@ def own_run(arguments, seconds, seed):
     command = ["train", "--input_files", arguments.corpus, "--eval_files", arguments.held_out]
     minutes = (seconds - MARGIN_SECONDS) / 60
     command += ["--vocab_file", PUBLIC, "--max_minutes", minutes, "--seed", seed]
+    command += ["--model_size", "tiny", "--architecture", "modernbert"]
     with tempfile.TemporaryDirectory() as cache:
         caches = dict.fromkeys(["NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], cache)
         return run(command, folder, **caches) | {"folder": folder}

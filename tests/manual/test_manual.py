@@ -88,7 +88,7 @@ def test_every_flag_that_the_manual_names_exists():
     known = set(re.findall(r"--\w+", reference))
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
     foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
-    foreign |= {"--fit", "--minutes", "--models"}
+    foreign |= {"--fit", "--minutes", "--models", "--quick", "--against"}
     foreign |= {"--tasks", "--seeds", "--peer", "--cases", "--kills", "--moments", "--help"}
     foreign |= {"--wait", "--array", "--cpus", "--wrap"}  # These are sbatch's.
     for page, path in PAGES.items():
