@@ -117,6 +117,15 @@ def test_a_fine_tuned_checkpoint_is_exported_with_its_card(tuned, tmp_path, capl
     assert forerun.predict(whole, TEXTS[:2]) == forerun.predict(summary["model"], TEXTS[:2])
 
 
+def test_an_encoders_card_gives_the_learning_rate_that_finetune_takes(encoder, tmp_path):
+    (data := tmp_path / "a.csv").write_text("text,label\nred,a\nwarm,b\n")
+    flags = {"train_file": data, "eval_file": data, "max_epochs": 1, "device": "cpu"}
+    forerun.finetune(forerun.FinetuneSettings(model=encoder, output_dir=tmp_path / "run", **flags))
+    rate = json.loads((tmp_path / "run/run.json").read_text())["choices"]["learning_rate"]
+    card = (export(encoder, tmp_path / "hf") / "README.md").read_text()
+    assert f"a learning rate of {rate:g}," in card
+
+
 @torch.no_grad()
 def test_any_module_is_written_in_int8_and_a_wrong_file_is_refused(tmp_path):
     torch.manual_seed(0)

@@ -96,7 +96,8 @@ def _export_encoder(settings: ExportSettings) -> None:
             return
         architecture = model.architecture if isinstance(model, TunedModel) else "ForMaskedLM"
         weights = ("int8" if settings.int8 else "fp32") if is_onnx else None
-        card = model_card(folder.resolve().name, architecture, source.files.folder, weights)
+        name = folder.resolve().name
+        card = model_card(name, architecture, source.config, source.files.folder, weights)
         (staging / CARD).write_bytes(card.encode())
 
 

@@ -11,7 +11,9 @@ import yaml
 
 from forerun._version import __version__
 from forerun.files.structured import read_json
+from forerun.models.config import EncoderConfig
 from forerun.reporting.runs.data import RunData, read_runs
+from forerun.tasks.finetune.choices import usual_learning_rate
 from forerun.training.logs import Figures
 from forerun.training.run_folder import RunFolder
 
@@ -57,7 +59,13 @@ def is_own_card(path: Path) -> bool:
         return _SIGNATURE.encode() in file.read(1 << 12)
 
 
-def model_card(name: str, architecture: str, model: Path | None, onnx_weights: str | None) -> str:
+def model_card(
+    name: str,
+    architecture: str,
+    config: EncoderConfig,
+    model: Path | None,
+    onnx_weights: str | None,
+) -> str:
     """`model` is the folder that was exported. `onnx_weights` is "fp32" or "int8", for ONNX.
     Files are given by name alone, since a card is meant to be published."""
     run = _run_of(model) if model else None
@@ -78,6 +86,11 @@ def model_card(name: str, architecture: str, model: Path | None, onnx_weights: s
         f"An encoder for {_PIPELINES[architecture]}{origin}, exported by forerun {__version__}.",
         f"```python\n{_usage(architecture, is_onnx=bool(onnx_weights))}\n```",
     ]
+    if architecture == "ForMaskedLM" and not onnx_weights:
+        parts.append(
+            f"To fine-tune it, start from a learning rate of {usual_learning_rate(config):g}, as "
+            "`forerun finetune` does. transformers' default suits a model of BERT-base's size."
+        )
     if run and model:
         parts += [*_scores(run, model, onnx_weights), *_data(run), *_settings(run)]
     else:
