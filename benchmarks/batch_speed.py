@@ -46,6 +46,7 @@ def batch_maker(store, length, *, fused):
         examples=examples,
         batch_scheduler=BatchScheduler(Schedules(SETTINGS.efficiency, {}, length), sampler, 2),
         negative_sampler=NegativeSampler(store.token_counts, config.vocab_size, 4096, seed=0),
+        matching_weight=1.0,
         evaluation=None,
         token_counts=store.token_counts,
         max_seq_length=length,

@@ -88,7 +88,8 @@ def test_roberta_continues_with_its_own_tokenizer(job, download, tmp_path):
 
 def test_a_new_modernbert_trains_alike_on_one_rank_and_sharded_and_fills_masks(job, tmp_path):
     del job["bert_config_file"]
-    job |= {"architecture": "modernbert", "max_seq_length": 96, "global_batch_size": 3}
+    job |= {"architecture": "modernbert", "model_size": "tiny"}
+    job |= {"max_seq_length": 96, "global_batch_size": 3}
     alone = train(job, output_dir=tmp_path / "alone")
     results(2, lambda rank: train(job, sharding="fsdp", stop_after_step=6))
     assert train(job)["masked_lm_loss"] == pytest.approx(alone["masked_lm_loss"], abs=1e-4)

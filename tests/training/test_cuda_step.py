@@ -47,6 +47,7 @@ def test_a_step_has_no_host_sync_and_no_dense_attention(job, default_modernbert,
     runs = [
         (default_modernbert, "bf16", "muon", False),
         (default_modernbert | {"sampled_words": 20, "micro_batch_size": 4}, "fp16", "muon", False),
+        (default_modernbert | {"matching_start": False}, "bf16", "muon", False),  # It has a window.
         (job | {"sentence_order_prediction": True}, "bf16", "lamb", False),
         (job, "bf16", "adamw", True),
     ]
@@ -61,8 +62,8 @@ def test_a_step_has_no_host_sync_and_no_dense_attention(job, default_modernbert,
     )
     steps = json.loads(printed)
     # The last run decides on the host whether to step, which shows that a sync would be seen.
-    assert [step["sync"] for step in steps] == [0, 0, 0, 1]
-    for step, layers in zip(steps, [2, 4, 2, 2], strict=True):
+    assert [step["sync"] for step in steps] == [0, 0, 0, 0, 1]
+    for step, layers in zip(steps, [3, 6, 2, 2, 2], strict=True):
         attention = {name: count for name, count in step.items() if "attention" in name}
         assert attention == {
             "_flash_attention_forward": layers,
@@ -119,7 +120,7 @@ def test_the_forward_pass_and_the_loss_are_one_graph_for_each_shape(default_mode
             task.loss(batch, seed=0)
     assert len(graphs) == len(shapes) <= 4
     for targets in graphs:
-        assert targets.count("aten._flash_attention_forward") == 2 and "logsumexp" in targets
+        assert targets.count("aten._flash_attention_forward") == 3 and "logsumexp" in targets
 
 
 @pytest.mark.parametrize("release", KEYWORDS)

@@ -31,7 +31,7 @@ _SIDE_WEIGHT = 0.2
 
 
 class MatchingTargets(NamedTuple):
-    """Both are [2, tokens]: for the side that a token is on, and for its having a copy."""
+    """Both are [2 * tokens]: for the side that each token is on, then for its having a copy."""
 
     labels: Tensor
     weights: Tensor
@@ -42,12 +42,12 @@ class MatchingTargets(NamedTuple):
         real = slice(len(batch.input_ids))
         labels[:, real] = batch.is_second, batch.has_copy
         weights[0, real], weights[1, real] = _SIDE_WEIGHT * weight, batch.is_asked * weight
-        return cls(collate.tensor(labels), collate.tensor(weights))
+        return cls(collate.tensor(labels.ravel()), collate.tensor(weights.ravel()))
 
     def loss(self, first: Tensor, second: Tensor) -> Tensor:
         """The logits are two dimensions of the [tokens, hidden] states after the first two layers.
         That needs no parameters, and leaves the answers where later layers and heads find them."""
-        logits = torch.stack([first[:, 1].float(), second[:, 0].float()])
+        logits = torch.cat([first[:, 1].float(), second[:, 0].float()])
         losses = F.binary_cross_entropy_with_logits(logits, self.labels.float(), reduction="none")
         return (losses * self.weights).sum()
 
