@@ -290,6 +290,18 @@ def test_a_regression_has_no_dropout_unless_its_run_began_with_some(tmp_path):
     assert dropout_of(finetune(job, output_dir=tmp_path / "old")) == 0.1
 
 
+@pytest.mark.parametrize(
+    ("problem", "own", "taken"),
+    [("qa", 0, 0), ("multilabel", 0, 0), ("qa", 0.2, 0.1), ("tagging", 0, 0.1)],
+)
+def test_a_model_without_dropout_gets_some_only_for_tagging(tmp_path, problem, own, taken):
+    job = make_job(tmp_path, problem, 32)[0] | {"max_epochs": 1}
+    public(job["model"], hidden_dropout_prob=float(own))
+    finetune(job, stop_after_step=1)
+    config = transformers.AutoConfig.from_pretrained(finetune(job)["model"])
+    assert config.hidden_dropout_prob == taken
+
+
 def test_the_training_file_settles_the_thousands_separator(tmp_path):
     public(model := tmp_path / "base")
     (train_file := tmp_path / "train.csv").write_text("text;score\nred;1.200\nwarm;87,5\n")

@@ -130,7 +130,7 @@ class FinetuneSettings(
     weight_decay: float = setting(0.01, "decoupled decay of the matrices", at_least=0)
     dropout: float = setting(
         0.1,
-        "in the encoder and before the output; 0 for a regression or plain text",
+        "in the encoder and before the output; 0 by default for some problems and models",
         at_least=0,
         below=1,
     )

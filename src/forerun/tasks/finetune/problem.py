@@ -94,6 +94,11 @@ class Problem(ABC):
     def defaults(self) -> Defaults:
         return Defaults()
 
+    def follow_the_models_dropout(self) -> None:
+        """A model that has never had dropout may hold a feature in a single dimension."""
+        if not self.base.source.config.hidden_dropout_prob:
+            self.prefer_no_dropout()
+
     def prefer_no_dropout(self) -> None:
         """`read` may call this. A run under way, and a branch of it, keep what they had."""
         if "dropout" not in self.settings.given:

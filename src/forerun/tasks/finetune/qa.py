@@ -179,6 +179,7 @@ class QaProblem(Problem):
         file, questions = read_questions(path, settings)
         logger.info("%s: %s; the problem is qa.", path, file)
         self.name, self.target_metric = "qa", "f1"
+        self.follow_the_models_dropout()
         if settings.eval_file:
             _, self._evaluation = read_questions(settings.eval_file, settings)
         else:

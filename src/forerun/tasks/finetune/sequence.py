@@ -46,6 +46,7 @@ class SequenceProblem(Problem):
         training = replace(training, usual_group_mark=mark)
         self._head = head = replace(head, columns=training.file.columns, group_mark=mark)
         self.name, self.target_metric = head.problem, _TARGET_METRICS[head.problem]
+        self.follow_the_models_dropout()
         if self.name == "regression":
             # Dropout adds variance, which the norms turn into a shift of the scores when it is off.
             self.prefer_no_dropout()
