@@ -111,7 +111,7 @@ def compare_losses(release, current, corpus, scratch, flags):
             largest = max(abs(a - b) for a, b in zip(found, expected, strict=True))
             print(f"{name}, {title}: {len(found)} losses, the largest difference {largest:g}")
             # An encoder's gradients are summed in another order than in the first release.
-            all_equal &= largest <= (0 if name == "dlrm" else 1e-5)
+            all_equal &= largest <= {"dlrm": 0, "finetune": 1e-6}.get(name, 1e-5)
     return all_equal
 
 

@@ -35,7 +35,7 @@ class PairedBatch(MaskedBatch):
 
 def as_pairs(batch: MaskedBatch, *, with_gaps: bool) -> PairedBatch:
     """`with_gaps` moves the end of half the pairs further away, so that a model which sees only
-    short sequences learns to match across long ones (arXiv 2309.10400)."""
+    short sequences learns to match across long ones."""
     ids, gaps = batch.input_ids.copy(), np.zeros_like(batch.input_ids)
     is_second, has_copy = np.zeros(len(ids), np.bool_), np.zeros(len(ids), np.bool_)
     is_asked = np.ones(len(ids), np.bool_)

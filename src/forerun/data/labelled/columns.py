@@ -199,9 +199,9 @@ def _without_header(table: Delimited, flags: ColumnFlags, like: Columns | None) 
                 "--text_columns and --label_column"
             )
         return Columns(texts, labels)
-    if not (flags.text_columns or given_labels or (is_header and _is_prose(cells[texts[0]][0]))):
-        return None
     if not (flags.text_columns or given_labels):
+        if not (is_header and _is_prose(cells[texts[0]][0])):
+            return None
         logger.warning("%s:%s: this line is taken for a header", table.path, table.line)
     return Columns(*(tuple(table.names[int(n) - 1] for n in each) for each in (texts, labels)))
 

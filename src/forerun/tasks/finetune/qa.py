@@ -1,7 +1,7 @@
 """Extractive question answering: where in a passage the answer starts, and where it ends."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_ANSWER_TOKENS = 30  # This is BERT's limit, which its successors keep.
 _LONGEST_DEFAULT = 384
-_OUT_OF_REACH = "an answer is not in its passage, and is scored all the same"
 
 
 class _Candidate(NamedTuple):
@@ -46,6 +45,16 @@ class _Candidate(NamedTuple):
     no_answer_logit: float
     no_answer_chance: float
     loss: float
+
+
+def _counting_lost(questions: Iterable[Question], path: Path) -> Iterator[Question]:
+    """Pass on the questions to score, and then warn of those that no model can get right."""
+    tally = Tally(path)
+    for question in questions:
+        if question.is_answer_lost:
+            tally.add("an answer is not in its passage, and is scored all the same", question.line)
+        yield question
+    tally.warn()
 
 
 def _windows(questions: Sequence[Question], base: BaseModel, length: int) -> tuple[Windows, Ints]:
@@ -102,14 +111,10 @@ class QaPipeline(Pipeline[Question]):
 
     def read(self, path: Path, settings: PredictSettings) -> Iterator[Question]:
         file, unanswerable = QuestionFile(path, settings, needs_answers=False), 0
-        tally = Tally(path)
         logger.info("%s: %s.", path, file)
-        for question in file:
+        for question in _counting_lost(file, path):
             unanswerable += question.answers == []
-            if question.is_answer_lost:
-                tally.add(_OUT_OF_REACH, question.line)
             yield question
-        tally.warn()
         if unanswerable and not self._allow_no_answer:
             message = "%s: %d questions have no answer, but each got one; see --allow_no_answer"
             logger.warning(message, path, unanswerable)
@@ -185,11 +190,7 @@ class QaProblem(Problem):
         else:
             sides = hold_out([each.context for each in questions], path)
             questions, self._evaluation = ([questions[n] for n in rows] for rows in sides)
-        tally = Tally(settings.eval_file or path)
-        for question in self._evaluation:
-            if question.is_answer_lost:
-                tally.add(_OUT_OF_REACH, question.line)
-        tally.warn()
+        self._evaluation = list(_counting_lost(self._evaluation, settings.eval_file or path))
         if lost := [each for each in questions if each.is_answer_lost]:
             cause = (
                 f"the answer to {lost[0].question[:60]!r} is not in its passage "
