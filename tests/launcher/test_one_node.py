@@ -69,6 +69,7 @@ def test_a_plain_torch_script_recovers_and_listens_on_loopback_only(script, star
             mark("met")
             time.sleep(60)
         print("sum", int(total))
+        dist.destroy_process_group()  # Otherwise gloo's threads sometimes abort Python's exit.
     """
     launcher = start("--nproc_per_node=2", script(body), stdout=subprocess.PIPE)
     wait_until(lambda: Path("met.0").exists() and Path("met.1").exists())
@@ -83,7 +84,7 @@ def test_a_plain_torch_script_recovers_and_listens_on_loopback_only(script, star
     assert set(listening) == {"127.0.0.1"}
     workers[0].kill()
     output, errors = launcher.communicate()
-    assert (launcher.returncode, output) == (0, "sum 3\n")
+    assert (launcher.returncode, output) == (0, "sum 3\n"), errors
     assert "was killed by SIGKILL" in errors
 
 
