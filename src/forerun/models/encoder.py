@@ -34,7 +34,7 @@ class TokenEmbeddings(nn.Module):
 
 
 def project_for_attention(
-    weight: Tensor, bias: Tensor | None, states: Tensor, heads: int, selected: Tensor | None
+    weight: Tensor, bias: Tensor | None, states: Tensor, heads: int, selected: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return [queries, heads, head size] for the `selected` tokens, by default all, and
     every token's key and value as [tokens, 2, heads, head size]."""

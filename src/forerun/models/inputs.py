@@ -21,7 +21,7 @@ from forerun.models.attention import (
     VariableLengthLayout,
     to_device,
 )
-from forerun.models.rotary import FusedRotaryLayout, RotaryLayout
+from forerun.models.rotary import DistinctTokens, FusedRotaryLayout, RotaryLayout
 
 _TOKEN_BUCKETS, _SELECTED_BUCKETS = 8, 32
 
@@ -90,11 +90,12 @@ class PackedCollator(Collator):
         positions = batch.positions
         tokens = _Tokens(batch.offsets, positions)
         queries = _Tokens(np.searchsorted(selected, batch.offsets), positions[selected])
+        input_ids = self._padded_tensor(batch.input_ids)
         return EncoderInputs(
-            input_ids=self._padded_tensor(batch.input_ids),
+            input_ids=input_ids,
             position_ids=self._padded_tensor(positions),
             segment_ids=self._padded_tensor(batch.segment_ids),
-            layout=self._layout(tokens, tokens),
+            layout=self._layout(tokens, tokens, self._distinct(input_ids)),
             selected=self._padded_tensor(selected),
             selected_layout=self._layout(queries, tokens),
             routes=self._routes(kept, positions) if kept else {},
@@ -119,7 +120,16 @@ class PackedCollator(Collator):
             routes[layer] = Route(self._padded_tensor(indices), len(indices), layout)
         return routes
 
-    def _layout(self, queries: _Tokens, keys: _Tokens) -> Layout:
+    def _distinct(self, input_ids: Tensor) -> DistinctTokens | None:
+        """Only on a CPU do the multiplies cost more than the gathering that saves them."""
+        if self.rotary_window is None or not input_ids.is_cpu:
+            return None
+        _, firsts, owners = np.unique(input_ids.numpy(), return_index=True, return_inverse=True)
+        return DistinctTokens(self._padded_tensor(firsts), self.tensor(owners))
+
+    def _layout(
+        self, queries: _Tokens, keys: _Tokens, distinct: DistinctTokens | None = None
+    ) -> Layout:
         shape = queries.offsets, keys.offsets, self.padded(len(queries.positions)), self.device
         full = GroupedLayout(*shape)
         if self.rotary_window is None:
@@ -127,7 +137,7 @@ class PackedCollator(Collator):
         window = attention.Window(self.rotary_window, queries.positions, keys.positions)
         local = GroupedLayout(*shape, window) if keys.positions.max() > window.radius else full
         positions = self._padded_tensor(queries.positions), self._padded_tensor(keys.positions)
-        return RotaryLayout(full, local, *positions)
+        return RotaryLayout(full, local, *positions, distinct)
 
     def _padded_tensor(self, values: Ints) -> Tensor:
         return self.tensor(padded(values, np.array([len(values)]), self.padded(len(values)))[0])

@@ -13,7 +13,7 @@ from forerun.models.initialization import neighbour_offsets
 from forerun.models.inputs import EncoderInputs
 from forerun.models.modernbert.config import ModernBertConfig
 from forerun.models.names import WeightNames
-from forerun.models.rotary import RotaryLayout, frequencies
+from forerun.models.rotary import DistinctTokens, RotaryLayout, frequencies
 
 _NEIGHBOUR_LEAD = 2.0  # A head's score for its neighbour starts this far above the next token's.
 _MATCHING_HEADS, _MATCH_SCORE = 2, 10.0
@@ -66,6 +66,7 @@ class ModernBertLayer(nn.Module):
         self.mixer = GatedFeedForward(config)
         self.heads = config.num_attention_heads
         self.dropout_rate = config.attention_probs_dropout_prob
+        self.reads_tokens = not (index or config.embedding_dropout)
         self.is_local = config.local_layers[index]
         self.theta = config.local_rope_theta if self.is_local else config.global_rope_theta
 
@@ -74,14 +75,26 @@ class ModernBertLayer(nn.Module):
     ) -> Tensor:
         weight = layout.arrange(self.qkv.weight, self.heads)
         bias = None if self.qkv.bias is None else layout.arrange(self.qkv.bias, self.heads)
-        projected = project_for_attention(weight, bias, self.norm(states), self.heads, selected)
+        if distinct := self._distinct_tokens(layout):
+            firsts, owners = distinct
+            shared = project_for_attention(weight, bias, states.index_select(0, firsts), self.heads)
+            queries, keys_values = (each.index_select(0, owners) for each in shared)
+        else:
+            normal = self.norm(states)
+            queries, keys_values = project_for_attention(weight, bias, normal, self.heads, selected)
         attention = layout.local if self.is_local else layout
-        queries, keys_values = layout.rotate(*projected, self.theta)
+        queries, keys_values = layout.rotate(queries, keys_values, self.theta)
         rate = self.dropout_rate if self.training else 0.0
         context = attention.attend(queries, keys_values, rate)
         states = states if selected is None else states.index_select(0, selected)
         result: Tensor = self.mixer(states, context.flatten(1))
         return result
+
+    def _distinct_tokens(self, layout: RotaryLayout) -> DistinctTokens | None:
+        """Their varying number would have a layer compiled anew, and in 16 bits the gradients of
+        a thousand masks would be summed too coarsely."""
+        is_plain = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+        return layout.distinct if self.reads_tokens and is_plain else None
 
 
 class ModernBert(PretrainingModel):
