@@ -154,7 +154,7 @@ def finetune(settings, folder):
         name, tokenizer, files, problem, settings["max_seq_length"]
     )
     for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
+        if isinstance(module, torch.nn.Dropout) and settings["dropout"] is not None:
             module.p = settings["dropout"]
     arguments = transformers.TrainingArguments(
         folder,

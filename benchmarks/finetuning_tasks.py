@@ -10,23 +10,34 @@ class Task(NamedTuple):
     metric: str
     tiny_score: float | None = None
     """What transformers gets from the tiny BERT in three epochs, at the better of 3e-4 and 1e-3."""
+    problem: str = "classification"
+    """`finetune` infers this, and transformers must be told."""
 
 
+def _in(folder: str, train: str, test: str) -> tuple[str, str]:
+    return f"{folder}/{train}", f"{folder}/{test}"
+
+
+_TREC = _in("tasks/trec", "train_5500.label", "TREC_10.label")
+_STSB = _in("tasks/stsb", "stsb-en-train.csv", "stsb-en-test.csv")
+_WNUT = _in("tasks/wnut17", "wnut17train.conll", "emerging.dev.conll")
+_EWT = _in("tasks/ud-ewt", "en_ewt-ud-dev.conllu", "en_ewt-ud-test.conllu")
+_GOEMOTIONS = _in("tasks/goemotions", "train.tsv", "dev.tsv")
 TASKS = {
-    "trec": Task("tasks/trec/train_5500.label", "tasks/trec/TREC_10.label", "accuracy", 0.918),
-    "trec-fine": Task("tasks/trec/train_5500.label", "tasks/trec/TREC_10.label", "accuracy"),
-    "sst2": Task("corpus/sst2/train.tsv", "corpus/sst2/dev.tsv", "accuracy"),
-    "snli": Task("tasks/snli-cad/train.tsv", "tasks/snli-cad/test.tsv", "accuracy"),
-    "stsb": Task("tasks/stsb/stsb-en-train.csv", "tasks/stsb/stsb-en-test.csv", "spearman", 0.743),
-    "goemotions": Task("tasks/goemotions/train.tsv", "tasks/goemotions/dev.tsv", "micro_f1"),
-    "ncbi": Task("tasks/ncbi-disease/train.tsv", "tasks/ncbi-disease/test.tsv", "f1", 0.704),
-    "wnut": Task("tasks/wnut17/wnut17train.conll", "tasks/wnut17/emerging.dev.conll", "f1", 0.429),
-    "pos": Task(
-        "tasks/ud-ewt/en_ewt-ud-dev.conllu", "tasks/ud-ewt/en_ewt-ud-test.conllu", "accuracy"
+    "trec": Task(*_TREC, "accuracy", 0.918),
+    "trec-fine": Task(*_TREC, "accuracy"),
+    "sst2": Task(*_in("corpus/sst2", "train.tsv", "dev.tsv"), "accuracy"),
+    "snli": Task(*_in("tasks/snli-cad", "train.tsv", "test.tsv"), "accuracy"),
+    "stsb": Task(*_STSB, "spearman", 0.743, "regression"),
+    "goemotions": Task(*_GOEMOTIONS, "micro_f1", problem="multilabel"),
+    "ncbi": Task(*_in("tasks/ncbi-disease", "train.tsv", "test.tsv"), "f1", 0.704, "tagging"),
+    "wnut": Task(*_WNUT, "f1", 0.429, "tagging"),
+    "pos": Task(*_EWT, "accuracy", problem="tagging"),
+    "qa": Task(
+        "tasks/squadshifts/new_wiki_v1.0.json", "tasks/xquad/xquad.en.json", "f1", problem="qa"
     ),
-    "qa": Task("tasks/squadshifts/new_wiki_v1.0.json", "tasks/xquad/xquad.en.json", "f1"),
     # This trains on the documents alone, since the folder has no queries to train on.
-    "cranfield": Task("tasks/cranfield", "tasks/cranfield", "ndcg_at_10"),
+    "cranfield": Task("tasks/cranfield", "tasks/cranfield", "ndcg_at_10", problem="embedding"),
 }
 
 

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 
 def run(command: list[object], folder: Path, *, core: int | None = None, **variables: str) -> dict:
@@ -18,7 +20,8 @@ def run(command: list[object], folder: Path, *, core: int | None = None, **varia
             raise SystemExit(f"{folder} holds a run that was cut short, and cannot be timed")
         words = [sys.executable, "-m", "forerun", *command, "--output_dir", folder, "--json"]
         if core is not None:
-            words, variables = ["taskset", "-c", core, *words], variables | {"OMP_NUM_THREADS": "1"}
+            words, threads = pinned(words, core)
+            variables |= threads
         started = time.monotonic()
         done = subprocess.run(
             list(map(str, words)), env=os.environ | variables, capture_output=True, text=True
@@ -30,21 +33,32 @@ def run(command: list[object], folder: Path, *, core: int | None = None, **varia
     return json.loads(result.read_text())
 
 
-def side_by_side(commands: dict[str, list[object]], folder: Path) -> dict[str, dict]:
-    """Each on one core, and as many at once as there are cores."""
+def pinned(words: list[object], core: int) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the variables that keep it to one core."""
+    return list(map(str, ["taskset", "-c", core, *words])), {"OMP_NUM_THREADS": "1"}
+
+
+def on_free_cores(work: Callable[[Any, int], Any], items: Iterable[Any]) -> list[Any]:
+    """Call `work` with each item and a core, as many at once as there are cores."""
     cores = SimpleQueue()
     for core in os.sched_getaffinity(0):
         cores.put(core)
 
-    def on_a_free_core(name):
+    def on_a_free_core(item):
         core = cores.get()
         try:
-            return run(commands[name], folder / name, core=core)
+            return work(item, core)
         finally:
             cores.put(core)
 
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        return dict(zip(commands, pool.map(on_a_free_core, commands), strict=True))
+        return list(pool.map(on_a_free_core, items))
+
+
+def side_by_side(commands: dict[str, list[object]], folder: Path) -> dict[str, dict]:
+    """Run each on one core."""
+    done = on_free_cores(lambda name, core: run(commands[name], folder / name, core=core), commands)
+    return dict(zip(commands, done, strict=True))
 
 
 def lines_of(path: Path) -> list[dict]:

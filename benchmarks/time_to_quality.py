@@ -1,142 +1,99 @@
-"""The loss that a small encoder reaches in a given time, against transformers' Trainer and against
-Google's released model of that size.
+"""How long forerun and transformers' Trainer need to reach the same loss.
 
-All have that model's vocabulary, and `forerun eval`'s masks and code score them. forerun's time is
-that of its whole process, from raw text to the last evaluation, with its kernels compiled afresh.
-Short runs of it come before, between and after the two long ones. Results are kept in the folder,
-so an interrupted benchmark goes on.
+Both train the same shape of ModernBERT, with one vocabulary of 8,192 entries, on one core, and
+`forerun eval`'s masks and code score them. Trainer gets the whole time at each of several learning
+rates, and its best run counts. forerun gets shares of that time, for its whole process from raw
+text to the last evaluation. Results are kept in the folder, so an interrupted benchmark goes on.
 """
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
 import sys
-import tempfile
-from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from measuring import machine
-from runs import lines_of, run
-from safetensors import safe_open
+from runs import on_free_cores, pinned, side_by_side
 
 import forerun
 
-PUBLIC = "google/bert_uncased_L-2_H-128_A-2"
-WITHIN_NATS, SOONER = 0.4, 20
-MARGIN_SECONDS = 5  # A run may end a little after --max_minutes.
-PEER_ROWS, PEER_RATES = 16, (5e-4, 1e-3, 2e-3, 4e-3)
+VOCAB_SIZE, PEER_ROWS = 8192, 16
+SHARES = 1 / 16, 1 / 8, 1 / 4
 
 
-def tune_peer(arguments):
-    """Each rate for as many tokens as the peer gets through. forerun stands in for it, with the
-    peer's model, masks and optimizer but a sampled softmax, which takes a tenth of the time."""
-    steps = round(arguments.tune_peer / PEER_ROWS / 128)
-    for rate in PEER_RATES:
-        flags = (
-            f"--model_size tiny --optimizer adamw --learning_rate {rate} --weight_decay 0.01 "
-            "--neighbour_start false --context_start false --unigram_bias false --eval_steps 0 "
-            f"--masked_lm_prob 0.15 --global_batch_size {PEER_ROWS} --num_train_steps {steps}"
-        )
-        command = ["train", "--input_files", arguments.corpus, "--vocab_file", PUBLIC]
-        summary = run(command + flags.split(), arguments.folder / f"rate-{rate}")
-        print(f"at {rate}: {summary['masked_lm_loss']:.3f} on held-out training text", flush=True)
-
-
-def own_run(arguments, seconds, seed):
-    folder = arguments.folder / f"forerun-{seconds:.0f}s-{seed}"
+def own_runs(arguments, shares):
     command = ["train", "--input_files", arguments.corpus, "--eval_files", arguments.held_out]
-    minutes = (seconds - MARGIN_SECONDS) / 60
-    command += ["--vocab_file", PUBLIC, "--max_minutes", minutes, "--seed", seed]
-    command += ["--model_size", "tiny", "--architecture", "modernbert"]
-    with tempfile.TemporaryDirectory() as cache:
-        caches = dict.fromkeys(["NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], cache)
-        return run(command, folder, **caches) | {"folder": folder}
+    command += ["--vocab_size", VOCAB_SIZE, "--eval_steps", 0, "--model_size", "modernbert-tiny"]
+    limits = [share * arguments.minutes for share in shares]
+    commands = {f"forerun-{60 * each:.0f}s": [*command, "--max_minutes", each] for each in limits}
+    return list(side_by_side(commands, arguments.folder).values())
 
 
-def own_curve(summary):
-    steps = {
-        line["step"]: line["seconds"] for line in lines_of(summary["folder"] / "metrics.jsonl")
-    }
-    uncounted = summary["wall_seconds"] - steps[summary["step"]]
-    evaluations = lines_of(summary["folder"] / "evaluations.jsonl")
-    return [(steps[line["step"]] + uncounted, line["masked_lm_loss"]) for line in evaluations]
-
-
-def peer_snapshots(arguments):
-    folder = arguments.folder / f"trainer-{arguments.minutes:g}min-{arguments.peer_rate:g}"
+def peer_curve(arguments, like, rate, core):
+    """Return the snapshots of one run, with the shape and vocabulary of the model `like`."""
+    folder = arguments.folder / f"trainer-{arguments.minutes:g}min-{rate:g}"
     if not (listed := folder / "snapshots.json").exists():
         script = Path(__file__).with_name("trainer_peer.py")
-        flags = f"--minutes {arguments.minutes} --rate {arguments.peer_rate} --rows {PEER_ROWS}"
-        command = [sys.executable, script, arguments.corpus, PUBLIC, folder, *flags.split()]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        flags = f"--minutes {arguments.minutes} --rate {rate} --rows {PEER_ROWS}"
+        words = [sys.executable, script, arguments.corpus, like, folder, *flags.split()]
+        words, variables = pinned(words, core)
+        subprocess.run(words, check=True, stdout=sys.stderr, env=os.environ | variables)
     return [each | {"model": folder / each["model"]} for each in json.loads(listed.read_text())]
 
 
 def loss_of(model, arguments):
-    kept = model.with_suffix(".loss") if model != PUBLIC else arguments.folder / "public.loss"
-    if not kept.exists():
+    if not (kept := model.with_suffix(".loss")).exists():
         settings = forerun.EvalSettings(model=str(model), eval_files=arguments.held_out)
         kept.write_text(str(forerun.evaluate(settings)["masked_lm_loss"]))
     return float(kept.read_text())
 
 
-def weights_in(model):
-    with safe_open(Path(model, "model.safetensors"), "np") as file:
-        return sum(file.get_tensor(name).size for name in file.keys())  # noqa: SIM118
-
-
-def plot(path, own, shorts, peer, levels):
+def plot(path, own, peer, unigram):
     figure = Figure((7, 4), layout="constrained")
     axes = figure.subplots()
     for points, style, colour, label in (
-        (peer, "o-", "#d9730d", "transformers' Trainer"),
-        (own, "o-", "#2563eb", "forerun, one long run"),
-        (shorts, "D", "#2563eb", "forerun, finished short runs"),
+        (peer, "o-", "#d9730d", "transformers' Trainer, during its best run"),
+        (own, "D", "#2563eb", "forerun, whole runs"),
     ):
         seconds, losses = zip(*points, strict=True)
-        axes.plot([each / 60 for each in seconds], losses, style, c=colour, ms=4, label=label)
-    for name, loss in levels.items():
+        axes.plot([each / 60 for each in seconds], losses, style, c=colour, ms=5, label=label)
+    for name, loss in (("guessing by frequency", unigram), ("where Trainer ends", peer[-1][1])):
         axes.axhline(loss, c="grey", ls="--", lw=1)
-        axes.annotate(name, (0, loss), (4, 3), textcoords="offset points", color="dimgrey")
-    axes.set(xlabel="minutes", ylabel="loss on held-out text (nats)", xlim=(0, None))
+        axes.annotate(name, (0.4, loss), (0, 3), ("axes fraction", "data"), "offset points")
+    axes.set(xlabel="minutes on one core", ylabel="loss on held-out text (nats)", xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=130)
 
 
 def compare(arguments):
-    seconds, own = 60 * arguments.minutes, partial(own_run, arguments)
-    shorts = [own(seconds / SOONER, seed=1)]
-    snapshots = peer_snapshots(arguments)
-    shorts.append(own(seconds / SOONER, seed=2))
-    long = own(seconds, seed=1)
-    shorts.append(own(seconds / SOONER, seed=3))
+    # Some of forerun's runs come before Trainer's and some after, since the machine drifts.
+    own = own_runs(arguments, arguments.shares[::2])
+    rates, like = arguments.peer_rates, own[0]["model"]
+    curves = on_free_cores(lambda rate, core: peer_curve(arguments, like, rate, core), rates)
+    own += own_runs(arguments, arguments.shares[1::2])
 
-    peer = [(each["seconds"], loss_of(each["model"], arguments)) for each in snapshots]
-    public, unigram = loss_of(PUBLIC, arguments), long["unigram_loss"]
-    ends = [(each["wall_seconds"], each["masked_lm_loss"]) for each in shorts]
-    levels = {"guessing by frequency": unigram, "Google's released model": public}
-    plot(arguments.folder / "time-to-quality.png", own_curve(long), ends, peer, levels)
-
-    print(f"guessing by frequency: {unigram:.3f}; {PUBLIC}: {public:.3f}")
-    print(f"Trainer: {peer[-1][1]:.3f} in {peer[-1][0]:.0f} s, {snapshots[-1]['tokens']:,} tokens")
-    for each in (long, *shorts):
+    ends = [loss_of(curve[-1]["model"], arguments) for curve in curves]
+    for rate, curve, loss in zip(rates, curves, ends, strict=True):
+        print(f"Trainer at {rate:g}: {loss:.3f}, {curve[-1]['tokens']:,} tokens")
+    own.sort(key=lambda each: each["wall_seconds"])
+    for each in own:
         figures = "{masked_lm_loss:.3f} in {wall_seconds:.0f} s, {tokens:,} tokens".format(**each)
         print(f"forerun: {figures}")
-    weights = weights_in(long["model"]), weights_in(snapshots[-1]["model"])
-    short_seconds, short_loss = map(statistics.median, zip(*ends, strict=True))
-    verdicts = {
-        "no more weights ({:,} against {:,})".format(*weights): weights[0] <= weights[1],
-        f"within {WITHIN_NATS} nat of the released model": long["wall_seconds"] <= seconds
-        and long["masked_lm_loss"] <= public + WITHIN_NATS,
-        f"Trainer's loss {SOONER} times sooner": short_seconds <= peer[-1][0] / SOONER
-        and short_loss <= peer[-1][1],
-    }
-    for claim, is_met in verdicts.items():
-        print(f"{claim}: {'met' if is_met else 'MISSED'}")
-    return all(verdicts.values())
+    print(f"guessing by frequency: {own[0]['unigram_loss']:.3f}")
+
+    best = curves[ends.index(min(ends))]
+    peer = [(each["seconds"], loss_of(each["model"], arguments)) for each in best]
+    points = [(each["wall_seconds"], each["masked_lm_loss"]) for each in own]
+    plot(arguments.folder / "time-to-quality.png", points, peer, own[0]["unigram_loss"])
+    enough = next((seconds for seconds, loss in points if loss <= min(ends)), None)
+    if enough is None:
+        print("no run of forerun reached Trainer's loss: MISSED")
+        return False
+    print(f"Trainer's loss in {enough:.0f} s, {peer[-1][0] / enough:.1f} times sooner")
+    return True
 
 
 def main():
@@ -144,13 +101,13 @@ def main():
     parser.add_argument("corpus")
     parser.add_argument("held_out")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--peer_rate", type=float, default=2e-3)
-    parser.add_argument("--tune_peer", type=float, metavar="TOKENS", help="only try its rates")
+    parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--peer_rates", nargs="+", type=float, default=[1e-3, 2e-3, 4e-3, 8e-3])
+    parser.add_argument("--shares", nargs="+", type=float, default=SHARES)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print(machine())
-    return tune_peer(arguments) if arguments.tune_peer else int(not compare(arguments))
+    return int(not compare(arguments))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Pre-train a BERT for a given time with transformers' Trainer, saving it along the way.
+"""Pre-train a ModernBERT for a given time with transformers' Trainer, saving it along the way.
 
-It is run_mlm.py at its best on a CPU: grouped texts, fp32 or real bf16, fused AdamW, no dropout,
-forerun's settings of the allocator and of denormals, and a rate that has fallen to 0 when the time
-is up. Its clock counts training steps alone: neither starting, tokenizing nor saving.
+It is run_mlm.py at its best on a CPU: sparse prediction, grouped texts with 30% masked, fp32 or
+real bf16, fused AdamW, no dropout, forerun's settings of the allocator and of denormals, and a
+learning rate that has fallen to 0 when the time is up. Its clock counts training steps alone:
+neither starting, tokenizing nor saving.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import transformers
 from forerun.training import hardware
 from forerun.training.hardware import flushed_to_zero
 
-LENGTH, WARMUP_SHARE, SNAPSHOTS = 128, 0.06, 6
+LENGTH, MASKED_SHARE, WARMUP_SHARE, SNAPSHOTS = 128, 0.3, 0.06, 6
 CPU = torch.device("cpu")
 
 
@@ -60,7 +61,7 @@ def grouped_texts(corpus, tokenizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("model", help="the public model whose shape and vocabulary are taken")
+    parser.add_argument("model", help="the model whose shape and vocabulary are taken")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--rate", type=float, required=True)
@@ -69,11 +70,12 @@ def main():
 
     hardware.tune_process(CPU)
     transformers.set_seed(0)
-    tokenizer = transformers.BertTokenizer.from_pretrained(arguments.model)
-    config = transformers.BertConfig.from_pretrained(
-        arguments.model, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
-    )
-    model = transformers.BertForMaskedLM(config)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    config = transformers.ModernBertConfig.from_pretrained(arguments.model, sparse_prediction=True)
+    # The biases and the high rotary base serve only forerun's starts.
+    config.attention_bias = False
+    config.rope_parameters["full_attention"]["rope_theta"] = 10_000.0
+    model = transformers.ModernBertForMaskedLM(config)
     clock = Clock(60 * arguments.minutes, arguments.folder, tokenizer)
     groups = [
         {
@@ -96,7 +98,7 @@ def main():
             disable_tqdm=True,
             report_to="none",
         ),
-        transformers.DataCollatorForLanguageModeling(tokenizer),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=MASKED_SHARE),
         grouped_texts(arguments.corpus, tokenizer),
         callbacks=[clock],
         optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, clock.rate_share)),
