@@ -1,6 +1,7 @@
 """The matching start and the matching loss, which teach a new model to compare texts."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from judging import CPU, random_batch
 from ranks import results
 from samples import read_lines, same_weights, train
 
@@ -19,8 +21,11 @@ from forerun.data.batching.sequences import MaskedBatch
 from forerun.models.bert.config import BertConfig
 from forerun.models.bert.model import Bert
 from forerun.models.initialization import start_embeddings, start_on_neighbours
+from forerun.models.inputs import PackedCollator
 from forerun.models.modernbert.config import ModernBertConfig
 from forerun.models.modernbert.model import ModernBert
+from forerun.models.pretrained import Pretrained
+from forerun.training.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -142,3 +147,36 @@ def test_a_model_that_cannot_have_them_is_refused(job, material, flag):
     for shape in ({"bert_config_file": material / "config.json"}, {"model_size": "tiny"}):
         with pytest.raises(forerun.UserError, match=f"--{flag} needs a ModernBERT"):
             train(job, **shape, **asked)
+
+
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_rescaling_shrinks_the_matrices_and_changes_no_output(has_biases):
+    biases = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], has_biases)
+    model = ModernBert(replace(ModernBertConfig.of_size("modernbert-tiny", 50), **biases))
+    torch.manual_seed(0)
+    for name, each in model.named_parameters():
+        each.detach().normal_(name.endswith("norm.weight"), 0.1)
+    batch = random_batch(50, [40, 9], segments=1)
+    inputs = PackedCollator(CPU, rotary_window=model.config.rotary_window)(batch, np.arange(49))
+    before = model.encode(inputs)
+
+    for _ in range(2):  # A second time must change nothing.
+        model.rescale_for_finetuning()
+        assert torch.equal(model.encode(inputs), before)
+        layer = model.layers[1]
+        for matrix in layer.qkv.weight[:256], layer.mixer.expand.weight[:224]:
+            assert matrix.std().item() == pytest.approx(0.025, rel=0.05)
+        for linear in layer.mixer.attention_output, layer.mixer.contract:
+            assert linear.weight.std().item() == pytest.approx(0.05, rel=0.05)
+
+
+@pytest.mark.parametrize("matching_start", [True, False])
+def test_only_the_export_of_a_model_with_the_start_is_rescaled(job, matching_start):
+    train(job, matching_start=matching_start)
+    run = RunFolder(job["output_dir"])
+    trained, exported = (Pretrained(each).load() for each in (run.checkpoint(4), run.model))
+    gains = [each.layers[1].norm.weight for each in (trained, exported)]
+    assert torch.equal(*gains) != matching_start
+    batch = random_batch(trained.config.vocab_size, [20], segments=1)
+    inputs = PackedCollator(CPU, rotary_window=trained.config.rotary_window)(batch, np.arange(20))
+    assert torch.equal(*(each.logits(each.encode(inputs)) for each in (trained, exported)))

@@ -60,6 +60,20 @@ def test_logits_and_gradients_are_those_of_transformers_also_after_export(tmp_pa
     assert Pretrained(tmp_path / "ours").config == model.config
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_copies_of_a_token_share_the_first_projection_only_if_they_are_equal(tmp_path, dropout):
+    model, _ = pair(tmp_path, "modernbert", MODERN | {"embedding_dropout": dropout})
+    inputs = PackedCollator(CPU, rotary_window=8)(random_batch(50, [300], 1), np.arange(300))
+
+    def states():
+        torch.manual_seed(0)
+        return model.train().encode(inputs)
+
+    assert len(inputs.layout.distinct.firsts) < 60
+    shared, inputs.layout.distinct = states(), None
+    assert_close(shared, states())
+
+
 def test_dropped_tokens_leave_the_others_where_they_stood(tmp_path):
     pytest.importorskip("transformers", "5.27")  # this calls one of its layers directly
     model, judge = pair(tmp_path, "modernbert", MODERN)

@@ -88,6 +88,10 @@ class Encoder(nn.Module):
         `can_start_matching`."""
         raise NotImplementedError
 
+    def rescale_for_finetuning(self) -> None:
+        """Move scale from matrices into the norms before them, where the family's layers allow it.
+        Every output stays the same."""
+
     def freeze_positions(self) -> None:
         """Keep the position embeddings, if there are any, from being trained."""
 

@@ -90,14 +90,9 @@ class Pretrained:
     ) -> PretrainingModel:
         """Load the model with the optional heads that its file has, or with `all_heads` of its
         family. A head that the file lacks is an error, or is drawn from `new_heads`."""
-        path = self._tf_prefix or self.files.weights()
-        verify_weights(path.parent)
-        tensors = _read_tensorflow(path) if self._tf_prefix else read_tensors(path)
+        path, tensors = self._read()
         family = model_class(self.config.model_type)
         names = family.names_for(self.config)
-        if names.are_foreruns(tensors):
-            tensors = names.to_transformers(tensors)
-        tensors = {names.normalize(name): tensor for name, tensor in tensors.items()}
         heads = {
             head: all_heads or names.of(f"{head}.weight")[0] in tensors
             for head in family.optional_heads
@@ -123,6 +118,27 @@ class Pretrained:
             modules = {re.sub(r"\.\d+\.", ".*.", name).rpartition(".")[0] for name in loaded}
             logger.info("Loaded %d tensors from %s: %s.", len(loaded), path, _some(modules, 30))
         return model
+
+    def token_embeddings(self) -> Tensor:
+        """Return [vocabulary, embedding size] in fp32, without building the model."""
+        path, tensors = self._read()
+        names = model_class(self.config.model_type).names_for(self.config)
+        (name,) = names.of("embeddings.words.weight")
+        if name not in tensors or tensors[name].ndim != 2:
+            raise UserError(f"lacks weights that its config calls for: {name}", path)
+        if not tensors[name].isfinite().all():
+            raise UserError(f"{name} holds NaN or infinity", path)
+        return tensors[name].float()
+
+    def _read(self) -> tuple[Path, dict[str, Tensor]]:
+        """Return the file of the weights, and its tensors under transformers' present names."""
+        path = self._tf_prefix or self.files.weights()
+        verify_weights(path.parent)
+        tensors = _read_tensorflow(path) if self._tf_prefix else read_tensors(path)
+        names = model_class(self.config.model_type).names_for(self.config)
+        if names.are_foreruns(tensors):
+            tensors = names.to_transformers(tensors)
+        return path, {names.normalize(name): tensor for name, tensor in tensors.items()}
 
     def _take_weights(
         self, model: PretrainingModel, tensors: dict[str, Tensor], path: Path

@@ -77,15 +77,20 @@ def model_card(
     }
     origin = ""
     if run and run.base:
-        if is_on_hub := bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", run.base)) and not _is_local(run):
+        if _is_on_hub(run.base, run):
             metadata["base_model"] = run.base
-        origin = f", from {_code(run.base if is_on_hub else Path(run.base).name)}"
+        origin = f", from {_model_name(run.base, run)}"
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n{_SIGNATURE}",
         f"# {_code(name)}",
         f"An encoder for {_PIPELINES[architecture]}{origin}, exported by forerun {__version__}.",
         f"```python\n{_usage(architecture, is_onnx=bool(onnx_weights))}\n```",
     ]
+    if run and (teacher := run.settings.get("teacher")):
+        parts.append(
+            f"Its token embeddings started from those of {_model_name(teacher, run)}, whose "
+            "licence may apply to it."
+        )
     if architecture == "ForMaskedLM" and not onnx_weights:
         parts.append(
             f"To fine-tune it, start from a learning rate of {usual_learning_rate(config):g}, as "
@@ -105,9 +110,14 @@ def _run_of(model: Path) -> RunData | None:
     return read_runs([run])[0] if is_in_run and RunFolder(run).manifest_file.is_file() else None
 
 
-def _is_local(run: RunData) -> bool:
+def _is_on_hub(name: str, run: RunData) -> bool:
     """A relative path may look like a name on the hub, and is then found near the run."""
-    return any((folder / str(run.base)).exists() for folder in (Path(), *run.folder.parents))
+    nearby = (folder / name for folder in (Path(), *run.folder.parents))
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not any(map(Path.exists, nearby))
+
+
+def _model_name(name: str, run: RunData) -> str:
+    return _code(name if _is_on_hub(name, run) else Path(name).name)
 
 
 def _usage(architecture: str, *, is_onnx: bool) -> str:

@@ -190,7 +190,7 @@ class TrainSettings(BertSettings):
         if self.use_tpu and self.sampled_words:
             raise UserError("--sampled_words is not for a TPU, which predicts the whole vocabulary")
         starts = "neighbour_start", "matching_start", "context_start", "unigram_bias"
-        for name in ("model_size", *starts):
+        for name in ("model_size", "teacher", *starts):
             if self.init_checkpoint and self.given.get(name):
                 raise UserError(f"--{name} is for a new model, but --init_checkpoint gives one")
 

@@ -108,8 +108,8 @@ class CorpusSettings(Settings):
     )
     vocab_file: str | None = setting(
         None,
-        "a vocab.txt or tokenizer.json, or a model's folder or hub name; without this and "
-        "--init_checkpoint, a vocabulary is trained on the corpus",
+        "a vocab.txt or tokenizer.json, or a model's folder or hub name; without this or a model "
+        "to start from, a vocabulary is trained on the corpus",
         aliases=("tokenizer",),
         resume="content",
         inherit="locked",

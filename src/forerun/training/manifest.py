@@ -36,7 +36,7 @@ Digests = dict[str, str]
 """The digests of a flag's files, by path."""
 
 _MAX_FILES_LISTED = 5
-_MODEL_FLAGS = "init_checkpoint", "model", "vocab_file"
+_MODEL_FLAGS = "init_checkpoint", "model", "teacher", "vocab_file"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ def context_vectors(
     emphasis = np.sqrt(frequencies) / np.sqrt(frequencies).sum()
     rows -= emphasis @ rows
     common = rows[:_TOKENS_FOR_PCA] * np.sqrt(emphasis[:_TOKENS_FOR_PCA, None])
-    vectors = rows @ _projection(common, width, rng)
+    vectors = rows @ principal_projection(common, width, rng)
     return token_ids, vectors / max(np.sqrt(frequencies @ np.square(vectors).sum(1)), _NEGLIGIBLE)
 
 
@@ -113,7 +113,7 @@ def _add_passages(sums: Floats, axes: Floats, weights: Floats, ranks: Ranks, off
                 sums[token, axis] += weights[token] * passage[axis]
 
 
-def _projection(rows: Floats, width: int, rng: np.random.Generator) -> Floats:
+def principal_projection(rows: Floats, width: int, rng: np.random.Generator) -> Floats:
     """Project onto the rows' principal axes, partly whiten, and rotate into `width` dimensions. The
     rotation undoes the axes' arbitrary signs, which would vary with the number of threads."""
     variances, axes = np.linalg.eigh(rows.T @ rows)

@@ -1,5 +1,6 @@
 """ModernBERT's modules on packed tokens. They compute what transformers' models compute."""
 
+import math
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from forerun.models.rotary import DistinctTokens, RotaryLayout, frequencies
 _NEIGHBOUR_LEAD = 2.0  # A head's score for its neighbour starts this far above the next token's.
 _MATCHING_HEADS, _MATCH_SCORE = 2, 10.0
 _SLOW_ROTATION = 0.03  # In radians for each position, this leaves a sentence's matches intact.
+_FINETUNING_RMS = 0.025  # This is at width 128. A wider model needs less of a head start.
 
 
 def _norm(config: ModernBertConfig) -> nn.LayerNorm:
@@ -153,6 +155,39 @@ class ModernBert(PretrainingModel):
         """What is added to the residual stream starts smaller, since nothing normalises the sum."""
         is_added = name.endswith(("attention_output.weight", "contract.weight"))
         return self.config.initializer_range / ((2 * len(self.layers)) ** 0.5 if is_added else 1)
+
+    @torch.no_grad()
+    def rescale_for_finetuning(self) -> None:
+        """Adam moves a weight by about the learning rate, whatever its size. Muon leaves a narrow
+        model's matrices so large that the usual rates hardly change them. All factors are powers
+        of two, so each layer's output stays the same to the last bit."""
+        target = _FINETUNING_RMS * (self.config.hidden_size / 128) ** 0.5
+
+        def shrink(norm: nn.LayerNorm, matrix: Tensor) -> int:
+            rms = max(matrix.square().mean().sqrt().item(), target)
+            doublings = round(math.log2(rms / target)) if math.isfinite(rms) else 0
+            for each in norm.parameters():
+                each.mul_(2**doublings)
+            matrix.div_(2**doublings)
+            return doublings
+
+        def share(doublings: int, first: nn.Linear, rows: slice, second: nn.Linear) -> None:
+            """Only a linear map lies between these rows and `second`, so they split the factor."""
+            passed_on = 2 ** (doublings // 2)
+            first.weight[rows] *= passed_on / 2**doublings
+            if first.bias is not None:
+                first.bias[rows] *= passed_on
+            second.weight.div_(passed_on)
+
+        inner, queries_keys = self.config.intermediate_size, 2 * self.config.hidden_size
+        layer: Any
+        for index, layer in enumerate(self.layers):
+            mixer = layer.mixer
+            if index:  # The first layer's attention has no norm of its own.
+                doublings = shrink(layer.norm, layer.qkv.weight[:queries_keys])
+                share(doublings, layer.qkv, slice(queries_keys, None), mixer.attention_output)
+            doublings = shrink(mixer.norm, mixer.expand.weight[:inner])
+            share(doublings, mixer.expand, slice(inner, None), mixer.contract)
 
     def aim_at_neighbours(self, generator: torch.Generator) -> int:
         """The fastest-rotating dimensions of a head hold only biases, and the queries' biases are

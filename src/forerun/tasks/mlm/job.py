@@ -333,6 +333,8 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
                 "the model is far worse than guessing by frequency; lower --learning_rate"
             )
         model = Pretrained(run.checkpoint(step)).load()
+        if config.resolved.choices.matching_start:  # Other recipes export the weights as they are.
+            model.rescale_for_finetuning()
         export_model(run.model, model, task.vocabulary, task.max_seq_length)
         _write_filled_masks(run, step, task, model)
         if metrics and settings.do_eval:

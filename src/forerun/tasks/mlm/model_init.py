@@ -27,6 +27,7 @@ from forerun.models.resizing import resized
 from forerun.settings.commands import TrainSettings
 from forerun.tasks.mlm.dataset import TrainingData, check_records_fit
 from forerun.tasks.mlm.inputs import Inputs
+from forerun.tasks.mlm.teacher import TaughtVectors, Teacher
 from forerun.tasks.slower_path import announce_slower_path
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class StartingPoint:
     pretrained: PretrainingModel | None
     own_vocabulary: Vocabulary | None
     """This is the vocabulary before `--add_tokens`."""
+    teacher: Teacher | None = None
 
     @classmethod
     def find(cls, settings: TrainSettings, checkpoint: Path | None, inputs: Inputs) -> Self:
@@ -57,6 +59,9 @@ class StartingPoint:
                 None if checkpoint else settings.init_checkpoint, settings
             )
         records = inputs.training.records if inputs.training.record_paths else None
+        teacher = Teacher(settings.teacher) if settings.teacher and not checkpoint else None
+        if teacher and not vocabulary:
+            vocabulary = _teachers_vocabulary(settings, inputs)
         if source and not (vocabulary or records):
             raise UserError("has no vocabulary beside it; give --vocab_file", source.files.name)
         if records and settings.add_tokens:
@@ -103,7 +108,7 @@ class StartingPoint:
         # A checkpoint's vocabulary has the added tokens already.
         saved = vocabulary if checkpoint else None
         wanted = saved or requested_vocabulary(vocabulary, settings, size)
-        return cls(settings, wanted, config, path, model, vocabulary)
+        return cls(settings, wanted, config, path, model, vocabulary, teacher)
 
     def final_config(self, data: TrainingData, size: str) -> EncoderConfig:
         settings, config = self.settings, self.config
@@ -128,7 +133,10 @@ class StartingPoint:
         if self.pretrained:
             model = self._grown(self.pretrained, config, data.vocabulary)
         else:
-            model = new_model(config, settings, data.examples, data.token_counts, data.has_pairs)
+            examples, counts, taught = data.examples, data.token_counts, None
+            if self.teacher and data.vocabulary:
+                taught = partial(self.teacher.vectors, data.vocabulary, counts, settings.seed)
+            model = new_model(config, settings, examples, counts, data.has_pairs, taught)
         if settings.neighbour_start and config.is_native and not settings.init_checkpoint:
             model.freeze_positions()
         for head in (model.pooler, model.pair_head):
@@ -159,6 +167,7 @@ def new_model(
     examples: FixedExamples,
     token_counts: NDArray[np.int64],
     for_pairs: bool = False,
+    taught: TaughtVectors | None = None,
 ) -> PretrainingModel:
     generator = _generator(settings)
     model = empty_model(config, pooler=True, pair_head=True) if for_pairs else empty_model(config)
@@ -170,12 +179,27 @@ def new_model(
     known = None
     if settings.context_start and token_counts.any():
         known = partial(context_vectors, examples, token_counts, settings.seed)
+    if taught:
+        known = partial(taught, known)
     if aims_heads or known:
         table = model.embeddings.words.weight.detach()
         initialization.start_embeddings(table[:, reserved:], generator, known)
     if settings.unigram_bias:
         initialization.start_at_unigram(model.head.bias, token_counts)
     return model
+
+
+def _teachers_vocabulary(settings: TrainSettings, inputs: Inputs) -> Vocabulary | None:
+    """It holds the words that the corpus is too small to teach, so text is tokenized with it unless
+    a vocabulary is to be trained. A token store keeps its own."""
+    training = inputs.training
+    if training.record_paths:
+        raise UserError("--teacher needs the --vocab_file that the TFRecords were made with")
+    parts = training.mixture.components if training.mixture else ()
+    is_prepared = training.is_prepared or any(each.prepared for each in parts)
+    if is_prepared or settings.vocab_size or settings.tokenizer_type:
+        return None
+    return given_vocabulary(settings.teacher, settings)
 
 
 def starts_matching(settings: TrainSettings, config: EncoderConfig) -> bool:
