@@ -21,7 +21,7 @@ import forerun
 CHANGES = {
     "recipe-1": "",
     "no-neighbour-start": "--neighbour_start false --model_size modernbert-tiny",
-    "no-matching-start": "--matching_start false",
+    "no-matching-start": "--matching_start false --model_size modernbert-tiny",
     "no-matching-loss": "--matching_loss_weight 0",
     "no-context-start": "--context_start false",
     "whole-softmax": "--sampled_words 0",

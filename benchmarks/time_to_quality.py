@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -24,11 +25,17 @@ SHARES = 1 / 16, 1 / 8, 1 / 4
 
 
 def own_runs(arguments, shares):
+    """Return the summaries of several seeds for each share of the time."""
     command = ["train", "--input_files", arguments.corpus, "--eval_files", arguments.held_out]
     command += ["--vocab_size", VOCAB_SIZE, "--eval_steps", 0, "--model_size", "modernbert-tiny"]
-    limits = [share * arguments.minutes for share in shares]
-    commands = {f"forerun-{60 * each:.0f}s": [*command, "--max_minutes", each] for each in limits}
-    return list(side_by_side(commands, arguments.folder).values())
+    runs = []
+    for minutes in (share * arguments.minutes for share in shares):
+        # With a seed for each core, the machine is as busy as it is under Trainer's runs.
+        seeds = range(1, len(os.sched_getaffinity(0)) + 1)
+        flags = {seed: ["--max_minutes", minutes, "--seed", seed] for seed in seeds}
+        commands = {f"forerun-{60 * minutes:.0f}s-{s}": command + flags[s] for s in seeds}
+        runs.append(list(side_by_side(commands, arguments.folder).values()))
+    return runs
 
 
 def peer_curve(arguments, like, rate, core):
@@ -71,24 +78,27 @@ def plot(path, own, peer, unigram):
 def compare(arguments):
     # Some of forerun's runs come before Trainer's and some after, since the machine drifts.
     own = own_runs(arguments, arguments.shares[::2])
-    rates, like = arguments.peer_rates, own[0]["model"]
+    rates, like = arguments.peer_rates, own[0][0]["model"]
     curves = on_free_cores(lambda rate, core: peer_curve(arguments, like, rate, core), rates)
     own += own_runs(arguments, arguments.shares[1::2])
 
     ends = [loss_of(curve[-1]["model"], arguments) for curve in curves]
     for rate, curve, loss in zip(rates, curves, ends, strict=True):
         print(f"Trainer at {rate:g}: {loss:.3f}, {curve[-1]['tokens']:,} tokens")
-    own.sort(key=lambda each: each["wall_seconds"])
-    for each in own:
+    if ends.index(min(ends)) in (0, len(ends) - 1):
+        print("Trainer's best learning rate is the first or the last, so try more --peer_rates")
+    own.sort(key=lambda seeds: seeds[0]["wall_seconds"])
+    for each in chain(*own):
         figures = "{masked_lm_loss:.3f} in {wall_seconds:.0f} s, {tokens:,} tokens".format(**each)
         print(f"forerun: {figures}")
-    print(f"guessing by frequency: {own[0]['unigram_loss']:.3f}")
+    print(f"guessing by frequency: {(unigram := own[0][0]['unigram_loss']):.3f}")
 
     best = curves[ends.index(min(ends))]
     peer = [(each["seconds"], loss_of(each["model"], arguments)) for each in best]
-    points = [(each["wall_seconds"], each["masked_lm_loss"]) for each in own]
-    plot(arguments.folder / "time-to-quality.png", points, peer, own[0]["unigram_loss"])
-    enough = next((seconds for seconds, loss in points if loss <= min(ends)), None)
+    points = [[(each["wall_seconds"], each["masked_lm_loss"]) for each in seeds] for seeds in own]
+    plot(arguments.folder / "time-to-quality.png", chain(*points), peer, unigram)
+    worst = (map(max, zip(*seeds, strict=True)) for seeds in points)
+    enough = next((seconds for seconds, loss in worst if loss <= min(ends)), None)
     if enough is None:
         print("no run of forerun reached Trainer's loss: MISSED")
         return False

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from ranks import results
-from samples import TOKENS, same_weights, train, weights, write_vocabulary
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from samples import TOKENS, prepare, same_weights, train, weights, write_vocabulary
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import forerun
 from forerun import UserError
@@ -76,39 +76,60 @@ def test_a_vocabulary_of_ones_own_is_matched_by_text(job, tmp_path, context_star
 
 
 def test_a_trained_vocabulary_and_a_token_store_keep_their_own(job, tmp_path):
-    def size(**changes):
-        return len(load_vocabulary(train(job, **changes)["model"]))
+    def size(name, **changes):
+        model = train(job, output_dir=tmp_path / name, **changes)["model"]
+        assert likeness_within_kinds(tmp_path / name) > 0.3
+        return len(load_vocabulary(model))
 
-    trained = size(vocab_size=64, data_dir=tmp_path / "store")
+    trained = size("a", vocab_size=200, data_dir=tmp_path / "store")
     assert trained != len(TOKENS)
-    assert size(input_files=(), data_dir=tmp_path / "store", output_dir=tmp_path / "b") == trained
+    assert size("b", input_files=(), data_dir=tmp_path / "store") == trained
+    assert size("c", data_dir=tmp_path / "store") == trained
+
+
+def test_prepare_takes_the_teachers_vocabulary_too(job, teacher, tmp_path):
+    store = prepare(job["input_files"], tmp_path / "store", teacher=teacher, add_tokens="2")
+    assert store.vocabulary.tokens[:-2] == TOKENS
+
+
+def test_a_model_of_another_family_can_teach(job, teacher, tmp_path):
+    shape = {"embedding_size": 24, "hidden_size": 32, "num_hidden_layers": 1}
+    config = transformers.ElectraConfig(vocab_size=len(TOKENS), **shape)
+    model = transformers.ElectraModel(config)
+    model.embeddings.word_embeddings.weight.detach().add_(torch.eye(KINDS, 24).repeat(10, 1))
+    model.save_pretrained(tmp_path / "electra")
+    write_vocabulary(tmp_path / "electra/vocab.txt")
+    train(job, teacher=str(tmp_path / "electra"))
+    assert likeness_within_kinds(job["output_dir"]) > 0.3
 
 
 def test_tokens_are_matched_across_kinds_of_tokenizer():
     def wordpiece(*tokens, lower_case=True):
         return Vocabulary.from_tokens([*SPECIAL_TOKENS, *tokens], lower_case=lower_case)
 
+    def without_decoder(pre_tokenizer, *tokens):
+        entries = ["<pad>", "<unk>", "<s>", "</s>", "<mask>", *tokens]
+        tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(entries)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizer
+        return Vocabulary.from_tokenizer(tokenizer)
+
     def taught(student, teacher):
         spellings = ([teacher.tokens[n] for n in ids] for ids in teacher_ids(student, teacher))
-        return dict(zip(student.tokens, spellings, strict=True))
+        return [" ".join(each) for each in spellings]
 
-    entries = [*SPECIAL_TOKENS, "Ġwalk", "ĠWalk", "ing", "Ġwalking", "Ġrun", "Ã", "Ġ", "."]
-    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(entries)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    bpe, pieces = Vocabulary.from_tokenizer(tokenizer), wordpiece("walk", "ing", "##ing", ".")
-    assert taught(bpe, pieces) == {token: [] for token in SPECIAL_TOKENS} | {
-        "Ġwalk": ["walk"],
-        "ĠWalk": ["walk"],
-        "ing": ["##ing"],
-        "Ġwalking": ["walk", "##ing"],
-        "Ġrun": [],
-        "Ã": [],
-        "Ġ": [],
-        ".": ["."],
-    }
-    back = taught(pieces, bpe)
-    assert (back["walk"], back["##ing"], back["."]) == (["Ġwalk"], ["ing"], ["."])
-    assert taught(wordpiece("Walk", lower_case=False), bpe)["Walk"] == ["ĠWalk"]
+    specials = list(SPECIAL_TOKENS)
+    pieces = wordpiece("walk", "ing", "##ing", ".", "##.", "的", "##的")
+    entries = "Ġwalk", "ĠWalk", "ing", "Ġwalking", "Ġrun", "Ã", "Ġ", ".", "Ġ.", "çļĦ"
+    bpe = without_decoder(pre_tokenizers.ByteLevel(), *entries)
+    expected = ["walk", "walk", "##ing", "walk ##ing", "", "", "", ".", ".", "的"]
+    assert taught(bpe, pieces) == specials + expected
+    assert taught(wordpiece("Walk", "##ing", ".", "##.", "的", lower_case=False), bpe)[4:] == [
+        *("<mask>", "ĠWalk", "ing", ".", "", "çļĦ")
+    ]
+    assert taught(without_decoder(pre_tokenizers.ByteLevel(), "Ã"), bpe)[5:] == ["Ã"]
+    spaced = without_decoder(pre_tokenizers.Metaspace(), "▁walk", "ing", "的")
+    assert taught(spaced, pieces) == [*specials, "walk", "##ing", "的"]
+    assert taught(wordpiece("walk", "的"), spaced)[5:] == ["▁walk", "的"]
 
 
 def test_a_resume_and_a_branch_need_no_teacher(job, teacher, tmp_path):

@@ -9,6 +9,7 @@ import torch
 import transformers
 from judging import CPU, assert_close, judge_results, own_results, random_batch, shaken_pair
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from forerun import UserError
 from forerun.data.batching.token_dropping import KeptTokens
@@ -65,13 +66,16 @@ def test_copies_of_a_token_share_the_first_projection_only_if_they_are_equal(tmp
     model, _ = pair(tmp_path, "modernbert", MODERN | {"embedding_dropout": dropout})
     inputs = PackedCollator(CPU, rotary_window=8)(random_batch(50, [300], 1), np.arange(300))
 
-    def states():
+    def states_and_flops():
         torch.manual_seed(0)
-        return model.train().encode(inputs)
+        with FlopCounterMode(display=False) as counter:
+            return model.train().encode(inputs), counter.get_total_flops()
 
-    assert len(inputs.layout.distinct.firsts) < 60
-    shared, inputs.layout.distinct = states(), None
-    assert_close(shared, states())
+    shared, fewer = states_and_flops()
+    inputs.layout.distinct = None
+    plain, flops = states_and_flops()
+    assert_close(shared, plain)
+    assert (fewer < flops) == (not dropout)
 
 
 def test_dropped_tokens_leave_the_others_where_they_stood(tmp_path):

@@ -45,10 +45,10 @@ def prepare(settings: PrepareSettings) -> dict[str, Any]:
             raise UserError(cause, mixture.paths[-1])
         sources = [] if mixture else sources_for(folder, patterns, outputs, globs)
         globs.report()
-        vocabulary = given_vocabulary(settings.init_checkpoint, settings)
-        if settings.init_checkpoint and not vocabulary:
-            cause = "has no vocabulary beside it; give --vocab_file"
-            raise UserError(cause, settings.init_checkpoint)
+        model = settings.teacher if settings.takes_teachers_vocabulary else settings.init_checkpoint
+        vocabulary = given_vocabulary(model, settings)
+        if model and not vocabulary:
+            raise UserError("has no vocabulary beside it; give --vocab_file", model)
         requested = requested_vocabulary(vocabulary, settings)
         if mixture:
             return _prepare_mixture(mixture, requested, settings)

@@ -124,8 +124,9 @@ class Pretrained:
         path, tensors = self._read()
         names = model_class(self.config.model_type).names_for(self.config)
         (name,) = names.of("embeddings.words.weight")
-        if name not in tensors or tensors[name].ndim != 2:
-            raise UserError(f"lacks weights that its config calls for: {name}", path)
+        if name not in tensors or tensors[name].shape[:-1] != (self.config.vocab_size,):
+            cause = f"lacks {name} with the {self.config.vocab_size:,} rows of {self.config_path}"
+            raise UserError(cause, path)
         if not tensors[name].isfinite().all():
             raise UserError(f"{name} holds NaN or infinity", path)
         return tensors[name].float()

@@ -117,7 +117,7 @@ def _is_on_hub(name: str, run: RunData) -> bool:
 
 
 def _model_name(name: str, run: RunData) -> str:
-    return _code(name if _is_on_hub(name, run) else Path(name).name)
+    return _code(name if _is_on_hub(name.partition("@")[0], run) else Path(name).name)
 
 
 def _usage(architecture: str, *, is_onnx: bool) -> str:

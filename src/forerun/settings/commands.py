@@ -122,7 +122,8 @@ class PrepareSettings(BertSettings):
             raise UserError("--input_weights is not for TFRecords, which hold all the text alike")
         if not (self.data_dir or self.record_paths):
             raise UserError("give --data_dir for a token store, or --output_tfrecord_dir")
-        if not (self.data_dir or self.vocab_file or self.init_checkpoint):
+        is_given = self.vocab_file or self.init_checkpoint or self.takes_teachers_vocabulary
+        if not (self.data_dir or is_given):
             raise UserError("give --vocab_file, or a --data_dir to keep a trained vocabulary in")
 
 
@@ -157,10 +158,10 @@ class TrainSettings(BertSettings):
     def recorded_values(self) -> dict[str, Any]:
         """A model in `--cache_dir` is recorded by its name on the hub, so the cache may move."""
         values = super().recorded_values()
-        if self.init_checkpoint:
-            name = str(Path(self.init_checkpoint))  # Path drops a trailing slash.
+        for flag in filter(values.get, ("init_checkpoint", "teacher")):
+            name = str(Path(values[flag]))  # Path drops a trailing slash.
             cached = self.cache_dir and re.search(r"models--([^/]+)/snapshots/\w+$", name)
-            values["init_checkpoint"] = cached[1].replace("--", "/") if cached else name
+            values[flag] = cached[1].replace("--", "/") if cached else name
         return values
 
     def recipe_defaults(self, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -106,6 +106,12 @@ class CorpusSettings(Settings):
         common=True,
         inherit="locked",
     )
+    teacher: str | None = setting(
+        None,
+        "a larger model whose token embeddings, and by default vocabulary, a new model starts "
+        "from: a folder or a name on the Hugging Face hub",
+        inherit="locked",
+    )
     vocab_file: str | None = setting(
         None,
         "a vocab.txt or tokenizer.json, or a model's folder or hub name; without this or a model "
@@ -147,6 +153,12 @@ class CorpusSettings(Settings):
     )
 
     @property
+    def takes_teachers_vocabulary(self) -> bool:
+        """It holds the words that the corpus is too small to teach."""
+        others = self.vocab_file, self.init_checkpoint, self.vocab_size, self.tokenizer_type
+        return bool(self.teacher) and not any(others)
+
+    @property
     def useful_words(self) -> int | None:
         """Return `add_tokens` as a number, if it is one."""
         is_number = self.add_tokens and self.add_tokens.removeprefix("-").isdecimal()
@@ -159,7 +171,7 @@ class CorpusSettings(Settings):
         is_given = bool(self.vocab_file or self.init_checkpoint)
         if self.useful_words is not None and self.useful_words < 1:
             raise UserError(f"--add_tokens: must be at least 1, not {self.useful_words}")
-        if self.useful_words and not is_given:
+        if self.useful_words and not (is_given or self.takes_teachers_vocabulary):
             raise UserError(
                 "--add_tokens with a number extends the vocabulary of --init_checkpoint or "
                 "--vocab_file; for a trained vocabulary, raise --vocab_size"

@@ -59,12 +59,6 @@ class ModelSettings(Settings):
     context_start: bool = setting(
         True, "start a new model's token embeddings from co-occurrence counts", inherit="locked"
     )
-    teacher: str | None = setting(
-        None,
-        "a larger model whose token embeddings, and by default vocabulary, a new model starts "
-        "from: a folder or a name on the Hugging Face hub",
-        inherit="locked",
-    )
     unigram_bias: bool = setting(
         True, "start a new model's output bias at the tokens' frequencies", inherit="locked"
     )

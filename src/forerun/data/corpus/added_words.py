@@ -46,7 +46,7 @@ def add_words(base: Vocabulary, words: Sequence[str]) -> Vocabulary:
     for word in words:
         forms = [word, f" {word}"] if base.scheme == "bytes" else [word]
         missing = [form for form in forms if not _is_one_token(base, _encode(base, form))]
-        splits = [_pre_tokens(base, form) for form in missing]
+        splits = [pre_tokens(base, form) for form in missing]
         is_unspaced = bool(UNSPACED.search(word))
         if not any(splits):
             known += 1
@@ -71,7 +71,7 @@ def add_most_useful(base: Vocabulary, texts: Iterable[str], count: int) -> Vocab
         spellings.update(re.findall(r" ?\S+", text))
     occurrences: Counter[str] = Counter()
     for spelling, times in spellings.items():
-        for word in _pre_tokens(base, spelling):
+        for word in pre_tokens(base, spelling):
             occurrences[word] += times
     savings, present, unknown = {}, set(base.tokens), base.id_of(UNK)
     for word, times in occurrences.items():
@@ -125,7 +125,7 @@ def _with_entries(base: Vocabulary, entries: list[str]) -> Tokenizer:
     return Tokenizer.from_str(json.dumps(pipeline))
 
 
-def _pre_tokens(vocabulary: Vocabulary, text: str) -> list[str]:
+def pre_tokens(vocabulary: Vocabulary, text: str) -> list[str]:
     """Return the words of the text, as the tokenizer's model gets to see them."""
     normalizer, splitter = vocabulary.tokenizer.normalizer, vocabulary.tokenizer.pre_tokenizer
     text = normalizer.normalize_str(text) if normalizer else text

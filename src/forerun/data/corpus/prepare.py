@@ -79,10 +79,11 @@ def requested_vocabulary(
 
 
 def with_cached_model(settings: AnySettings) -> AnySettings:
-    if not (settings.cache_dir and settings.init_checkpoint):
-        return settings
-    files = ModelFiles(settings.init_checkpoint, settings.cache_dir)
-    return settings if files.folder else settings.replace(init_checkpoint=str(files.download()))
+    for flag in ("init_checkpoint", "teacher") if settings.cache_dir else ():
+        name = getattr(settings, flag)
+        if name and not (files := ModelFiles(name, settings.cache_dir)).folder:
+            settings = settings.replace(**{flag: str(files.download())})
+    return settings
 
 
 def sources_for(

@@ -158,9 +158,9 @@ class ModernBert(PretrainingModel):
 
     @torch.no_grad()
     def rescale_for_finetuning(self) -> None:
-        """Adam moves a weight by about the learning rate, whatever its size. Muon leaves a narrow
-        model's matrices so large that the usual rates hardly change them. All factors are powers
-        of two, so each layer's output stays the same to the last bit."""
+        """Adam moves a weight by about the learning rate, whatever its size. Pre-training leaves a
+        narrow model's matrices so large that the usual rates hardly change them. All factors are
+        powers of two, so each layer's output stays the same to the last bit."""
         target = _FINETUNING_RMS * (self.config.hidden_size / 128) ** 0.5
 
         def shrink(norm: nn.LayerNorm, matrix: Tensor) -> int:

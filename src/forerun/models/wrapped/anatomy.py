@@ -93,6 +93,8 @@ def anatomy_of(config_json: str) -> Anatomy:
     pooler = pooler.removeprefix(prefix)
     modules["pooler"] = modules.get(f"{BODY}.pooler.dense", pooler)
     modules["classifier"] = output
+    table = body.get_input_embeddings()
+    modules["embeddings.words"] = next(f".{n}" for n, each in body.named_modules() if each is table)
     positions = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
     padding_row = getattr(positions, "padding_idx", None)
     return Anatomy(
@@ -104,7 +106,7 @@ def anatomy_of(config_json: str) -> Anatomy:
             layer_modules={},
             classifier_modules={} if modules["pooler"] == pooler else {"pooler": pooler},
         ),
-        embedding_size=body.get_input_embeddings().weight.shape[1],
+        embedding_size=table.weight.shape[1],
         head_activation=head_activation,
         pooler_activation=pooler_activation,
         first_position=0 if padding_row is None else padding_row + 1,

@@ -296,7 +296,8 @@ def _reuse_vocabulary(
 ) -> Vocabulary | TrainedVocabulary:
     """A run that asks for no vocabulary takes that of a `--data_dir` made from the same text."""
     flags = {"vocab_size", "do_lower_case", "strip_accents", "tokenizer_type", "add_tokens"}
-    if isinstance(requested, Vocabulary) or flags & settings.given.keys() or not settings.data_dir:
+    is_asked_for = isinstance(requested, Vocabulary) and not settings.takes_teachers_vocabulary
+    if is_asked_for or flags & settings.given.keys() or not settings.data_dir:
         return requested
     is_same_text = list(source_digests(source.folder).values()) == list(source.digests().values())
     return load_saved_vocabulary(source.folder / TOKENIZER) if is_same_text else requested

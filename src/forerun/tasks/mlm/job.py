@@ -333,7 +333,8 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
                 "the model is far worse than guessing by frequency; lower --learning_rate"
             )
         model = Pretrained(run.checkpoint(step)).load()
-        if config.resolved.choices.matching_start:  # Other recipes export the weights as they are.
+        # It is measured only with this start, and runs from before that keep their weights.
+        if config.resolved.choices.matching_start:
             model.rescale_for_finetuning()
         export_model(run.model, model, task.vocabulary, task.max_seq_length)
         _write_filled_masks(run, step, task, model)
@@ -348,7 +349,7 @@ def _with_initial_model(settings: TrainSettings, run: RunFolder) -> TrainSetting
         return with_cached_model(settings)
     if not run.newest_checkpoint():
         logger.warning("starting from the weights in %s, at step 0 with a fresh optimizer", prefix)
-    return settings.replace(init_checkpoint=str(prefix), model_size=None)
+    return settings.replace(init_checkpoint=str(prefix), model_size=None, teacher=None)
 
 
 def _fitted(evaluation: Evaluation | None, choices: PretrainingChoices) -> Evaluation | None:

@@ -59,9 +59,6 @@ class StartingPoint:
                 None if checkpoint else settings.init_checkpoint, settings
             )
         records = inputs.training.records if inputs.training.record_paths else None
-        teacher = Teacher(settings.teacher) if settings.teacher and not checkpoint else None
-        if teacher and not vocabulary:
-            vocabulary = _teachers_vocabulary(settings, inputs)
         if source and not (vocabulary or records):
             raise UserError("has no vocabulary beside it; give --vocab_file", source.files.name)
         if records and settings.add_tokens:
@@ -105,6 +102,9 @@ class StartingPoint:
             positions = settings.max_seq_length + config.first_position
             config = replace(config, max_position_embeddings=positions)
         size = config.vocab_size if config else None
+        teacher = Teacher(settings.teacher) if settings.teacher and not checkpoint else None
+        if teacher and not vocabulary:
+            vocabulary = _teachers_vocabulary(settings, inputs, size)
         # A checkpoint's vocabulary has the added tokens already.
         saved = vocabulary if checkpoint else None
         wanted = saved or requested_vocabulary(vocabulary, settings, size)
@@ -189,17 +189,19 @@ def new_model(
     return model
 
 
-def _teachers_vocabulary(settings: TrainSettings, inputs: Inputs) -> Vocabulary | None:
-    """It holds the words that the corpus is too small to teach, so text is tokenized with it unless
-    a vocabulary is to be trained. A token store keeps its own."""
+def _teachers_vocabulary(
+    settings: TrainSettings, inputs: Inputs, size: int | None
+) -> Vocabulary | None:
+    """A token store keeps its own, and one is trained for a config whose `size` is too small."""
     training = inputs.training
     if training.record_paths:
         raise UserError("--teacher needs the --vocab_file that the TFRecords were made with")
     parts = training.mixture.components if training.mixture else ()
     is_prepared = training.is_prepared or any(each.prepared for each in parts)
-    if is_prepared or settings.vocab_size or settings.tokenizer_type:
+    if is_prepared or not settings.takes_teachers_vocabulary:
         return None
-    return given_vocabulary(settings.teacher, settings)
+    vocabulary = given_vocabulary(settings.teacher, settings)
+    return None if vocabulary and size and len(vocabulary) > size else vocabulary
 
 
 def starts_matching(settings: TrainSettings, config: EncoderConfig) -> bool:

@@ -7,14 +7,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from tokenizers import decoders
 
 from forerun.data.batching.cooccurrence import Floats, principal_projection
 from forerun.data.batching.keys import Purpose, make_key
 from forerun.data.batching.ragged import Ints, offsets_of
-from forerun.data.corpus.vocabulary import CLS, UNK, Vocabulary
+from forerun.data.corpus.added_words import pre_tokens
+from forerun.data.corpus.vocabulary import UNK, Vocabulary
 from forerun.files.errors import UserError
 from forerun.models.initialization import KnownVectors
-from forerun.models.pretrained import Pretrained
+from forerun.models.pretrained import Pretrained, check_fit
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +32,14 @@ _PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Teacher:
-    """Making one checks its config and its vocabulary. Its weights are read only when needed."""
+    """A model's vocabulary and token embeddings, which are read and checked when this is made."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._source = name, Pretrained(name)
-        if not (vocabulary := self._source.vocabulary()):
+        source = Pretrained(name)
+        if not (vocabulary := source.vocabulary()):
             raise UserError("has no vocabulary beside it, so it cannot be a --teacher", name)
-        self._vocabulary = vocabulary
+        check_fit(source.config, vocabulary, 1, source.config_path)
+        self._name, self._vocabulary, self._table = name, vocabulary, source.token_embeddings()
 
     def vectors(
         self,
@@ -51,7 +54,7 @@ class Teacher:
         counts = np.pad(counts, (0, len(vocabulary)))[: len(vocabulary)]
         spellings = teacher_ids(vocabulary, self._vocabulary)
         pieces = np.array(list(map(len, spellings)))
-        self._report(pieces, counts)
+        self._report(pieces, counts * ~vocabulary.is_special)
         emphasis = np.sqrt(counts + _ADDED_COUNT, dtype=np.float32)
         rows, is_known = self._embeddings(spellings), pieces > 0
         rows[is_known] = _unit(_centred(rows[is_known], emphasis[is_known]))
@@ -72,12 +75,9 @@ class Teacher:
 
     def _embeddings(self, spellings: list[list[int]]) -> NDArray[np.float32]:
         """Return the mean of each token's pieces, or zeros where it has none."""
-        table = self._source.token_embeddings()
         ids = torch.tensor([each for spelling in spellings for each in spelling])
-        if ids.max() >= len(table):
-            raise UserError(f"has more tokens than its {len(table):,} embeddings", self._name)
         offsets = torch.from_numpy(offsets_of(np.array(list(map(len, spellings)))))
-        return F.embedding_bag(ids, table, offsets, include_last_offset=True).numpy()
+        return F.embedding_bag(ids, self._table, offsets, include_last_offset=True).numpy()
 
     def _report(self, pieces: Ints, counts: Ints) -> None:
         if not counts[pieces > 0].any():
@@ -97,28 +97,43 @@ class Teacher:
 def teacher_ids(vocabulary: Vocabulary, teacher: Vocabulary) -> list[list[int]]:
     """Return the teacher's ids for each token: its entry of the same text, or else the pieces
     that it spells that text with, or none. The two may be different kinds of tokenizer."""
-    if vocabulary.tokens == teacher.tokens:
-        return [[index] for index in range(len(vocabulary))]
-    texts, unknown = _texts(vocabulary), teacher.id_of(UNK)
-    entries = {text: index for index, text in enumerate(_texts(teacher))}
-    spelled = teacher.tokenizer.encode_batch(texts, add_special_tokens=False)
+    is_alike = vocabulary.scheme == teacher.scheme
+    by_token = {token: index for index, token in enumerate(teacher.tokens) if is_alike}
+    by_token |= {own: teacher.id_of(role) for role, own in vocabulary.structural_tokens.items()}
+    by_text = {text: index for index, text in enumerate(_texts(teacher))}
+    unknown, lower_case = teacher.id_of(UNK), teacher.lower_case
 
-    def ids_of(text: str, pieces: list[int], is_special: bool) -> list[int]:
-        if is_special or _PARTIAL_CHARACTER in text:
+    def ids_of(token: str, text: str) -> list[int]:
+        if token in by_token:
+            return [by_token[token]]
+        if not text or _PARTIAL_CHARACTER in text:
             return []
-        if (entry := entries.get(text.lower() if teacher.lower_case else text)) is not None:
+        if (entry := by_text.get(text.lower() if lower_case else text)) is not None:
             return [entry]
+        pieces: list[int] = teacher.tokenizer.encode(text, add_special_tokens=False).ids
         return [] if unknown in pieces else pieces
 
-    return list(map(ids_of, texts, (each.ids for each in spelled), vocabulary.is_special))
+    return list(map(ids_of, vocabulary.tokens, _texts(vocabulary)))
 
 
 def _texts(vocabulary: Vocabulary) -> list[str]:
-    """Decoded after another token, one that starts a word has a space before it in any scheme."""
-    first, decode = vocabulary.id_of(CLS), vocabulary.tokenizer.decode_batch
-    pairs = [[first], *([first, index] for index in range(len(vocabulary)))]
-    prefix, *texts = decode(pairs, skip_special_tokens=False)
-    return [text.removeprefix(prefix) for text in texts]
+    """Return what each token stands for, with a space before it if it starts a word."""
+    if vocabulary.scheme == "bytes":
+        decoder = decoders.ByteLevel()
+        return [decoder.decode([token]) for token in vocabulary.tokens]
+    if vocabulary.scheme != "wordpiece":
+        return [token.replace("▁", " ") for token in vocabulary.tokens]
+    prefix = vocabulary.tokenizer.model.continuing_subword_prefix
+
+    def text_of(token: str) -> str:
+        text = token.removeprefix(prefix)
+        # A punctuation mark or a Chinese character is a word with or without a space before it.
+        # BERT's vocabulary lists each as a continuation too, which no text ever produces.
+        if len(text) == 1 and len(pre_tokens(vocabulary, f"a{text}")) > 1:
+            return text if text == token else ""
+        return f" {text}" if text == token else text
+
+    return list(map(text_of, vocabulary.tokens))
 
 
 def _centred(rows: NDArray[np.float32], weights: NDArray[np.float32]) -> NDArray[np.float32]:
