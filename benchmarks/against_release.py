@@ -20,6 +20,7 @@ STEPS = 40
 # A new run needs these to train as the first release did by default.
 FORMER_DEFAULTS = {
     "train": ["--matching_start=false"],
+    "finetune": ["--dropout=0.1"],
     "dlrm": ["--min_id_count=1", "--id_dropout=0"],
 }
 STARTS = {

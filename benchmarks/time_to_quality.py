@@ -111,7 +111,7 @@ def main():
     parser.add_argument("corpus")
     parser.add_argument("held_out")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--minutes", type=float, default=6)
     parser.add_argument("--peer_rates", nargs="+", type=float, default=[1e-3, 2e-3, 4e-3, 8e-3])
     parser.add_argument("--shares", nargs="+", type=float, default=SHARES)
     arguments = parser.parse_args()
