@@ -87,7 +87,7 @@ def test_every_flag_that_the_manual_names_exists():
     reference = PAGES["flags.md"].read_text()
     known = set(re.findall(r"--\w+", reference))
     foreign = {"--rounds", "--memory_every", "--astra_sim", "--simai", "--compiled", "--no"}
-    foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--tune_peer"}
+    foreign |= {"--epochs", "--bind", "--long", "--data", "--scratch", "--only", "--transformers"}
     foreign |= {"--fit", "--minutes", "--models", "--quick", "--against"}
     foreign |= {"--tasks", "--seeds", "--peer", "--cases", "--kills", "--moments", "--help"}
     foreign |= {"--wait", "--array", "--cpus", "--wrap"}  # These are sbatch's.
