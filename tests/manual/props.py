@@ -151,7 +151,7 @@ MAKERS = {
     r"logs/day_.*": day_of_clicks,
     r"(held-out|test|zh|ohsumed|abstracts)\.txt": text,
     r".*(train|dev)\.tsv": labelled,
-    r"google(-bert)?/.*": public_model,
+    r"(google(-bert)?|sentence-transformers)/.*": public_model,
     r".*/bert_(model\.ckpt|config\.json)": tf_checkpoint,
     r".*\.tfrecord": records,
     r"data/mine": store,
