@@ -127,8 +127,7 @@ class Pretrained:
         if name not in tensors or tensors[name].shape[:-1] != (self.config.vocab_size,):
             cause = f"lacks {name} with the {self.config.vocab_size:,} rows of {self.config_path}"
             raise UserError(cause, path)
-        if not tensors[name].isfinite().all():
-            raise UserError(f"{name} holds NaN or infinity", path)
+        _check_finite(tensors[name], name, path)
         return tensors[name].float()
 
     def _read(self) -> tuple[Path, dict[str, Tensor]]:
@@ -156,10 +155,14 @@ class Pretrained:
                     found = list(tensors[part].shape)
                     cause = f"{part} has shape {found}, but {self.config_path} makes it {shape}"
                     raise UserError(cause, path)
-                if not tensors[part].isfinite().all():
-                    raise UserError(f"{part} holds NaN or infinity", path)
+                _check_finite(tensors[part], part, path)
             weights[name] = torch.cat([tensors.pop(part) for part in parts])
         return weights, missing
+
+
+def _check_finite(tensor: Tensor, name: str, path: Path) -> None:
+    if not tensor.isfinite().all():
+        raise UserError(f"{name} holds NaN or infinity", path)
 
 
 def _read_tensorflow(prefix: Path) -> dict[str, Tensor]:

@@ -333,7 +333,7 @@ class PretrainingJob(JobSpec[TrainSettings, Inputs, ResolvedPretraining]):
                 "the model is far worse than guessing by frequency; lower --learning_rate"
             )
         model = Pretrained(run.checkpoint(step)).load()
-        # It is measured only with this start, and runs from before that keep their weights.
+        # Rescaling was measured only with the matching start, which no older run has.
         if config.resolved.choices.matching_start:
             model.rescale_for_finetuning()
         export_model(run.model, model, task.vocabulary, task.max_seq_length)
